@@ -1,0 +1,87 @@
+"""Serve, evaluate and record RLlib policies, acting exactly as they did in training.
+
+The names in `__all__` are the public API; submodules are not. They load on first use, so that
+importing the package, or using only the client, needs neither Ray nor torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from policyserve.errors import (
+    ActionError,
+    CheckpointError,
+    EnvError,
+    InputError,
+    JobError,
+    NotFoundError,
+    PolicyServeError,
+    ServerError,
+    StateVersionError,
+    StorageError,
+    TooLargeError,
+    UnauthorizedError,
+    UnavailableError,
+    UnknownPolicyError,
+    UnsupportedError,
+)
+from policyserve.schemas import Step, Steps
+
+if TYPE_CHECKING:
+    from policyserve.checkpoints.export import export
+    from policyserve.checkpoints.inspection import inspect
+    from policyserve.checkpoints.loading import load
+    from policyserve.client import AsyncClient, Client
+    from policyserve.jobs.local import evaluate, rollout
+    from policyserve.policy.policy import Policy
+    from policyserve.rollouts.verification import verify
+
+_LAZY = {
+    "AsyncClient": "client",
+    "Client": "client",
+    "Policy": "policy.policy",
+    "evaluate": "jobs.local",
+    "export": "checkpoints.export",
+    "inspect": "checkpoints.inspection",
+    "load": "checkpoints.loading",
+    "rollout": "jobs.local",
+    "verify": "rollouts.verification",
+}
+
+__all__ = [
+    "ActionError",
+    "AsyncClient",
+    "CheckpointError",
+    "Client",
+    "EnvError",
+    "InputError",
+    "JobError",
+    "NotFoundError",
+    "Policy",
+    "PolicyServeError",
+    "ServerError",
+    "StateVersionError",
+    "Step",
+    "Steps",
+    "StorageError",
+    "TooLargeError",
+    "UnauthorizedError",
+    "UnavailableError",
+    "UnknownPolicyError",
+    "UnsupportedError",
+    "evaluate",
+    "export",
+    "inspect",
+    "load",
+    "rollout",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'policyserve' has no attribute {name!r}")
+    return getattr(import_module(f"policyserve.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,3 @@
+from policyserve.cli.main import main
+
+raise SystemExit(main())

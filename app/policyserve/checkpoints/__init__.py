@@ -1,0 +1,1 @@
+"""Find a source and read it into policy functions."""

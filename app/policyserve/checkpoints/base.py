@@ -1,0 +1,84 @@
+"""What every kind of source offers, once it is found."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from policyserve.envs import EnvSpec
+from policyserve.errors import InputError
+from policyserve.policy.function import PolicyFunction
+from policyserve.spaces import Space
+from policyserve.storage import Location
+
+DEFAULT_MODULE = "default_policy"
+RUNTIMES = ("auto", "torch", "onnx")
+
+AgentMapping = Callable[[Any, str], str]
+"""From an agent's ID and its episode's ID to the ID of the module that acts for it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """What a caller may have to add to a source. All of it survives JSON."""
+
+    assume_default_connectors: bool = False
+    env: str | None = None
+    env_config: Mapping[str, Any] | None = None
+    metric: str | None = None
+    mode: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleSummary:
+    """What can be told of a module without running any of the checkpoint's code."""
+
+    network: str
+    observation_space: Space
+    action_space: Space
+    transforms: list[str]
+
+
+class Checkpoint(ABC):
+    """Opening one runs none of its code and imports neither Ray nor torch."""
+
+    location: Location
+    """The resolved folder. Opening it again gives the same checkpoint."""
+    format: str
+    algorithm: str
+    ray_version: str | None
+    module_ids: tuple[str, ...]
+    multi_agent: bool
+    env: EnvSpec
+
+    @abstractmethod
+    def summarize(self, module_id: str) -> ModuleSummary: ...
+
+    @abstractmethod
+    def _build(self, module_id: str, device: str, runtime: str) -> PolicyFunction: ...
+
+    @abstractmethod
+    def agent_mapping(self) -> AgentMapping:
+        """The mapping of a multi-agent run. Raises a CheckpointError if it cannot run here."""
+
+    def build(
+        self, module_id: str | None = None, *, device: str = "auto", runtime: str = "auto"
+    ) -> PolicyFunction:
+        """Load one module. This runs the user's own modules and connectors, if there are any."""
+        if runtime not in RUNTIMES:
+            raise InputError(f"runtime: expected one of {list(RUNTIMES)}, received {runtime!r}.")
+        kind, _, index = str(device).partition(":")
+        if not (str(device) in ("auto", "cpu", "cuda") or (kind == "cuda" and index.isdigit())):
+            raise InputError(f"device: expected auto, cpu, cuda or cuda:N, received {device!r}.")
+        return self._build(self.choose_module(module_id), str(device), runtime)
+
+    def choose_module(self, module_id: str | None) -> str:
+        if module_id is None and len(self.module_ids) == 1:
+            return self.module_ids[0]
+        if module_id not in self.module_ids:
+            received = "nothing" if module_id is None else repr(module_id)
+            raise InputError(
+                f"module_id (--module-id): expected one of {list(self.module_ids)}, the modules of "
+                f"{self.location}, received {received}."
+            )
+        return module_id

@@ -1,0 +1,1 @@
+"""Checkpoints of the new API stack, as `save_to_path` writes them."""

@@ -1,0 +1,51 @@
+"""The entry point. Commands import what is heavy inside `run`, so that `--help` is instant."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from policyserve.errors import PolicyServeError
+
+# Each is a module here, with a docstring, `add_arguments(parser)` and `run(args) -> exit code`.
+COMMANDS = ("demo", "inspect", "verify", "serve", "evaluate", "rollout", "export")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="policyserve",
+        description="Serve, evaluate and record RLlib policies, acting exactly as in training.",
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("policyserve"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        if not os.path.exists(os.path.join(os.path.dirname(__file__), f"{name}.py")):
+            continue
+        command = import_module(f"policyserve.cli.{name}")
+        summary = (command.__doc__ or "").partition("\n")[0]
+        subparser = commands.add_parser(
+            name, help=summary, description=command.__doc__, allow_abbrev=False
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    # As with `python -m`, the user's env and module code can sit in the current folder.
+    sys.path.append(os.getcwd())
+    logger = logging.getLogger("policyserve")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        return int(args.run(args))
+    except PolicyServeError as error:
+        if os.environ.get("POLICYSERVE_DEBUG"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130

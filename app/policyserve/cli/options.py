@@ -1,0 +1,83 @@
+"""Arguments that several commands share."""
+
+import argparse
+import json
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+from policyserve.errors import InputError
+
+if TYPE_CHECKING:
+    from policyserve.checkpoints.base import SourceOptions
+
+SOURCE_HELP = "a checkpoint, bundle or Tune folder: a path, s3:// or gs://"
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+
+def add_source_options(parser: argparse.ArgumentParser, *, env: bool = True) -> None:
+    """`env=False` is for a command whose own --env means something else."""
+    group = parser.add_argument_group("reading the source")
+    group.add_argument("--module-id", metavar="ID", help="one module of a multi-agent checkpoint")
+    group.add_argument(
+        "--assume-default-connectors",
+        action="store_true",
+        help="accept a module that was copied out without its connectors",
+    )
+    group.add_argument("--metric", help="ranks a Tune folder (default: mean episode return)")
+    group.add_argument("--mode", choices=("max", "min"), help="of --metric (default: max)")
+    if env:
+        group.add_argument(
+            "--env", help="a Gymnasium ID or module:name (default: the checkpoint's own)"
+        )
+        group.add_argument(
+            "--env-config",
+            type=json_object,
+            metavar="JSON",
+            help="replaces the checkpoint's env_config",
+        )
+
+
+def source_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    """What `add_source_options` parsed, less `module_id`, as the Python API's keywords."""
+    names = ["assume_default_connectors", "metric", "mode"]
+    if hasattr(args, "env_config"):
+        names += ["env", "env_config"]
+    return {name: getattr(args, name) for name in names}
+
+
+def source_options(args: argparse.Namespace) -> "SourceOptions":
+    from policyserve.checkpoints.base import SourceOptions
+
+    return SourceOptions(**source_arguments(args))
+
+
+def split_named_source(argument: str) -> tuple[str | None, str]:
+    """`ID=SOURCE` or `SOURCE`. Tune's folder names contain `=`, so a real path is never split."""
+    name, equals, source = argument.partition("=")
+    if not equals or os.path.exists(os.path.expanduser(argument)) or "://" in name:
+        return None, argument
+    if not _ID.fullmatch(name):
+        raise InputError(
+            f"{argument} is neither a path that exists nor ID=SOURCE. An ID has letters, digits, "
+            "'_', '.' and '-', and starts with a letter or digit."
+        )
+    return name, source
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        value = error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(
+            f"expected a JSON object such as '{{\"size\": 3}}', received {text!r}"
+        )
+    return value
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, received {text!r}")
+    return int(text)

@@ -1,0 +1,105 @@
+"""Every error that policyserve raises. Each has a stable `code` and says what to do.
+
+PolicyServeError
+├── InputError             an argument, option or request is wrong
+│   ├── StateVersionError  a state token was made by another version of the policy
+│   └── TooLargeError      a request is past a stated limit
+├── CheckpointError        a source is missing, damaged or needs code that is not here
+│   └── UnsupportedError   it is sound, but we cannot be sure to act as RLlib does
+├── StorageError           a folder or bucket cannot be reached
+├── EnvError               an environment cannot be made, or does not fit the policy
+├── ActionError            the policy could not compute an action
+├── JobError               a job failed while it ran
+└── ServerError            a server did not start, or gave an answer that is not ours
+    ├── NotFoundError      it has no such route or job
+    │   └── UnknownPolicyError
+    ├── UnauthorizedError  the API key is missing or wrong
+    └── UnavailableError   it is full, not ready or out of reach; a later try may work
+"""
+
+from typing import ClassVar
+
+
+class PolicyServeError(Exception):
+    code: ClassVar[str] = "internal_error"
+    http_status: ClassVar[int] = 500
+    exit_code: ClassVar[int] = 1
+
+
+class InputError(PolicyServeError):
+    code = "invalid_input"
+    http_status = 422
+    exit_code = 2
+
+
+class StateVersionError(InputError):
+    code = "state_version_mismatch"
+    http_status = 409
+
+
+class TooLargeError(InputError):
+    code = "too_large"
+    http_status = 413
+
+
+class CheckpointError(PolicyServeError):
+    code = "bad_checkpoint"
+    exit_code = 2
+
+
+class UnsupportedError(CheckpointError):
+    code = "unsupported"
+    http_status = 422
+
+
+class StorageError(PolicyServeError):
+    code = "storage_error"
+    exit_code = 2
+
+
+class EnvError(PolicyServeError):
+    code = "bad_env"
+    http_status = 422
+    exit_code = 2
+
+
+class ActionError(PolicyServeError):
+    code = "action_failed"
+    http_status = 422
+
+
+class JobError(PolicyServeError):
+    code = "job_failed"
+
+
+class ServerError(PolicyServeError):
+    code = "server_error"
+
+
+class NotFoundError(ServerError):
+    code = "not_found"
+    http_status = 404
+    exit_code = 2
+
+
+class UnknownPolicyError(NotFoundError):
+    code = "unknown_policy"
+
+
+class UnauthorizedError(ServerError):
+    code = "unauthorized"
+    http_status = 401
+    exit_code = 2
+
+
+class UnavailableError(ServerError):
+    code = "unavailable"
+    http_status = 503
+
+
+def summarize(error: BaseException) -> str:
+    """Another library's exception as one bounded line, to quote in a message of ours."""
+    text = " ".join(str(error).split())
+    if isinstance(error, PolicyServeError):
+        return text
+    return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__

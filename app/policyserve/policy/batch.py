@@ -1,0 +1,65 @@
+"""What goes into the policy function, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from policyserve import nests
+from policyserve.nests import Array, Nest
+
+
+@dataclass(slots=True)
+class Batch:
+    """Checked inputs, a row an episode. A field that the policy does not read may be None."""
+
+    observations: Nest
+    size: int
+    memory: Array | None = None
+    prev_rewards: Array | None = None
+    agents: Sequence[str] | None = None
+    seeds: Array | None = None
+    """One uint64 a row to explore with; None acts greedily."""
+    include: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> tuple[bool, tuple[str, ...]]:
+        """Batches of one kind can be joined."""
+        return self.seeds is not None, self.include
+
+    @classmethod
+    def join(cls, batches: Sequence["Batch"]) -> "Batch":
+        first = batches[0]
+        if len(batches) == 1:
+            return first
+
+        def column(name: str) -> Any:
+            parts = [getattr(batch, name) for batch in batches]
+            if parts[0] is None:
+                return None
+            if name == "memory":  # concatenating structured arrays compares their dtypes, slowly
+                return np.frombuffer(b"".join(p.tobytes() for p in parts), parts[0].dtype)
+            if name == "agents":
+                return [agent for part in parts for agent in part]
+            return nests.concatenate(parts)
+
+        return cls(
+            column("observations"),
+            sum(batch.size for batch in batches),
+            column("memory"),
+            column("prev_rewards"),
+            column("agents"),
+            column("seeds"),
+            first.include,
+        )
+
+
+@dataclass(slots=True)
+class Outcome:
+    actions: Nest
+    """Ready for `env.step`."""
+    module_actions: Nest
+    """Before unsquashing or clipping, as RLlib records them."""
+    memory: Array | None
+    included: dict[str, Nest]

@@ -1,0 +1,188 @@
+"""The policy function: the one path from observations to actions, whoever calls it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+import numpy as np
+
+from policyserve import nests, spaces
+from policyserve.errors import ActionError, PolicyServeError, summarize
+from policyserve.nests import Array, Nest
+from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.distributions import (
+    Categorical,
+    Distribution,
+    MultiCategorical,
+    log_softmax,
+    split,
+)
+from policyserve.policy.memory import History, Lookback, MemoryLayout
+from policyserve.policy.network import (
+    ACTIONS,
+    LOG_PROB,
+    LOGITS,
+    Q_VALUES,
+    STATE_IN,
+    STATE_OUT,
+    VALUE,
+    Network,
+)
+from policyserve.policy.noise import Noise
+from policyserve.policy.transforms import OBSERVATIONS, PerAgent, RowMap, Transform, Turn
+from policyserve.spaces import Space
+
+ACTION_PROBABILITIES = "action_probabilities"
+"""For datasets: under the rule that really chose the action, so one-hot when it was greedy."""
+
+
+@dataclass(eq=False, kw_only=True)
+class PolicyFunction:
+    """Maps a Batch to an Outcome and keeps nothing. Building one proves that it can act."""
+
+    observation_space: Space
+    action_space: Space
+    input_transforms: Sequence[Transform]
+    network: Network
+    distribution: Distribution | None
+    """None where the network chooses the actions itself."""
+    action_transforms: Sequence[Transform]
+    version: str
+    algorithm: str
+    masked: bool = False
+    """Whether the network obeys the observation's `action_mask`."""
+    cannot_explore: str | None = None
+    """Why `explore` is refused, if it is."""
+    notes: Sequence[str] = ()
+    """What the user should be told, such as why the runtime is torch."""
+
+    lookback: Lookback = field(init=False)
+    agents: tuple[str, ...] = field(init=False)
+    """The agents that it tells apart; empty if it needs no `agent_id`."""
+    includes: tuple[str, ...] = field(init=False)
+    memory: MemoryLayout | None = field(init=False, default=None)
+
+    def __post_init__(self) -> None:
+        transforms = [*self.input_transforms, *self.action_transforms]
+        self.lookback = reduce(Lookback.covering, (t.lookback for t in transforms), Lookback())
+        self.agents = max((transform.agents for transform in transforms), key=len, default=())
+        self.includes = self._find_includes()
+        turn = self._trial_step()
+        if any(self.lookback) or self.network.initial_state:
+            self.memory = MemoryLayout(
+                self.lookback, turn.observations, turn.module_actions, self.network.initial_state
+            )
+
+    def __call__(self, batch: Batch) -> Outcome:
+        history = state = memory = None
+        if self.memory is not None:
+            assert batch.memory is not None
+            history, state = self.memory.recall(batch.memory, batch.prev_rewards)
+        turn = Turn(batch.observations, batch.size, history, batch.agents, batch.seeds)
+        self._play(turn, state, VALUE in batch.include)
+        if self.memory is not None and history is not None:
+            memory = self.memory.remember(
+                history, turn.observations, turn.module_actions, turn.outputs.get(STATE_OUT)
+            )
+        included = {name: self._include(name, turn) for name in batch.include}
+        return Outcome(turn.actions, turn.module_actions, memory, included)
+
+    def example_batch(self, count: int, seed: int = 0) -> Batch:
+        """First steps of made-up episodes, for warm-up and for probes."""
+        return Batch(
+            spaces.examples(self.observation_space, count, seed),
+            count,
+            self.memory.initial(count) if self.memory else None,
+            np.random.default_rng(seed).normal(size=count),
+            [self.agents[(seed + i) % len(self.agents)] for i in range(count)]
+            if self.agents
+            else None,
+        )
+
+    def describe_transforms(self) -> list[str]:
+        return [t.describe() for t in (*self.input_transforms, *self.action_transforms)]
+
+    def _play(self, turn: Turn, state: Nest, want_value: bool) -> None:
+        try:
+            for transform in self.input_transforms:
+                transform.apply(turn)
+            turn.inputs.setdefault(OBSERVATIONS, turn.observations)
+            if state:
+                turn.inputs[STATE_IN] = state
+            turn.outputs = self.network.run(turn.inputs, turn.seeds, want_value)
+            self._choose(turn)
+            for transform in self.action_transforms:
+                transform.apply(turn)
+        except PolicyServeError:
+            raise
+        except Exception as error:
+            raise ActionError(f"The policy failed on this input: {summarize(error)}") from error
+        if turn.actions is None:
+            turn.actions = turn.module_actions
+        for leaf in nests.leaves(turn.actions):
+            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+                raise _not_finite()
+
+    def _choose(self, turn: Turn) -> None:
+        logits = turn.outputs.get(LOGITS)
+        # Minus infinity is how some networks mask an action; the row's maximum is still finite.
+        suspect = isinstance(logits, np.ndarray) and not np.isfinite(logits).all()
+        if suspect and not np.isfinite(turn.outputs[LOGITS].max(axis=-1)).all():
+            raise _not_finite()
+        if self.distribution is None:
+            turn.module_actions = turn.outputs[ACTIONS]
+        elif turn.seeds is None:
+            turn.module_actions = self.distribution.greedy(turn.outputs[LOGITS])
+        else:
+            turn.module_actions, turn.outputs[LOG_PROB] = self.distribution.sample(
+                turn.outputs[LOGITS], Noise(turn.seeds)
+            )
+
+    def _include(self, name: str, turn: Turn) -> Nest:
+        rule, outputs = self.distribution, turn.outputs
+        if name == "log_prob":
+            if rule is not None and turn.seeds is None:
+                return np.zeros(turn.size, np.float32)  # the greedy rule is certain
+            return outputs[LOG_PROB].astype(np.float32)
+        if name == "probabilities":
+            if isinstance(rule, MultiCategorical):
+                return tuple(_softmax(part) for part in split(outputs[LOGITS], rule.sizes))
+            return _softmax(outputs[Q_VALUES if Q_VALUES in outputs else LOGITS])
+        if name == ACTION_PROBABILITIES:
+            assert isinstance(rule, Categorical)
+            if turn.seeds is not None:
+                return np.exp(rule.sampling_log_probs(outputs[LOGITS])).astype(np.float32)
+            choices = np.arange(outputs[LOGITS].shape[1])
+            return (turn.module_actions[:, None] == choices).astype(np.float32)
+        return outputs[name]
+
+    def _find_includes(self) -> tuple[str, ...]:
+        rule, extras = self.distribution, self.network.extras
+        # A user's connector may replace the action, and then no probability of it is known.
+        rule_decides = all(isinstance(t, RowMap | PerAgent) for t in self.action_transforms)
+        offered = {
+            "probabilities": isinstance(rule, Categorical | MultiCategorical) or Q_VALUES in extras,
+            "log_prob": rule_decides and (rule is not None or LOG_PROB in extras),
+            Q_VALUES: Q_VALUES in extras,
+            VALUE: VALUE in extras,
+            ACTION_PROBABILITIES: rule_decides and isinstance(rule, Categorical),
+        }
+        return tuple(name for name, available in offered.items() if available)
+
+    def _trial_step(self) -> Turn:
+        batch = self.example_batch(1)
+        turn = Turn(batch.observations, 1, History(np.zeros(1, np.int64)), batch.agents, None)
+        state = nests.map_leaves(lambda leaf: leaf[None].copy(), self.network.initial_state)
+        self._play(turn, state, want_value=False)
+        return turn
+
+
+def _softmax(logits: Array) -> Array:
+    return np.exp(log_softmax(logits)).astype(np.float32)
+
+
+def _not_finite() -> ActionError:
+    return ActionError(
+        "The network's output is not finite, so no action is given. The observation is far "
+        "outside what it was trained on, or training diverged."
+    )

@@ -1,0 +1,91 @@
+"""A network in ONNX Runtime. It needs neither torch nor Ray, to run or to unpickle."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from policyserve import nests
+from policyserve.nests import Array, Nest
+from policyserve.policy.network import LOGITS, Q_VALUES, STATE_IN, STATE_OUT, VALUE
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """Serialized models. Their inputs are named as `feeds` names them.
+
+    `act` gives LOGITS or Q_VALUES, then the leaves of the next state. `value` is a graph apart
+    because ONNX Runtime runs all of a graph, and most calls do not need the critic.
+    """
+
+    act: bytes
+    value: bytes | None = None
+
+
+def feeds(inputs: dict[str, Nest]) -> dict[str, Array]:
+    """Inputs by graph name (`obs`, `obs.position`, `state_in.h`), floats as RLlib casts them."""
+    named: dict[str, Array] = {}
+    for column, nest in inputs.items():
+        if type(nest) is np.ndarray:
+            named[column] = nest
+        else:
+            named |= nests.named_leaves(nest, column)
+    return {
+        name: leaf.astype(np.float32) if leaf.dtype == np.float64 else leaf
+        for name, leaf in named.items()
+    }
+
+
+class OnnxNetwork:
+    runtime = "onnx"
+    device = "cpu"
+
+    def __init__(self, graphs: Graphs, initial_state: dict[str, Nest]) -> None:
+        self.graphs = graphs
+        self.initial_state = initial_state
+        self._act = _Session(graphs.act)
+        self._value: _Session | None = None
+        self._state_names = list(nests.named_leaves(initial_state, STATE_IN))
+        self._gives_q_values = self._act.outputs[0] == Q_VALUES
+        self.extras = frozenset(
+            ([Q_VALUES] if self._gives_q_values else []) + ([VALUE] if graphs.value else [])
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.graphs, self.initial_state)
+
+    def run(
+        self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
+    ) -> dict[str, Nest]:
+        named = feeds({column: nest for column, nest in inputs.items() if column != STATE_IN})
+        if self._state_names:
+            named.update(zip(self._state_names, nests.leaves(inputs[STATE_IN]), strict=True))
+        logits, *state = self._act.run(named)
+        outputs = {LOGITS: logits}
+        if self._gives_q_values:
+            outputs[Q_VALUES] = logits
+        if state:
+            outputs[STATE_OUT] = nests.rebuild(self.initial_state, state)
+        if want_value:
+            assert self.graphs.value is not None
+            self._value = self._value or _Session(self.graphs.value)
+            outputs[VALUE] = self._value.run(named)[0]
+        return outputs
+
+
+class _Session:
+    def __init__(self, model: bytes) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # failures reach us as exceptions
+        # A thread pool slows small networks down, and replicas and workers each want a core.
+        options.intra_op_num_threads = int(os.environ.get("POLICYSERVE_THREADS") or 1)
+        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self._inputs = [node.name for node in self._session.get_inputs()]
+        self.outputs = [node.name for node in self._session.get_outputs()]
+
+    def run(self, named: dict[str, Array]) -> list[Array]:
+        if len(named) != len(self._inputs):  # exporters drop the inputs that a graph ignores
+            named = {name: named[name] for name in self._inputs}
+        return self._session.run(self.outputs, named)  # type: ignore[no-any-return]

@@ -1,0 +1,319 @@
+"""RLlib's connectors as vectorised steps around the network.
+
+`name` and the dataclass fields of a transform are hashed into the policy's version.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+
+from policyserve import nests, spaces
+from policyserve.errors import ActionError
+from policyserve.nests import Array, Nest
+from policyserve.policy.memory import History, Lookback
+from policyserve.spaces import Space
+
+OBSERVATIONS = "obs"
+
+
+@dataclass(slots=True)
+class Turn:
+    """One step of a batch of episodes, filled in as it passes through the policy.
+
+    RLlib keeps the episode's observation apart from the network's input. Most connectors rewrite
+    the first; a frame stack writes the second, which later connectors then no longer affect.
+    """
+
+    observations: Nest
+    size: int
+    history: History | None
+    agents: Sequence[str] | None
+    seeds: Array | None
+    inputs: dict[str, Nest] = field(default_factory=dict)
+    outputs: dict[str, Nest] = field(default_factory=dict)
+    module_actions: Nest = None
+    actions: Nest = None
+    """What `env.step` gets, where that is not `module_actions`."""
+
+
+class Transform(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def apply(self, turn: Turn) -> None: ...
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @property
+    def lookback(self) -> Lookback:
+        return Lookback()
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        """The agents that this transform tells apart; empty if it treats all alike."""
+        return ()
+
+    def output_space(self, space: Space) -> Space:
+        """The observation space that the next transform sees."""
+        return space
+
+    def settings(self) -> dict[str, Any]:
+        return {"name": self.name} | {f.name: getattr(self, f.name) for f in fields(self)}  # type: ignore[arg-type]
+
+
+class RowMap(Transform):
+    """A transform of the observations, or of the actions, that needs nothing else."""
+
+    on_actions: ClassVar[bool] = False
+
+    @abstractmethod
+    def convert(self, values: Nest) -> Nest: ...
+
+    def apply(self, turn: Turn) -> None:
+        if self.on_actions:
+            turn.actions = self.convert(turn.module_actions)
+        else:
+            turn.observations = self.convert(turn.observations)
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(RowMap):
+    name = "normalize"
+    mean: Array
+    scale: Array
+    clip: float | None
+
+    def convert(self, values: Array) -> Array:
+        normalized = (values - self.mean) / self.scale
+        if self.clip:
+            normalized = normalized.clip(-self.clip, self.clip)
+        return np.asarray(normalized, values.dtype)  # RLlib casts back, even to integers
+
+    def describe(self) -> str:
+        clip = f", clipped to ±{self.clip:g}" if self.clip else ""
+        return f"normalize with the trained mean and deviation{clip}"
+
+
+@dataclass(frozen=True, eq=False)
+class Flatten(RowMap):
+    """Joins all parts in sorted key order, with discrete ones as one-hot vectors."""
+
+    name = "flatten"
+    space: Space
+    drop: tuple[str, ...] = ()
+
+    def convert(self, values: Nest) -> Array:
+        leaves = nests.leaves(self._kept(values))
+        columns = []
+        for leaf, part in zip(leaves, self._parts, strict=True):
+            leaf = leaf.reshape(len(leaf), -1)
+            if sizes := _choices(part):
+                columns += [one_hot(leaf[:, i], size) for i, size in enumerate(sizes)]
+            else:
+                columns.append(leaf)
+        return np.concatenate(columns, axis=1, dtype=np.float32, casting="unsafe")
+
+    def describe(self) -> str:
+        without = f", without {', '.join(self.drop)}" if self.drop else ""
+        return f"flatten in sorted key order, discrete parts one-hot{without}"
+
+    def output_space(self, space: Space) -> Space:
+        size = sum(sum(_choices(part)) or int(np.prod(part.shape or ())) for part in self._parts)
+        return Box(-np.inf, np.inf, (size,), np.float32)
+
+    @cached_property
+    def _parts(self) -> list[Space]:
+        return nests.leaves(self._kept(spaces.structure(self.space)))
+
+    def _kept(self, nest: Nest) -> Nest:
+        if self.drop and isinstance(nest, dict):
+            return {key: part for key, part in nest.items() if key not in self.drop}
+        return nest
+
+
+@dataclass(frozen=True, eq=False)
+class StackFrames(Transform):
+    name = "stack_frames"
+    count: int
+
+    @property
+    def lookback(self) -> Lookback:
+        return Lookback(observations=self.count - 1)
+
+    def apply(self, turn: Turn) -> None:
+        latest, past = turn.observations, turn.history.observations if turn.history else None
+        frames = [
+            np.zeros_like(latest) if past is None else past[:, -age]
+            for age in range(self.count - 1, 0, -1)
+        ]
+        turn.inputs[OBSERVATIONS] = np.concatenate([*frames, latest], axis=-1)
+
+    def describe(self) -> str:
+        return f"stack the last {self.count} frames, zeros before the start"
+
+    def output_space(self, space: Space) -> Space:
+        if not isinstance(space, Box):
+            return space
+        low, high = (np.repeat(bound, self.count, axis=-1) for bound in (space.low, space.high))
+        return Box(low, high, dtype=low.dtype.type)
+
+
+@dataclass(frozen=True, eq=False)
+class AddPrevious(Transform):
+    """Puts the last actions and rewards beside the observation, under RLlib's keys."""
+
+    name = "add_previous"
+    action_space: Space
+    actions: int
+    rewards: int
+
+    @property
+    def lookback(self) -> Lookback:
+        return Lookback(actions=self.actions, rewards=self.rewards)
+
+    def apply(self, turn: Turn) -> None:
+        extended = {"_orig_obs": turn.observations}
+        if self.actions:
+            extended["prev_n_actions"] = self._previous_actions(turn)
+        if self.rewards:
+            past = turn.history.rewards if turn.history else None
+            extended["prev_n_rewards"] = (
+                np.zeros((turn.size, self.rewards)) if past is None else past[:, -self.rewards :]
+            )
+        turn.observations = extended
+
+    def describe(self) -> str:
+        return f"add the previous {self.actions} action(s) and {self.rewards} reward(s)"
+
+    def output_space(self, space: Space) -> Space:
+        parts = {"_orig_obs": space}
+        if self.actions:
+            parts["prev_n_actions"] = Box(0, 1, (self.actions * self._width,), np.float32)
+        if self.rewards:
+            parts["prev_n_rewards"] = Box(-np.inf, np.inf, (self.rewards,), np.float32)
+        return Dict(parts)
+
+    @property
+    def _width(self) -> int:
+        assert isinstance(self.action_space, Discrete | MultiBinary)
+        return int(np.prod(self.action_space.n))
+
+    def _previous_actions(self, turn: Turn) -> Array:
+        if turn.history is None or turn.history.actions is None:
+            return np.zeros((turn.size, self.actions * self._width), np.float32)
+        past = turn.history.actions[:, -self.actions :]
+        if isinstance(self.action_space, Discrete):
+            # Before the start RLlib gives all zeros, which is not the one-hot of action 0.
+            happened = np.arange(self.actions, 0, -1) <= turn.history.step[:, None]
+            past = one_hot(past, self._width) * happened[..., None]
+        return np.asarray(past.reshape(turn.size, -1), np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class FixInput(Transform):
+    """Hands the network the observation as it is now, whatever later transforms do to it."""
+
+    name = "fix_input"
+
+    def apply(self, turn: Turn) -> None:
+        turn.inputs.setdefault(OBSERVATIONS, turn.observations)
+
+    def describe(self) -> str:
+        return "take the observation as the network's input"
+
+
+@dataclass(frozen=True, eq=False)
+class _BoxActionMap(RowMap):
+    on_actions = True
+    space: Space
+
+    @abstractmethod
+    def _convert_box(self, values: Array, box: Box) -> Array: ...
+
+    def convert(self, values: Nest) -> Nest:
+        return nests.map_leaves(
+            lambda leaf, part: self._convert_box(leaf, part) if isinstance(part, Box) else leaf,
+            values,
+            spaces.structure(self.space),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Unsquash(_BoxActionMap):
+    name = "unsquash"
+
+    def _convert_box(self, values: Array, box: Box) -> Array:
+        if not box.is_bounded():
+            return values
+        if np.issubdtype(box.low.dtype, np.integer):
+            return np.asarray(box.low + values)
+        if box.dtype not in (np.float32, np.float64):
+            return values
+        stretched = box.low + (values + 1.0) * (box.high - box.low) / 2.0
+        return np.asarray(stretched.clip(box.low, box.high))
+
+    def describe(self) -> str:
+        return "unsquash actions from [-1, 1] to their bounds, and clip there"
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(_BoxActionMap):
+    name = "clip"
+
+    def _convert_box(self, values: Array, box: Box) -> Array:
+        return np.asarray(values.clip(box.low, box.high))
+
+    def describe(self) -> str:
+        return "clip actions to their bounds"
+
+
+@dataclass(frozen=True, eq=False)
+class PerAgent(Transform):
+    """For agents that share a network but have their own statistics or action bounds."""
+
+    name = "per_agent"
+    by_agent: dict[str, RowMap]
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return tuple(self.by_agent)
+
+    def apply(self, turn: Turn) -> None:
+        assert turn.agents is not None
+        on_actions = self._first.on_actions
+        values = turn.module_actions if on_actions else turn.observations
+        agents = np.array(turn.agents)
+        groups = {agent: np.flatnonzero(agents == agent) for agent in dict.fromkeys(turn.agents)}
+        parts = [self.by_agent[a].convert(nests.take(values, rows)) for a, rows in groups.items()]
+        order = np.argsort(np.concatenate(list(groups.values())))
+        converted = nests.take(nests.concatenate(parts), order)
+        setattr(turn, "actions" if on_actions else "observations", converted)
+
+    def describe(self) -> str:
+        return f"{self._first.describe()}, for each of {', '.join(self.by_agent)}"
+
+    def output_space(self, space: Space) -> Space:
+        return self._first.output_space(space)
+
+    @property
+    def _first(self) -> RowMap:
+        return next(iter(self.by_agent.values()))
+
+
+def one_hot(indices: Array, size: int) -> Array:
+    """A negative index counts from the end, as it does in RLlib."""
+    if indices.max() >= size or indices.min() < -size:
+        raise ActionError(f"RLlib cannot one-hot encode {indices.max()} among {size} choices.")
+    return np.asarray(indices[..., None] % size == np.arange(size), np.float32)
+
+
+def _choices(space: Space) -> list[int]:
+    if isinstance(space, Discrete):
+        return [int(space.n)]
+    return space.nvec.ravel().tolist() if isinstance(space, MultiDiscrete) else []

@@ -1,0 +1,1 @@
+"""The only importer of ray.rllib: its modules, connectors and EnvRunner, adapted."""
