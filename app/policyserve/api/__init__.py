@@ -1,0 +1,1 @@
+"""The HTTP interface as plain ASGI applications, which know nothing of Ray."""

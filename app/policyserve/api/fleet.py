@@ -1,0 +1,25 @@
+"""What the gateway needs to know of the policies behind it."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from policyserve.api.descriptions import Description
+
+
+class Fleet(Protocol):
+    """`policies` and `aliases` are asked at every request, so they should answer from memory."""
+
+    async def policies(self) -> Mapping[str, Description | None]:
+        """Every configured ID, with its `PolicyApp.policy_description`, or None until it loads."""
+
+    async def unready(self) -> list[str]:
+        """What cannot answer now, by name. The server is ready when this is empty."""
+
+    def aliases(self) -> Mapping[str, Mapping[str, float]]:
+        """For each alias, the weights of its policy IDs."""
+
+    async def metrics(self) -> str:
+        """Prometheus' text format."""
+
+    async def relay(self, policy_id: str, body: bytes) -> bytes:
+        """`PolicyApp.relay` in a replica. May raise UnavailableError or TooLargeError."""

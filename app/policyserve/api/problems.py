@@ -1,0 +1,128 @@
+"""Errors as RFC 9457 problem details, and the log line that each one leaves."""
+
+import difflib
+import logging
+import re
+import reprlib
+import traceback
+import uuid
+from collections.abc import Collection, Iterable, Mapping
+from http import HTTPStatus
+from typing import Any
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Scope
+
+from policyserve.errors import InputError, PolicyServeError, UnknownPolicyError
+from policyserve.observations import describe_value
+
+PROBLEM_JSON = "application/problem+json"
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_PRINTABLE_ID = re.compile(rb"[!-~]{1,128}")
+
+logger = logging.getLogger("policyserve.requests")
+
+
+class MethodNotAllowedError(PolicyServeError):
+    code = "method_not_allowed"
+    http_status = 405
+
+
+class MediaTypeError(InputError):
+    code = "unsupported_media_type"
+    http_status = 415
+
+
+def report(error: Exception, scope: Scope) -> dict[str, Any]:
+    """Log a failed request, and give the problem that its caller is told."""
+    request_id = _request_id(scope)
+    told = error
+    if not isinstance(told, PolicyServeError):
+        told = PolicyServeError("The server failed. Its log has the cause, under this request_id.")
+    _log(error, told, request_id, scope)
+    return {
+        "type": "about:blank",
+        "title": HTTPStatus(told.http_status).phrase,
+        "status": told.http_status,
+        "code": told.code,
+        # A message may quote a lone surrogate, which no encoder takes.
+        "detail": str(told).encode(errors="backslashreplace").decode(),
+        "request_id": request_id,
+    }
+
+
+def problem_response(
+    problem: dict[str, Any], path: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    status = problem["status"]
+    headers = {**_HEADERS.get(status, {}), **(headers or {})}
+    if path == "/v2" or path.startswith("/v2/"):  # the Open Inference Protocol has its own shape
+        body = {"error": f"{problem['detail']} (request {problem['request_id']})"}
+        return Response(orjson.dumps(body), status, headers, "application/json")
+    return Response(orjson.dumps(problem), status, headers, PROBLEM_JSON)
+
+
+def unknown_policy(policy_id: str, known: Collection[str]) -> UnknownPolicyError:
+    return UnknownPolicyError(
+        f"policy: expected one of {sorted(known)}, received {reprlib.repr(policy_id)}."
+        f"{_suggestion(policy_id, known)}"
+    )
+
+
+def unknown_field(name: Any, known: Collection[str], hint: str = "") -> InputError:
+    return InputError(
+        f"body: expected fields from {list(known)}, received {reprlib.repr(name)}."
+        f"{hint or _suggestion(str(name), known)}"
+    )
+
+
+def from_validation(faults: Iterable[Mapping[str, Any]], fields: Collection[str]) -> InputError:
+    """Pydantic's findings, in the words that the other routes use."""
+    lines = []
+    for fault in list(faults)[:3]:
+        place = [str(part) for part in fault["loc"]]
+        field = ".".join(place[1:] or place)
+        if fault["type"] == "extra_forbidden":
+            lines.append(str(unknown_field(field, fields)))
+        elif fault["type"] == "missing":
+            lines.append(f"{field}: expected a value, received nothing.")
+        else:
+            expected = fault["msg"].replace("Input should be", "expected").rstrip(".")
+            lines.append(f"{field}: {expected}, received {describe_value(fault.get('input'))}.")
+    return InputError(" ".join(lines))
+
+
+def _suggestion(name: str, known: Collection[str]) -> str:
+    name = name[:100].lower()
+    near = difflib.get_close_matches(name, known, n=1)
+    near = near or [other for other in known if len(name) > 2 and other.startswith(name)]
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def _request_id(scope: Scope) -> str:
+    """Ray Serve gives every request this header, and repeats it in the answer's."""
+    given = dict(scope.get("headers", ())).get(b"x-request-id", b"")
+    return given.decode() if _PRINTABLE_ID.fullmatch(given) else str(uuid.uuid4())
+
+
+def _log(error: Exception, told: PolicyServeError, request_id: str, scope: Scope) -> None:
+    """Messages quote what the caller sent, so none is logged: a bug shows its type and stack."""
+    level = logging.INFO if told is error else logging.ERROR
+    if not logger.isEnabledFor(level):
+        return
+    record = {
+        "event": "request_failed",
+        "request_id": request_id,
+        "path": scope.get("path", "")[:200],
+        "status": told.http_status,
+        "code": told.code,
+    }
+    if told is not error:
+        record["exception"] = type(error).__name__
+        record["stack"] = [
+            f"{frame.filename}:{frame.lineno} {frame.name}"
+            for frame in traceback.extract_tb(error.__traceback__)
+        ]
+    logger.log(level, "%s", orjson.dumps(record).decode())

@@ -1,0 +1,1 @@
+"""Call a server from Python. Needs neither Ray nor torch."""
