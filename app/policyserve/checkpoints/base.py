@@ -1,13 +1,14 @@
 """What every kind of source offers, once it is found."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from policyserve.envs import EnvSpec
-from policyserve.errors import InputError
+from policyserve.errors import InputError, UnsupportedError
 from policyserve.policy.function import PolicyFunction
+from policyserve.rllib.saved import Played
 from policyserve.spaces import Space
 from policyserve.storage import Location
 
@@ -60,6 +61,17 @@ class Checkpoint(ABC):
     @abstractmethod
     def agent_mapping(self) -> AgentMapping:
         """The mapping of a multi-agent run. Raises a CheckpointError if it cannot run here."""
+
+    def play_in_rllib(
+        self, make_env: Callable[[], Any], seeds: Sequence[int], max_steps: int
+    ) -> Iterator[list[Played]]:
+        """Greedy episodes, one a seed, played by RLlib's own EnvRunner."""
+        raise UnsupportedError(
+            f"There is no reference to compare {self.location} with ({self.format}, Ray "
+            f"{self.ray_version or 'unknown'}): RLlib's EnvRunner can replay only a whole "
+            "new-stack checkpoint of the installed release. Use `policyserve evaluate`, and "
+            "compare its return with that of training."
+        )
 
     def build(
         self, module_id: str | None = None, *, device: str = "auto", runtime: str = "auto"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from policyserve.policy.distributions import (
     log_softmax,
     split,
 )
+from policyserve.policy.drift import TrainingRange
 from policyserve.policy.memory import History, Lookback, MemoryLayout
 from policyserve.policy.network import (
     ACTIONS,
@@ -98,6 +99,14 @@ class PolicyFunction:
             if self.agents
             else None,
         )
+
+    def drift(self, batch: Batch) -> int:
+        """How many of the observations lie outside the range of training."""
+        return self._range.count_outside(batch.observations, batch.size)
+
+    @cached_property
+    def _range(self) -> TrainingRange:
+        return TrainingRange(self.observation_space, self.input_transforms)
 
     def describe_transforms(self) -> list[str]:
         return [t.describe() for t in (*self.input_transforms, *self.action_transforms)]

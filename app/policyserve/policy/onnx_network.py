@@ -8,8 +8,11 @@ import numpy as np
 import onnxruntime
 
 from policyserve import nests
+from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.policy.network import LOGITS, Q_VALUES, STATE_IN, STATE_OUT, VALUE
+
+_CUDA = "CUDAExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,29 @@ def feeds(inputs: dict[str, Nest]) -> dict[str, Array]:
     }
 
 
+def choose_device(device: str) -> tuple[str, list[str]]:
+    """Where a graph runs when the caller asks for `device`, and what to tell them about it."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    has_gpu = os.path.exists("/dev/nvidiactl") if visible is None else visible not in ("", "-1")
+    if device == "cpu" or (device == "auto" and not has_gpu):
+        return "cpu", []
+    if _CUDA in onnxruntime.get_available_providers():
+        return "cuda" if device == "auto" else device, []
+    advice = "this ONNX Runtime has no CUDA provider. Replace onnxruntime with onnxruntime-gpu"
+    if device != "auto":
+        raise InputError(f"device: {device} was asked for, but {advice}, or use cpu.")
+    return "cpu", [f"Running on the CPU although there is a GPU: {advice}."]
+
+
 class OnnxNetwork:
     runtime = "onnx"
-    device = "cpu"
 
-    def __init__(self, graphs: Graphs, initial_state: dict[str, Nest]) -> None:
+    def __init__(self, graphs: Graphs, initial_state: dict[str, Nest], device: str = "cpu") -> None:
+        """`device` is `cpu`, or a CUDA device that `choose_device` gave."""
+        self.device = device
         self.graphs = graphs
         self.initial_state = initial_state
-        self._act = _Session(graphs.act)
+        self._act = _Session(graphs.act, device)
         self._value: _Session | None = None
         self._state_names = list(nests.named_leaves(initial_state, STATE_IN))
         self._gives_q_values = self._act.outputs[0] == Q_VALUES
@@ -54,7 +72,7 @@ class OnnxNetwork:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.graphs, self.initial_state)
+        return type(self), (self.graphs, self.initial_state, self.device)
 
     def run(
         self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
@@ -70,18 +88,28 @@ class OnnxNetwork:
             outputs[STATE_OUT] = nests.rebuild(self.initial_state, state)
         if want_value:
             assert self.graphs.value is not None
-            self._value = self._value or _Session(self.graphs.value)
+            self._value = self._value or _Session(self.graphs.value, self.device)
             outputs[VALUE] = self._value.run(named)[0]
         return outputs
 
 
 class _Session:
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, device: str) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # failures reach us as exceptions
         # A thread pool slows small networks down, and replicas and workers each want a core.
         options.intra_op_num_threads = int(os.environ.get("POLICYSERVE_THREADS") or 1)
-        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if device != "cpu":
+            # TF32 keeps ten bits of a float, which moves actions by more than we allow.
+            cuda = {"device_id": int(device.partition(":")[2] or 0), "use_tf32": 0}
+            providers.insert(0, (_CUDA, cuda))
+        self._session = onnxruntime.InferenceSession(model, options, providers)
+        if device != "cpu" and _CUDA not in self._session.get_providers():
+            raise InputError(
+                f"device: ONNX Runtime could not start on {device}. Check the driver and the CUDA "
+                "libraries that onnxruntime-gpu needs, or use cpu."
+            )
         self._inputs = [node.name for node in self._session.get_inputs()]
         self.outputs = [node.name for node in self._session.get_outputs()]
 
