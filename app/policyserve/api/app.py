@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from policyserve.api import bodies, problems
 from policyserve.api.bodies import Headers
@@ -52,6 +52,7 @@ class App(FastAPI):
         self._raw_bodies = raw_bodies
         for kind in (PolicyServeError, RequestValidationError, HTTPException):
             self.add_exception_handler(kind, _answer_error)
+        self.add_middleware(_answering_bugs)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -73,21 +74,7 @@ class App(FastAPI):
         except ClientDisconnect:
             pass
         except PolicyServeError as error:
-            await refuse(error, scope, receive, send)
-
-    def build_middleware_stack(self) -> Any:
-        """Starlette's outermost layer raises a bug again, and the server then logs its message."""
-        inner = super().build_middleware_stack().app  # type: ignore[attr-defined]
-
-        async def answer_bugs(scope: Scope, receive: Receive, send: Send) -> None:
-            try:
-                await inner(scope, receive, send)
-            except Exception as error:
-                if scope["type"] == "lifespan":
-                    raise
-                await refuse(error, scope, receive, send)
-
-        return answer_bugs
+            await _refuse(error, scope, receive, send)
 
     async def _preread(self, scope: Scope, headers: Headers, receive: Receive) -> Receive:
         body = await bodies.receive_body(receive, headers, self.limits)
@@ -103,7 +90,21 @@ class App(FastAPI):
         return replay
 
 
-async def refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+def _answering_bugs(app: ASGIApp) -> ASGIApp:
+    """Starlette would raise a bug again, and the server would log a message that quotes input."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except Exception as error:
+            if scope["type"] == "lifespan":
+                raise
+            await _refuse(error, scope, receive, send)
+
+    return guarded
+
+
+async def _refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
     problem = problems.report(error, scope)
     if scope["type"] == "websocket":
         await close_with(problem, send)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from policyserve.api.aliases import Alias
 from policyserve.api.descriptions import Description
+from policyserve.api.problems import unknown_policy
 
 
 class Fleet(Protocol):
@@ -23,3 +25,13 @@ class Fleet(Protocol):
 
     async def relay(self, policy_id: str, body: bytes) -> bytes:
         """`PolicyApp.relay` in a replica. May raise UnavailableError or TooLargeError."""
+
+
+async def find_alias(fleet: Fleet, name: str) -> Alias | None:
+    """None if the name is a policy's own ID. Raises UnknownPolicyError if it is neither."""
+    policies, aliases = await fleet.policies(), fleet.aliases()
+    if name in policies:
+        return None
+    if name not in aliases:
+        raise unknown_policy(name, [*policies, *aliases])
+    return Alias(name, aliases[name], policies)

@@ -1,41 +1,154 @@
-"""The application behind every path that no policy or job owns."""
+"""The application behind every path that no policy or job owns.
+
+A served policy's requests never come here. The gateway has its routes so as to document them, to
+redirect an alias, and to say why any other ID gets no answer.
+"""
 
 from collections.abc import Iterable
+from importlib.metadata import version
 from typing import Any
 
-from starlette.responses import Response
+from fastapi import APIRouter, Request, Security, WebSocket
+from fastapi.security import HTTPBearer
+from starlette.responses import JSONResponse, RedirectResponse, Response
 
+from policyserve.api import bodies, models
+from policyserve.api.aliases import Alias
 from policyserve.api.app import App
-from policyserve.api.fleet import Fleet
+from policyserve.api.fleet import Fleet, find_alias
 from policyserve.api.limits import Limits
-from policyserve.errors import UnavailableError
+from policyserve.errors import InputError, PolicyServeError, UnavailableError
+
+_SUMMARY = "Trained RLlib policies, acting exactly as they did in training."
+_BEARER = HTTPBearer(auto_error=False, description="Needed if the server has API keys.")
 
 
 def build_gateway(
     fleet: Fleet, *, limits: Limits | None = None, keys: Iterable[str] | None = None
 ) -> App:
-    app = App(limits=limits, keys=keys, raw_bodies=True, openapi_url="/openapi.json")
+    app = App(
+        limits=limits,
+        keys=keys,
+        raw_bodies=True,
+        title="policyserve",
+        summary=_SUMMARY,
+        version=version("policyserve"),
+        openapi_url="/openapi.json",
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    # The dependency only documents the key; App checks it.
+    keyed: dict[str, Any] = {"dependencies": [Security(_BEARER)], "responses": models.refusals()}
+    app.include_router(_policy_routes(fleet, app.limits), tags=["policies"], **keyed)
+    app.include_router(_health_routes(fleet), tags=["server"])
 
-    @app.get("/healthz")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
-
-    @app.get("/readyz")
-    async def readiness() -> dict[str, str]:
-        if await fleet.unready():
-            raise UnavailableError("Not every policy is ready.")
-        return {"status": "ready"}
-
-    @app.get("/metrics")
+    @app.get("/metrics", tags=["server"], response_class=_Metrics, **keyed)
     async def metrics() -> Response:
-        return Response(await fleet.metrics(), media_type="text/plain; version=0.0.4")
+        """In Prometheus' text format, summed over the replicas."""
+        return _Metrics(await fleet.metrics())
 
-    @app.get("/v1/policies")
-    async def list_policies() -> dict[str, Any]:
-        policies = await fleet.policies()
-        return {
-            "policies": [known or {"id": name, "ready": False} for name, known in policies.items()],
-            "aliases": fleet.aliases(),
-        }
+    @app.websocket("/v1/policies/{policy_id}/stream")
+    async def stream(websocket: WebSocket, policy_id: str) -> None:
+        if await find_alias(fleet, policy_id) is None:
+            raise _not_routed(policy_id)
+        raise InputError(
+            f"policy: expected a policy ID, received the alias {policy_id!r}. A stream cannot be "
+            f"redirected: at each episode's start, GET /v1/policies/{policy_id} names the ID."
+        )
 
     return app
+
+
+class _Metrics(Response):
+    media_type = "text/plain; version=0.0.4"
+
+
+def _health_routes(fleet: Fleet) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("docs")
+
+    @router.get("/healthz")
+    async def health() -> models.Status:
+        """The server is up."""
+        return models.Status(status="ok")
+
+    @router.get("/readyz", responses={"503": models.refusals()["503"]})
+    async def readiness() -> models.Status:
+        """Every policy has loaded and computed an action."""
+        if waiting := await fleet.unready():  # open to all, so it names none
+            raise UnavailableError(f"Applications that are not ready yet: {len(waiting)}.")
+        return models.Status(status="ready")
+
+    return router
+
+
+def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
+    router = APIRouter(prefix="/v1/policies")
+
+    async def redirect(request: Request, policy_id: str, route: str) -> Response:
+        alias = await find_alias(fleet, policy_id)
+        if alias is None:
+            raise _not_routed(policy_id)
+        states = await _states(request, limits) if route else []
+        location = f"{request.scope['root_path']}/v1/policies/{alias.choose(states)}{route}"
+        return JSONResponse(_table(alias), 307, {"Location": location})
+
+    @router.get("", responses={200: {"model": models.Listing}})
+    async def list_policies() -> Response:
+        """Every policy's description, and the aliases."""
+        policies = await fleet.policies()
+        listing = {
+            "policies": [known or {"id": name, "ready": False} for name, known in policies.items()],
+            "aliases": {alias: dict(weights) for alias, weights in fleet.aliases().items()},
+        }
+        return Response(bodies.encode(listing, as_msgpack=False), media_type="application/json")
+
+    @router.get("/{policy_id}", responses=models.gives(models.PolicyDescription))
+    async def describe_policy(request: Request, policy_id: str) -> Response:
+        """Spaces, version and an example request."""
+        return await redirect(request, policy_id, "")
+
+    @router.post(
+        "/{policy_id}/act",
+        responses=models.gives(models.ActAnswer),
+        openapi_extra=models.takes(models.ActRequest),
+    )
+    async def act(request: Request, policy_id: str) -> Response:
+        """The action for one observation.
+
+        A WebSocket at `/v1/policies/{policy_id}/stream` takes this body message by message.
+        """
+        return await redirect(request, policy_id, "/act")
+
+    @router.post(
+        "/{policy_id}/act_batch",
+        responses=models.gives(models.ActBatchAnswer),
+        openapi_extra=models.takes(models.ActBatchRequest),
+    )
+    async def act_batch(request: Request, policy_id: str) -> Response:
+        """Actions for many episodes, in one forward pass."""
+        return await redirect(request, policy_id, "/act_batch")
+
+    return router
+
+
+async def _states(request: Request, limits: Limits) -> list[Any]:
+    packed = bodies.sends_msgpack(dict(request.scope["headers"]))
+    document = bodies.decode(await request.body(), packed, limits)
+    states = document.get("states")
+    return states if isinstance(states, list) else [document.get("state")]
+
+
+def _table(alias: Alias) -> dict[str, Any]:
+    try:
+        weights = alias.weights()
+    except UnavailableError:  # an episode under way can still finish
+        weights = {}
+    return {"weights": weights, "versions": alias.versions()}
+
+
+def _not_routed(policy_id: str) -> PolicyServeError:
+    return UnavailableError(f"The policy {policy_id!r} is not ready yet.")

@@ -33,7 +33,6 @@ def pack(document: Any) -> bytes:
 
 
 def unpack(data: bytes, *, tuples: bool = False) -> Any:
-    """Arrays come back as read-only views of what was sent."""
     try:
         if len(data) > _SMALL:
             _check_lengths(data)
@@ -118,10 +117,13 @@ def _read_array(has_shape: Any, name: Any, shape: Any, data: Any) -> Any:
             f"array.data: expected {size} bytes for shape {tuple(shape)} of {dtype}, "
             f"received {len(data)}."
         )
-    array = np.ndarray(shape, dtype, data)
-    if dtype.kind == "b":  # a byte other than 0 or 1 would pass for either
-        array = np.asarray(array.view(np.uint8) != 0)
-    return array if has_shape else array.item()
+    try:
+        view = np.ndarray(shape, dtype, data)
+    except ValueError:  # empty, yet with sizes whose product overflows
+        raise _bad_array("shape", "one that an array can have", shape) from None
+    # A copy can be written to. A byte other than 0 or 1 would pass for either boolean.
+    array = np.asarray(view.view(np.uint8) != 0) if dtype.kind == "b" else view.copy()
+    return array if has_shape or shape else array.item()
 
 
 def _is_shape(shape: Any) -> bool:

@@ -1,0 +1,85 @@
+"""Aliases: names that share new episodes among policy IDs, by weight."""
+
+import math
+import random
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from policyserve.api.descriptions import Description
+from policyserve.errors import InputError, StateVersionError, UnavailableError
+from policyserve.observations import describe_value
+from policyserve.policy.tokens import version_of
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+_chance = random.SystemRandom()
+
+
+def check_aliases(aliases: Any) -> dict[str, dict[str, float]]:
+    """An operator's `{alias: {policy ID: weight}}`."""
+    if not isinstance(aliases, Mapping):
+        raise _mismatch("aliases", "a map from each alias to its weights", aliases)
+    for alias, weights in aliases.items():
+        if not isinstance(alias, str) or not _NAME.fullmatch(alias):
+            raise _mismatch("aliases", f"names that match {_NAME.pattern}", alias)
+        if not isinstance(weights, Mapping):
+            raise _mismatch(f"aliases.{alias}", "a map from policy ID to weight", weights)
+        for policy_id, weight in weights.items():
+            if not isinstance(policy_id, str) or policy_id in aliases:
+                raise _mismatch(f"aliases.{alias}", "policy IDs, not aliases", policy_id)
+            if type(weight) not in (int, float) or not 0 <= weight < math.inf:
+                raise _mismatch(f"aliases.{alias}.{policy_id}", "a weight of 0 or more", weight)
+        if not any(weights.values()):
+            raise InputError(f"aliases.{alias}: expected a weight above 0, received none.")
+    return {
+        alias: {policy_id: float(weight) for policy_id, weight in weights.items()}
+        for alias, weights in aliases.items()
+    }
+
+
+@dataclass(frozen=True)
+class Alias:
+    name: str
+    configured: Mapping[str, float]
+    policies: Mapping[str, Description | None]
+
+    def weights(self) -> dict[str, float]:
+        """Who takes new episodes. A policy that is still loading waits, if another can."""
+        wanted = {p: w for p, w in self.configured.items() if w > 0 and p in self.policies}
+        if not wanted:
+            raise UnavailableError(
+                f"The alias {self.name!r} names {sorted(self.configured)}, and none of those that "
+                "have a weight is served."
+            )
+        return {p: w for p, w in wanted.items() if self.policies[p]} or wanted
+
+    def versions(self) -> dict[str, str]:
+        """Who can finish each version's episodes. It need not be behind the alias any more."""
+        by_weight = sorted(self.policies, key=lambda p: self.configured.get(p, -1))
+        return {known["version"]: p for p in by_weight if (known := self.policies[p])}
+
+    def choose(self, states: Iterable[Any] = ()) -> str:
+        made_by = {version for state in states if (version := version_of(state))}
+        if not made_by:
+            weights = self.weights()
+            return _chance.choices(list(weights), list(weights.values()))[0]
+        holders = self.versions()
+        if lost := sorted(made_by - holders.keys()):
+            if any(p in self.policies and not self.policies[p] for p in self.configured):
+                raise UnavailableError(f"A policy behind {self.name!r} is still loading.")
+            raise StateVersionError(
+                f"state: expected a token of a version that is served, {sorted(holders)}, "
+                f"received one of version {lost[0]}. Start a new episode with null."
+            )
+        if len(made_by) > 1:
+            owners = sorted(holders[version] for version in made_by)
+            raise StateVersionError(
+                f"states: expected tokens of one policy, received those of {owners}. Send each "
+                "policy its own rows, as policyserve.Client does."
+            )
+        return holders[made_by.pop()]
+
+
+def _mismatch(field: str, expected: str, value: Any) -> InputError:
+    return InputError(f"{field}: expected {expected}, received {describe_value(value)}.")

@@ -1,0 +1,103 @@
+"""A server, as Python calls it."""
+
+from typing import Any, ClassVar, Self
+
+from policyserve.client.aliases import alias_table, policy_path
+from policyserve.client.remote import AsyncRemotePolicy, Document, RemotePolicy
+from policyserve.client.session import Session
+from policyserve.client.sockets import AsyncioSocket, BlockingSocket, Socket, blocking
+from policyserve.errors import InputError, ServerError
+
+
+class _Client:
+    _sockets: ClassVar[type[Socket]]
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        api_key: str | None = None,
+        timeout: float = 30.0,
+        retries: int = 10,
+    ) -> None:
+        """
+        Args:
+            api_key: The default is the variable POLICYSERVE_API_KEY.
+            timeout: Seconds to wait for one answer. No try starts after twice this.
+            retries: Further tries when the server is full, restarting or out of reach.
+        """
+        self._session = Session(self._sockets, url, api_key, timeout, retries)
+
+    def close(self) -> None:
+        """Close the idle connections. A later call opens new ones."""
+        self._session.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._session.url}>"
+
+    async def _describe(self, name: str) -> Document:
+        """An alias is described by its heaviest policy."""
+        answer = await self._session.get(policy_path(name))
+        if answer.location:
+            weights, _ = alias_table(answer.document)
+            answer = await self._session.get(policy_path(max(weights, key=weights.__getitem__)))
+        return self._ours(answer.document, "observation_space")
+
+    def _ours(self, document: Any, field: str) -> Document:
+        if not isinstance(document, dict) or field not in document:
+            raise ServerError(f"{self._session.url} answers, but not as policyserve does.")
+        return document
+
+
+class AsyncClient(_Client):
+    """`Client` for asyncio. Concurrent calls each take a connection."""
+
+    _sockets = AsyncioSocket
+
+    async def policy(
+        self, policy_id: str = "default", *, stream: bool = False
+    ) -> AsyncRemotePolicy:
+        return AsyncRemotePolicy(self._session, policy_id, await self._describe(policy_id), stream)
+
+    async def policies(self) -> list[Document]:
+        """The description of every policy."""
+        listing = self._ours((await self._session.get("/v1/policies")).document, "policies")
+        return list(listing["policies"])
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Client(_Client):
+    """A policyserve server. Threads may share one, and it pickles, with its key."""
+
+    _sockets = BlockingSocket
+
+    def policy(self, policy_id: str = "default", *, stream: bool = False) -> RemotePolicy:
+        """A policy or an alias. With `stream`, `act` goes over a WebSocket, which is quicker."""
+        return RemotePolicy(self._session, policy_id, self._described(policy_id), stream)
+
+    _described = blocking(_Client._describe)
+    policies = blocking(AsyncClient.policies)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def policy_at(url: str) -> RemotePolicy:
+    """The policy at `http://HOST/v1/policies/ID`. An alias gives its heaviest policy, for good."""
+    server, found, rest = url.partition("/v1/policies/")
+    if not found:
+        raise InputError(
+            f"source: expected a policy's URL, such as {url.rstrip('/')}/v1/policies/default, "
+            f"received {url!r}."
+        )
+    client = Client(server)
+    description = client._described(rest.partition("/")[0])
+    return RemotePolicy(client._session, description["id"], description, stream=False)

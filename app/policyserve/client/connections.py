@@ -1,0 +1,130 @@
+"""One request and its reply, over a kept-alive HTTP connection or a WebSocket.
+
+httptools and websockets do the parsing. A general HTTP client costs several times the server's
+whole work on an action, and a control loop would pay that at every step.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import httptools
+from websockets.client import ClientProtocol
+from websockets.exceptions import InvalidStatus
+from websockets.frames import Frame, Opcode
+from websockets.protocol import State
+from websockets.uri import parse_uri
+
+from policyserve.client.packing import MSGPACK
+from policyserve.client.sockets import Socket
+from policyserve.errors import ServerError
+
+STREAMED = 0
+"""The status of a reply that came as a WebSocket message; its body tells whether it is an error."""
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    body: bytes
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+
+
+class HttpConnection:
+    def __init__(self, socket: Socket) -> None:
+        self.socket = socket
+        self.reusable = False
+
+    async def exchange(self, request: bytes) -> Reply:
+        await self.socket.send(request)
+        parts = _ReplyParts()
+        parser = parts.parser = httptools.HttpResponseParser(parts)
+        try:
+            while not parts.complete:
+                if data := await self.socket.receive():
+                    parser.feed_data(data)
+                elif parts.ends_with_connection():
+                    break
+                else:
+                    raise ConnectionResetError("the server closed the connection")
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            raise ServerError("The server's answer is not HTTP. Check the URL's port.") from None
+        finally:
+            parts.parser = None
+        self.reusable = parts.keep_alive
+        return Reply(parser.get_status_code(), b"".join(parts.chunks), parts.headers)
+
+
+class _ReplyParts:
+    """Takes httptools' callbacks."""
+
+    parser: Any = None
+    has_head = complete = keep_alive = False
+
+    def __init__(self) -> None:
+        self.headers: dict[bytes, bytes] = {}
+        self.chunks: list[bytes] = []
+        self.on_body = self.chunks.append
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        self.has_head = True
+
+    def on_message_complete(self) -> None:
+        self.complete = self.parser.get_status_code() >= 200
+        self.keep_alive = self.parser.should_keep_alive()
+
+    def ends_with_connection(self) -> bool:
+        return self.has_head and not self.headers.keys() & {b"content-length", b"transfer-encoding"}
+
+
+class StreamConnection:
+    def __init__(self, socket: Socket, url: str, headers: dict[str, str]) -> None:
+        self.socket = socket
+        self.reusable = False
+        self._protocol = ClientProtocol(parse_uri("ws" + url.removeprefix("http")), max_size=None)
+        self._headers = headers
+
+    async def exchange(self, request: bytes) -> Reply:
+        protocol = self._protocol
+        if protocol.state is State.CONNECTING and (refusal := await self._shake_hands()):
+            return refusal
+        if protocol.state is State.OPEN:
+            protocol.send_binary(request)
+        chunks, is_text = [], False
+        while True:
+            for event in protocol.events_received():
+                if isinstance(event, Frame) and event.opcode <= Opcode.BINARY:
+                    is_text |= event.opcode is Opcode.TEXT
+                    chunks.append(event.data)
+                    if event.fin:
+                        # Only a refusal of the whole stream answers msgpack with text.
+                        self.reusable = protocol.state is State.OPEN and not is_text
+                        kind = "application/json" if is_text else MSGPACK
+                        return Reply(STREAMED, b"".join(chunks), {b"content-type": kind.encode()})
+            if protocol.state is not State.OPEN:
+                raise ConnectionResetError("the server closed the stream")
+            await self._send_and_receive()
+
+    async def _shake_hands(self) -> Reply | None:
+        protocol = self._protocol
+        handshake = protocol.connect()
+        # Ray Serve's request timeout would otherwise end the stream.
+        handshake.headers.update({**self._headers, "x-request-timeout-seconds": "0"})
+        protocol.send_request(handshake)
+        while protocol.state is State.CONNECTING and protocol.handshake_exc is None:
+            await self._send_and_receive()
+        if isinstance(protocol.handshake_exc, InvalidStatus):
+            response = protocol.handshake_exc.response
+            headers = {k.lower().encode(): v.encode() for k, v in response.headers.raw_items()}
+            return Reply(response.status_code, bytes(response.body), headers)
+        return None
+
+    async def _send_and_receive(self) -> None:
+        if outgoing := b"".join(self._protocol.data_to_send()):
+            await self.socket.send(outgoing)
+        if data := await self.socket.receive():
+            self._protocol.receive_data(data)
+        else:
+            self._protocol.receive_eof()

@@ -1,0 +1,167 @@
+"""A served policy, with a local one's methods."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from policyserve import spaces
+from policyserve.client import batches
+from policyserve.client.aliases import AliasRoutes, mark, policy_path
+from policyserve.client.packing import pack
+from policyserve.client.session import Session
+from policyserve.client.sockets import blocking
+from policyserve.errors import (
+    InputError,
+    ServerError,
+    StateVersionError,
+    TooLargeError,
+    UnknownPolicyError,
+)
+from policyserve.nests import Array
+from policyserve.schemas import INCLUDES, OMITTED, Omitted, Step, Steps
+
+T = TypeVar("T")
+Document = dict[str, Any]
+
+
+class _Remote:
+    """The attributes are as the server described the policy when this was made."""
+
+    def __init__(self, session: Session, name: str, description: Document, stream: bool) -> None:
+        self.id = name
+        self.observation_space = spaces.from_json(description["observation_space"])
+        self.action_space = spaces.from_json(description["action_space"])
+        self.version: str = description["version"]
+        self.stateful: bool = description["stateful"]
+        self.algorithm: str = description["algorithm"]
+        self.includes: tuple[str, ...] = tuple(description["include"])
+        self.agent_ids: tuple[str, ...] = tuple(description["agent_ids"])
+        self._session = session
+        self._stream = stream
+        self._path = policy_path(name)
+        self._max_body_bytes = description["limits"]["max_body_bytes"]
+        self._alias = None if description["id"] == name else AliasRoutes(session, name)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._session.url}{self._path} {self.version}>"
+
+    async def _ask(self, path: str, route: str, request: Document) -> Document:
+        try:
+            body = pack(request)
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise InputError(f"The request cannot be sent: {error}.") from None
+        # A server that refuses a body may hang up on the rest, which would look like a reset.
+        if len(body) > self._max_body_bytes:
+            raise TooLargeError(
+                f"The server takes {self._max_body_bytes} bytes a request, and this one has "
+                f"{len(body)}. Split the batch."
+            )
+        if route == "stream":
+            answer = await self._session.stream_packed(f"{path}/stream", body)
+        else:
+            answer = await self._session.post_packed(f"{path}/{route}", body)
+        if type(answer) is not dict or "version" not in answer:
+            raise ServerError(f"{self._session.url}{path} gave an answer that holds no action.")
+        return answer
+
+    async def _act_by_alias(self, alias: AliasRoutes, request: Document, afresh: bool) -> Document:
+        [holder] = await alias.choose([request.get("state")], afresh)
+        route = "stream" if self._stream and holder != self.id else "act"
+        answer = await self._ask(policy_path(holder), route, request)
+        return {**answer, "state": answer["state"] or mark(holder)}
+
+    async def _batch_by_alias(
+        self, alias: AliasRoutes, request: Document, afresh: bool
+    ) -> Document:
+        columns = batches.by_row(self.observation_space, request)
+        states = columns.get("states") or [None] * len(columns["observations"])
+        groups: dict[str, list[int]] = {}
+        for row, holder in enumerate(await alias.choose(states, afresh)):
+            groups.setdefault(holder, []).append(row)
+        answers = []
+        for holder, rows in groups.items():
+            part = {name: [column[row] for row in rows] for name, column in columns.items()}
+            part["observations"] = batches.for_the_wire(
+                self.observation_space, part["observations"]
+            )
+            answer = await self._ask(policy_path(holder), "act_batch", {**request, **part})
+            answers.append({**answer, "states": [s or mark(holder) for s in answer["states"]]})
+        return batches.join(answers, [row for rows in groups.values() for row in rows])
+
+
+class AsyncRemotePolicy(_Remote):
+    async def act(
+        self,
+        observation: Any,
+        *,
+        state: str | Omitted | None = OMITTED,
+        prev_reward: float | None = None,
+        agent_id: str | int | None = None,
+        explore: bool = False,
+        seed: int | None = None,
+        include: Iterable[str] = (),
+    ) -> Step:
+        """The action for one raw observation. The arguments are those of `Policy.act`."""
+        request = _given(explore, include, prev_reward=prev_reward, agent_id=agent_id, seed=seed)
+        request["observation"] = observation
+        if state is not OMITTED:
+            request["state"] = state
+        if self._alias is None:
+            answer = await self._ask(self._path, "stream" if self._stream else "act", request)
+        else:
+            answer = await _follow(self._act_by_alias, self._alias, request)
+        return Step(
+            answer["action"], answer["state"], answer["version"], *map(answer.get, INCLUDES)
+        )
+
+    async def act_batch(
+        self,
+        observations: Any,
+        *,
+        states: Sequence[str | None] | Omitted | None = OMITTED,
+        prev_rewards: Sequence[float | None] | Array | None = None,
+        agent_ids: Sequence[str | int] | None = None,
+        explore: bool = False,
+        seeds: Sequence[int | None] | Array | None = None,
+        include: Iterable[str] = (),
+    ) -> Steps:
+        """`act` for many episodes at once. The arguments are those of `Policy.act_batch`."""
+        request = _given(
+            explore, include, prev_rewards=prev_rewards, agent_ids=agent_ids, seeds=seeds
+        )
+        request["observations"] = batches.for_the_wire(self.observation_space, observations)
+        if states is not OMITTED:
+            request["states"] = states
+        if self._alias is None:
+            answer = await self._ask(self._path, "act_batch", request)
+        else:
+            answer = await _follow(self._batch_by_alias, self._alias, request)
+        values = (answer.get(name) for name in ("actions", "states", "version", *INCLUDES))
+        fields: list[Any] = [list(value) if type(value) is tuple else value for value in values]
+        return Steps(*fields)
+
+
+class RemotePolicy(_Remote):
+    act = blocking(AsyncRemotePolicy.act)
+    act_batch = blocking(AsyncRemotePolicy.act_batch)
+
+
+async def _follow(
+    ask: Callable[[AliasRoutes, Document, bool], Awaitable[T]],
+    alias: AliasRoutes,
+    request: Document,
+) -> T:
+    """If an episode's ID has gone or changed, another may serve its version. If not, it raises."""
+    try:
+        return await ask(alias, request, False)
+    except (UnknownPolicyError, StateVersionError):
+        return await ask(alias, request, True)
+
+
+def _given(explore: Any, include: Any, **optional: Any) -> Document:
+    request = {name: value for name, value in optional.items() if value is not None}
+    if explore is not False:
+        request["explore"] = explore
+    if type(include) is not tuple or include:
+        # A generator could be read only once, and a request may be packed twice.
+        request["include"] = list(include) if hasattr(include, "__next__") else include
+    return request

@@ -1,0 +1,207 @@
+"""Requests to one server: its pool of connections, and the retries."""
+
+import json
+import math
+import os
+import random
+import re
+import ssl
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from policyserve import nests
+from policyserve.client.calls import Call, Pause, Plan
+from policyserve.client.connections import HttpConnection, Reply, StreamConnection
+from policyserve.client.packing import MSGPACK
+from policyserve.client.replies import read_reply, retry_after
+from policyserve.client.sockets import Address, Socket
+from policyserve.errors import (
+    InputError,
+    PolicyServeError,
+    ServerError,
+    UnavailableError,
+    summarize,
+)
+
+T = TypeVar("T")
+Connection = HttpConnection | StreamConnection
+
+KEY_VARIABLE = "POLICYSERVE_API_KEY"
+FIRST_PAUSE = 0.02
+LONGEST_PAUSE = 2.0
+
+_HTTP = ""
+"""The pool's key for plain connections. A stream's is its path."""
+_jitter = random.SystemRandom()  # leaves the caller's seeded stream alone
+
+
+class Answer(NamedTuple):
+    document: Any
+    location: str | None
+    """Where an alias points."""
+
+
+class Session:
+    """Threads or tasks may share one: a connection serves one request at a time."""
+
+    def __init__(
+        self, sockets: type[Socket], url: str, api_key: str | None, timeout: float, retries: int
+    ) -> None:
+        if api_key is None:
+            api_key = os.environ.get(KEY_VARIABLE, "")
+        _check_options(api_key, timeout, retries)
+        self._arguments = sockets, url, api_key, timeout, retries
+        self._sockets, self._timeout, self._retries = sockets, timeout, retries
+        self._address, host, self._root = _parse_url(url)
+        self.url = f"{'https' if self._address.tls else 'http'}://{host}{self._root}"
+        self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key.strip() else {}
+        self._head = "".join(f"{k}: {v}\r\n" for k, v in {"host": host, **self._headers}.items())
+        self._idle: dict[str, list[Connection]] = {}
+        self._owner: object = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, self._arguments
+
+    async def get(self, path: str) -> Answer:
+        return await self._send(_HTTP, self._request("GET", path, b"", "application/json"))
+
+    async def post_packed(self, path: str, body: bytes) -> Any:
+        answer = await self._send(_HTTP, self._request("POST", path, body, MSGPACK))
+        if answer.location:  # the ID has become an alias
+            path = f"/v1/policies/{answer.location.rpartition('/v1/policies/')[2]}"
+            answer = await self._send(_HTTP, self._request("POST", path, body, MSGPACK))
+        return answer.document
+
+    async def stream_packed(self, path: str, body: bytes) -> Any:
+        return (await self._send(path, body)).document
+
+    async def run(self, plan: Plan[T]) -> T:
+        try:
+            step = next(plan)
+            while True:
+                try:
+                    result = await self._take(step)
+                except PolicyServeError as error:
+                    step = plan.throw(error)
+                else:
+                    step = plan.send(result)
+        except StopIteration as finished:
+            value: T = finished.value
+            return value
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, {}
+        for connections in list(idle.values()):
+            with suppress(IndexError):  # another thread may take one meanwhile
+                while True:
+                    connections.pop().socket.close()
+
+    async def _take(self, step: Call | Pause) -> Any:
+        if isinstance(step, Pause):
+            return await self._sockets.sleep(step.seconds)
+        try:
+            body = b"" if step.body is None else json.dumps(nests.to_plain(step.body)).encode()
+        except TypeError as error:
+            raise InputError(f"The request cannot be sent: {error}.") from None
+        request = self._request(step.method, step.path, body, "application/json")
+        return (await self._send(_HTTP, request, step.repeatable)).document
+
+    def _request(self, method: str, path: str, body: bytes, kind: str) -> bytes:
+        return (
+            f"{method} {self._root}{path} HTTP/1.1\r\n{self._head}"
+            f"content-type: {kind}\r\ncontent-length: {len(body)}\r\n\r\n"
+        ).encode() + body
+
+    async def _send(self, lane: str, request: bytes, repeatable: bool = True) -> Answer:
+        started, tries = time.monotonic(), 0
+        while True:
+            reply = connection = None
+            try:
+                if repeatable and (connection := self._take_idle(lane)):
+                    # An idle connection may have been closed since; that is no failed try.
+                    with suppress(ConnectionError, ssl.SSLError):
+                        reply = await self._exchange(lane, connection, request)
+                if reply is None:
+                    connection = None
+                    connection = await self._connect(lane)
+                    reply = await self._exchange(lane, connection, request)
+                location = reply.headers.get(b"location") if reply.status == 307 else None
+                return Answer(read_reply(reply, self.url), location.decode() if location else None)
+            except ssl.SSLCertVerificationError as error:
+                raise ServerError(
+                    f"{self.url} has a certificate that is not trusted ({error.verify_message}). "
+                    "Set SSL_CERT_FILE to its authority's."
+                ) from error
+            except (OSError, UnavailableError) as error:
+                tries += 1
+                refused = connection is None or (reply is not None and reply.status in (429, 503))
+                if not (repeatable or refused):
+                    outcome = "The request may have taken effect, so it was not sent again."
+                    raise UnavailableError(f"{self._explain(error)} {outcome}") from error
+                if tries > self._retries or time.monotonic() - started > 2 * self._timeout:
+                    raise UnavailableError(f"{self._explain(error)} Tries: {tries}.") from error
+            pause = max(FIRST_PAUSE * 2 ** min(tries - 1, 10), retry_after(reply))
+            await self._sockets.sleep(min(pause, LONGEST_PAUSE) * _jitter.uniform(1, 1.25))
+
+    def _take_idle(self, lane: str) -> Connection | None:
+        if (owner := self._sockets.owner()) != self._owner:
+            self.close()
+            self._owner = owner
+        try:
+            return self._idle[lane].pop()
+        except LookupError:
+            return None
+
+    async def _connect(self, lane: str) -> Connection:
+        socket = await self._sockets.connect(self._address, self._timeout)
+        if lane == _HTTP:
+            return HttpConnection(socket)
+        return StreamConnection(socket, self.url + lane, self._headers)
+
+    async def _exchange(self, lane: str, connection: Connection, request: bytes) -> Reply:
+        """An interrupted connection is closed, or its late answer would pass for the next one's."""
+        connection.reusable = False
+        try:
+            return await connection.exchange(request)
+        finally:
+            if connection.reusable:
+                self._idle.setdefault(lane, []).append(connection)
+            else:
+                connection.socket.close()
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            return f"{self.url} gave no answer in {self._timeout:g} s."
+        if isinstance(error, OSError):
+            return f"{self.url} cannot be reached ({summarize(error)}). Is the server running?"
+        return f"{str(error).rstrip('.')}."
+
+
+def _parse_url(url: Any) -> tuple[Address, str, str]:
+    """The address, the Host header, and the path that an ingress puts before ours."""
+    expected = "url: expected a server's address such as 'http://127.0.0.1:8000', received"
+    if isinstance(url, str) and "@" in url:
+        raise InputError(f"{expected} one with a user name. Pass the key as api_key.")
+    try:
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        tls = {"http": False, "https": True}[parts.scheme]
+        address = Address(parts.hostname or "", parts.port or (443 if tls else 80), tls)
+        is_sound = address.host.encode("idna") and not (parts.query or " " in parts.geturl())
+    except (AttributeError, KeyError, TypeError, ValueError):
+        is_sound = False
+    if not is_sound:
+        raise InputError(f"{expected} {url!r}.")
+    if "/v1/policies" in parts.path:
+        raise InputError(f"{expected} a policy's. Drop the path, and call .policy(ID).")
+    return address, parts.netloc, parts.path.rstrip("/")
+
+
+def _check_options(api_key: Any, timeout: Any, retries: Any) -> None:
+    if not isinstance(api_key, str) or not re.fullmatch(r"[ -~]*", api_key.strip()):
+        raise InputError("api_key: expected one line of ASCII text, received something else.")
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise InputError(f"timeout: expected a positive number of seconds, received {timeout!r}.")
+    if not isinstance(retries, int) or retries < 0:
+        raise InputError(f"retries: expected a whole number from 0, received {retries!r}.")

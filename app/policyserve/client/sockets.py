@@ -1,0 +1,135 @@
+"""The only code that differs between the two clients.
+
+Everything above it is written once, as coroutines. On blocking sockets those never suspend, so
+`blocking` runs them to their end with no event loop.
+"""
+
+import asyncio
+import os
+import socket
+import ssl
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import cache, wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, Self, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_READ_SIZE = 2**16
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    tls: bool
+
+
+class Socket(Protocol):
+    """Fails with an OSError, which is a TimeoutError after `timeout` seconds of silence."""
+
+    @classmethod
+    async def connect(cls, address: Address, timeout: float) -> Self: ...
+
+    @staticmethod
+    def owner() -> object:
+        """Sockets may be used again only while this stays the same."""
+
+    @staticmethod
+    async def sleep(seconds: float) -> None: ...
+
+    async def send(self, data: bytes) -> None: ...
+
+    async def receive(self) -> bytes:
+        """Empty once the server has closed its side."""
+
+    def close(self) -> None: ...
+
+
+class BlockingSocket:
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket = connected
+
+    @classmethod
+    async def connect(cls, address: Address, timeout: float) -> Self:
+        connected = socket.create_connection((address.host, address.port), timeout)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if address.tls:
+            connected = _tls().wrap_socket(connected, server_hostname=address.host)
+        return cls(connected)
+
+    @staticmethod
+    def owner() -> object:
+        return os.getpid()  # a forked child would read its parent's answers
+
+    @staticmethod
+    async def sleep(seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def send(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    async def receive(self) -> bytes:
+        return self._socket.recv(_READ_SIZE)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    __del__ = close
+
+
+class AsyncioSocket:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout: float
+    ) -> None:
+        self._reader, self._writer, self._timeout = reader, writer, timeout
+
+    @classmethod
+    async def connect(cls, address: Address, timeout: float) -> Self:
+        tls = _tls() if address.tls else None
+        async with asyncio.timeout(timeout):
+            return cls(*await asyncio.open_connection(address.host, address.port, ssl=tls), timeout)
+
+    @staticmethod
+    def owner() -> object:
+        return asyncio.get_running_loop()
+
+    @staticmethod
+    async def sleep(seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def send(self, data: bytes) -> None:
+        if self._writer.is_closing():
+            raise ConnectionResetError("the server closed the connection")
+        self._writer.write(data)  # no need to drain: nothing more is sent until it is answered
+
+    async def receive(self) -> bytes:
+        async with asyncio.timeout(self._timeout):
+            return await self._reader.read(_READ_SIZE)
+
+    def close(self) -> None:
+        with suppress(RuntimeError):  # its event loop has ended
+            self._writer.transport.abort()
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """The plain method that an async one is, when its object uses blocking sockets."""
+
+    @wraps(method)
+    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            method(self, *args, **kwargs).send(None)
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+        raise RuntimeError(f"{method.__name__} waited for an event loop")
+
+    return run
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return ssl.create_default_context()
