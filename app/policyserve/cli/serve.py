@@ -1,0 +1,127 @@
+"""Serve policies over HTTP.
+
+Give checkpoints as arguments or, for replicas, autoscaling, GPUs and aliases, a Ray Serve config:
+--print-config writes one to start from, and --config serves it and applies each saved change.
+"""
+
+import argparse
+import os
+from typing import TYPE_CHECKING, Any
+
+from policyserve.cli import options
+from policyserve.errors import InputError
+
+if TYPE_CHECKING:
+    from policyserve.serving.arguments import JobsArgs, PolicyArgs
+    from policyserve.serving.config import Config
+
+_NOT_WITH_CONFIG = (
+    "storage", "envs", "device", "runtime", "module_id", "assume_default_connectors", "metric",
+    "mode",
+)  # fmt: skip
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="*", metavar="[ID=]SOURCE", help=options.SOURCE_HELP)
+    parser.add_argument("--config", metavar="FILE", help="a Ray Serve config, in place of sources")
+    parser.add_argument("--host", help="default: 127.0.0.1")
+    parser.add_argument("--port", type=int, help="default: 8000")
+    parser.add_argument(
+        "--allow-no-auth",
+        action="store_true",
+        help="listen beyond loopback although POLICYSERVE_API_KEYS is not set",
+    )
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="cuda shares one GPU among them")
+    parser.add_argument("--runtime", choices=("auto", "torch", "onnx"), help="default: auto")
+    parser.add_argument("--storage", metavar="URI", help="turns on /v1/jobs, which writes there")
+    parser.add_argument(
+        "--env",
+        action="append",
+        dest="envs",
+        metavar="NAME=ENV",
+        help="an env that jobs may ask for by NAME; repeatable",
+    )
+    parser.add_argument("--print-config", action="store_true", help="print the config and exit")
+    options.add_source_options(parser, env=False)
+
+
+def run(args: argparse.Namespace) -> int:
+    from policyserve.serving import config as configs
+    from policyserve.serving.console import run_server
+    from policyserve.serving.exposure import NO_AUTH_VARIABLE
+
+    if bool(args.sources) == bool(args.config):
+        raise InputError("Give either checkpoints, as [ID=]SOURCE, or --config FILE.")
+    if args.allow_no_auth:
+        os.environ[NO_AUTH_VARIABLE] = "1"
+
+    def read() -> "Config":
+        if args.config:
+            config = configs.load_config(args.config)
+        else:
+            config = configs.build_config(_policies(args), jobs=_jobs(args))
+        given = {"host": args.host, "port": args.port}
+        config["http_options"] |= {key: it for key, it in given.items() if it is not None}
+        return config
+
+    for name in _NOT_WITH_CONFIG if args.config else ():
+        if getattr(args, name):
+            flag = name.replace("envs", "env").replace("_", "-")
+            raise InputError(f"--{flag} does not go with --config. Set it in {args.config}.")
+    config = read()
+    if args.print_config:
+        configs.check_config(config)
+        print(configs.dump_config(config), end="")
+        return 0
+    return run_server(config, reread=read if args.config else None)
+
+
+def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":
+    from policyserve.checkpoints.sources import open_checkpoint
+    from policyserve.serving.arguments import PolicyArgs
+
+    shared: dict[str, Any] = options.source_arguments(args)
+    shared |= {"device": args.device or "auto", "runtime": args.runtime or "auto"}
+    policies = {}
+    for argument in args.sources:
+        name, source = options.split_named_source(argument)
+        checkpoint = open_checkpoint(source, options.source_options(args))
+        name = name or "default"
+        modules: dict[str, str | None] = {name: None}
+        if args.module_id is not None:
+            modules = {name: checkpoint.choose_module(args.module_id)}
+        elif checkpoint.multi_agent:
+            modules = {f"{name}.{module}": module for module in checkpoint.module_ids}
+        for policy_id, module in modules.items():
+            if policy_id in policies:
+                raise InputError(
+                    f"Two sources have the ID {policy_id!r}. Name each of them, as ID=SOURCE."
+                )
+            policies[policy_id] = PolicyArgs(source=_absolute(source), module_id=module, **shared)
+    return policies
+
+
+def _jobs(args: argparse.Namespace) -> "JobsArgs | None":
+    from policyserve.serving.arguments import JobsArgs, parse
+    from policyserve.storage import Location
+
+    if args.storage is None:
+        if args.envs:
+            raise InputError("--env names an env for jobs, which need --storage URI as well.")
+        return None
+    envs: dict[str, str] = {}
+    for argument in args.envs or ():
+        name, _, env = argument.partition("=")
+        if not env or name in envs:
+            raise InputError(
+                "--env: expected NAME=ENV with a NAME of its own, such as cartpole=CartPole-v1, "
+                f"received {argument!r}."
+            )
+        envs[name] = env
+    return parse(JobsArgs, {"storage": str(Location.parse(args.storage)), "envs": envs}, "")
+
+
+def _absolute(source: str) -> str:
+    """A printed config should work from any folder."""
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.exists(path) else source

@@ -1,0 +1,95 @@
+"""The parts of a Serve config that are ours: each builder's `args`, and the gateway's aliases."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from policyserve.errors import InputError
+
+ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
+POLICIES_PREFIX = "/v1/policies/"
+
+Name = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class PolicyArgs(_Strict):
+    source: str = Field(min_length=1)
+    module_id: str | None = Field(default=None, coerce_numbers_to_str=True)
+    version: str | None = None
+    """If given, a checkpoint of any other version is refused."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    runtime: Literal["auto", "torch", "onnx"] = "auto"
+    max_batch_size: int = Field(default=1024, ge=1)
+    deadline_s: float = Field(default=5.0, gt=0, allow_inf_nan=False)
+    assume_default_connectors: bool = False
+    env: str | None = None
+    env_config: dict[str, Any] | None = None
+    metric: str | None = None
+    mode: Literal["max", "min"] | None = None
+
+    def source_options(self) -> dict[str, Any]:
+        """The fields of `SourceOptions`."""
+        names = {"assume_default_connectors", "env", "env_config", "metric", "mode"}
+        return self.model_dump(include=names)
+
+
+class JobsArgs(_Strict):
+    storage: str = Field(min_length=1)
+    envs: dict[Name, str] = {}
+    max_workers: int | None = Field(default=None, ge=1)
+
+
+class GatewayArgs(_Strict):
+    """None: a change of `args` restarts replicas, so the gateway's settings are `user_config`."""
+
+
+class GatewaySettings(_Strict):
+    aliases: dict[Name, dict[Name, Weight]] = {}
+
+    @field_validator("aliases", mode="before")
+    @classmethod
+    def _expand_single_targets(cls, aliases: Any) -> Any:
+        if not isinstance(aliases, Mapping):
+            return {} if aliases is None else aliases
+        return {name: {to: 1} if isinstance(to, str) else to for name, to in aliases.items()}
+
+    @field_validator("aliases")
+    @classmethod
+    def _need_some_weight(cls, aliases: dict[str, dict[str, float]]) -> Any:
+        for name, weights in aliases.items():
+            if not any(weights.values()):
+                raise ValueError(f"alias {name!r} needs a policy with a weight above 0")
+        return aliases
+
+
+def parse(model: type[Model], value: Any, where: str) -> Model:
+    """Validate, with an InputError that names the key as `where.key`."""
+    if isinstance(value, Mapping):
+        refuse_unknown_keys(value, model.model_fields, where)
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"])
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if problem["type"] != "missing" and not isinstance(problem["input"], dict | list):
+            reason += f"; received {problem['input']!r}"
+        raise InputError(f"{(where + path).lstrip('.') or 'config'}: {reason}.") from None
+
+
+def refuse_unknown_keys(given: Iterable[Any], known: Iterable[str], where: str) -> None:
+    names = sorted(known)
+    for key in given:
+        if key not in names:
+            close = get_close_matches(str(key).lower(), names, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Expected one of {names}."
+            path = f"{where}.{key}".lstrip(".")
+            raise InputError(f"{path}: unknown key. {hint if names else 'It takes none.'}")

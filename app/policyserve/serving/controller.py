@@ -1,0 +1,116 @@
+"""Every private Ray API that this layer uses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.experimental import internal_kv
+from ray.serve._private.api import serve_start
+from ray.serve.config import gRPCOptions
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
+
+_KV_NAMESPACE = b"policyserve"
+
+
+@dataclass(frozen=True)
+class AppState:
+    route_prefix: str | None
+    status: str
+    message: str
+    replicas: frozenset[str]
+    """The IDs of those that are running. They outlive a failed update."""
+    target_version: str | None
+
+    @property
+    def failed(self) -> bool:
+        return self.status == "DEPLOY_FAILED"
+
+    @property
+    def deleting(self) -> bool:
+        return self.status == "DELETING"
+
+    @property
+    def serving(self) -> bool:
+        """A running application with no replicas has scaled to zero, and wakes when called."""
+        return bool(self.replicas) or self.status == "RUNNING"
+
+
+def deploy(config: dict[str, Any]) -> None:
+    """Start Serve if need be and submit a config, as `serve run FILE` does. Does not wait."""
+    schema = ServeDeploySchema.model_validate(config)
+    client = serve_start(
+        http_options=schema.http_options.model_dump(),
+        proxy_location=schema.proxy_location,
+        grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
+        global_tracing_config=schema.tracing_config,
+        controller_options=schema.controller_options,
+    )
+    client.deploy_apps(schema)
+
+
+def wait_for_routes() -> None:
+    """Return once the proxies know of every replica that is running now."""
+    client = _get_global_client()
+    version = ray.get(client._controller.get_routing_config_version.remote())
+    client.wait_for_proxies_serving(True, version)
+
+
+def http_host() -> str:
+    return str(_get_global_client().http_config.host)
+
+
+def applications(timeout_s: float = 60) -> dict[str, AppState]:
+    controller = _get_global_client()._controller
+    # The details leave out an application's replicas while it is being rebuilt, and after a
+    # build has failed, although they go on serving.
+    details, running = ray.get(
+        [controller.get_serve_instance_details.remote(), controller._all_running_replicas.remote()],
+        timeout=timeout_s,
+    )
+    states = {}
+    for name, app in details["applications"].items():
+        deployments = list(app["deployments"].values())
+        states[name] = AppState(
+            route_prefix=app.get("route_prefix")
+            or (app.get("deployed_app_config") or {}).get("route_prefix"),
+            status=app["status"],
+            message=next((d["message"] for d in deployments if d["message"]), app["message"]),
+            replicas=frozenset(
+                replica.replica_id.unique_id
+                for deployment, replicas in running.items()
+                if deployment.app_name == name
+                for replica in replicas
+            ),
+            target_version=deployments[0].get("target_version") if deployments else None,
+        )
+    return states
+
+
+def log_folder() -> str:
+    return str(ray._private.worker._global_node.get_logs_dir_path())
+
+
+def node_is_alive() -> bool:
+    """For the process that started the cluster."""
+    processes = ray._private.worker._global_node.all_processes
+    return all(
+        it.process.poll() is None for kind in ("gcs_server", "raylet") for it in processes[kind]
+    )
+
+
+class ClusterStore:
+    """Small values in the head's key-value store, which every Ray process can reach."""
+
+    def put(self, key: str, value: bytes) -> None:
+        internal_kv._internal_kv_put(key, value, namespace=_KV_NAMESPACE)
+
+    def get(self, key: str) -> bytes | None:
+        value: bytes | None = internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE)
+        return value
+
+    def delete(self, key: str) -> None:
+        internal_kv._internal_kv_del(key, namespace=_KV_NAMESPACE)
+
+    def list(self, prefix: str) -> list[str]:
+        return [k.decode() for k in internal_kv._internal_kv_list(prefix, namespace=_KV_NAMESPACE)]

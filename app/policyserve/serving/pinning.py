@@ -1,0 +1,108 @@
+"""Fix a policy's weights when its application is built, so that every replica gets the same ones.
+
+A source can change under a running server: files are overwritten, a Tune run finds a better trial.
+"""
+
+import hashlib
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from policyserve.errors import CheckpointError
+from policyserve.serving.arguments import PolicyArgs
+
+if TYPE_CHECKING:
+    from policyserve.policy.function import PolicyFunction
+
+HANDOVER_VARIABLE = "POLICYSERVE_PINNED_FOLDER"
+"""Where the launcher leaves what it has loaded, so that no builder loads it a second time."""
+
+# Serve's controller copies what a replica starts from into the head's store.
+_LARGEST_PICKLE = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class PinnedSource:
+    location: str
+    module_id: str
+    options: dict[str, Any]
+    version: str
+
+    def build(self, device: str, runtime: str) -> "PolicyFunction":
+        function = _open(self.location, self.options).build(
+            self.module_id, device=device, runtime=runtime
+        )
+        _check_version(self.location, function.version, self.version)
+        return function
+
+
+@dataclass(frozen=True)
+class PinnedPolicy:
+    source: PinnedSource
+    runtime: str
+    notes: tuple[str, ...]
+    pickled: bytes | None
+    """The function on a CPU. In ONNX Runtime it unpickles without torch or RLlib."""
+
+    def load(self, device: str, runtime: str) -> "PolicyFunction":
+        if device != "cpu" or self.pickled is None:
+            return self.source.build(device, runtime)
+        function: PolicyFunction = pickle.loads(self.pickled)
+        return function
+
+
+def pin(args: PolicyArgs) -> PinnedPolicy:
+    if (path := _handover_path(args)) and path.exists():
+        pinned: PinnedPolicy = pickle.loads(path.read_bytes())
+        return pinned
+    checkpoint = _open(args.source, args.source_options())
+    module_id = checkpoint.choose_module(args.module_id)
+    function = checkpoint.build(module_id, device="cpu", runtime=args.runtime)
+    location = str(checkpoint.location)
+    _check_version(location, function.version, args.version or function.version)
+    return PinnedPolicy(
+        PinnedSource(location, module_id, args.source_options(), function.version),
+        function.network.runtime,
+        tuple(function.notes),
+        _pickled(function),
+    )
+
+
+def hand_over(args: PolicyArgs, pinned: PinnedPolicy) -> None:
+    """Make `pin` return `pinned` for these arguments, with their version filled in."""
+    path = _handover_path(args.model_copy(update={"version": pinned.source.version}))
+    assert path is not None
+    path.write_bytes(pickle.dumps(pinned))
+
+
+def _handover_path(args: PolicyArgs) -> Path | None:
+    folder = os.environ.get(HANDOVER_VARIABLE)
+    if not folder or args.version is None:
+        return None
+    return Path(folder, hashlib.sha256(args.model_dump_json().encode()).hexdigest())
+
+
+def _open(source: str, options: dict[str, Any]) -> Any:
+    from policyserve.checkpoints.base import SourceOptions
+    from policyserve.checkpoints.sources import open_checkpoint
+
+    return open_checkpoint(source, SourceOptions(**options))
+
+
+def _pickled(function: "PolicyFunction") -> bytes | None:
+    try:
+        pickled = pickle.dumps(function)
+    except Exception:  # a user's module may hold a lock or a file; replicas then read the source
+        return None
+    return pickled if len(pickled) <= _LARGEST_PICKLE else None
+
+
+def _check_version(location: str, found: str, expected: str) -> None:
+    if found != expected:
+        raise CheckpointError(
+            f"{location} holds policy version {found}, but this deployment is pinned to "
+            f"{expected}. Restore the files, or deploy the new ones by setting `version: "
+            f'"{found}"` in the application\'s args.'
+        )

@@ -1,0 +1,60 @@
+"""Load a config's policies before Ray sees it, so that a bad checkpoint is one clear line."""
+
+import multiprocessing
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+
+from policyserve.errors import CheckpointError, PolicyServeError
+from policyserve.serving.arguments import PolicyArgs
+from policyserve.serving.pinning import PinnedPolicy, hand_over, pin
+
+
+@dataclass(frozen=True)
+class Loaded:
+    args: PolicyArgs
+    pinned: PinnedPolicy
+
+
+def preflight(policies: Mapping[str, PolicyArgs]) -> dict[str, Loaded]:
+    """It works in a child process, so that torch and RLlib do not stay in the launcher."""
+    if not policies:
+        return {}
+    context = multiprocessing.get_context("spawn")
+    results, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_load_all, args=(list(policies.values()), sender))
+    child.start()
+    sender.close()
+    loaded = {}
+    try:
+        for name, args in policies.items():
+            try:
+                result = results.recv()
+            except EOFError:
+                child.join()
+                result = CheckpointError(
+                    f"The process that loaded {args.source} ended with status {child.exitcode}."
+                )
+            if isinstance(result, PolicyServeError):
+                raise type(result)(f"policy {name}: {result}")
+            loaded[name] = Loaded(args, result)
+    finally:
+        child.kill()
+        child.join()
+        results.close()
+    return loaded
+
+
+def _load_all(policies: list[PolicyArgs], results: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, without a traceback
+    pins: dict[str, PinnedPolicy] = {}
+    for args in policies:
+        try:
+            key = args.model_dump_json()
+            pinned = pins[key] = pins.get(key) or pin(args)
+        except PolicyServeError as error:
+            results.send(type(error)(str(error)))
+            return
+        hand_over(args, pinned)
+        results.send(replace(pinned, pickled=None))

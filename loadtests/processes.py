@@ -1,0 +1,61 @@
+"""Servers in child processes, for as long as a `with` block lasts."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+_START_TIMEOUT_S = 600
+
+
+class DidNotStart(Exception):
+    pass
+
+
+@contextmanager
+def running(command: Sequence[object], env: Mapping[str, str] = {}) -> Iterator[psutil.Process]:
+    """Waits for a line that starts with `Ready`. The child can import this folder's modules."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as file:
+        child = psutil.Popen(
+            [str(part) for part in command],
+            env={**os.environ, "PYTHONPATH": path, **env},
+            stdout=file,
+            stderr=subprocess.STDOUT,
+        )
+        try:
+            deadline = time.monotonic() + _START_TIMEOUT_S
+            while "\nReady" not in "\n" + log.read_text():
+                if child.poll() is not None or time.monotonic() > deadline:
+                    raise DidNotStart(log.read_text()[-2000:].strip())
+                time.sleep(0.2)
+            yield child
+        finally:
+            _stop(child)
+
+
+def replicas(root: psutil.Process, application: str) -> list[psutil.Process]:
+    found = []
+    for process in root.children(recursive=True):
+        with suppress(psutil.Error):
+            if f"ServeReplica:{application}:" in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
+def resident_mb(processes: Sequence[psutil.Process]) -> float:
+    return sum(process.memory_info().rss for process in processes) / 2**20
+
+
+def _stop(child: psutil.Popen) -> None:
+    with suppress(psutil.Error):
+        family = [child, *child.children(recursive=True)]
+        child.terminate()
+        for process in psutil.wait_procs(family, timeout=15)[1]:
+            with suppress(psutil.Error):
+                process.kill()

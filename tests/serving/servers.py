@@ -1,0 +1,132 @@
+"""A real `policyserve serve` in a child process."""
+
+import copy
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import httpx
+import psutil
+
+from policyserve.serving.config import dump_config
+from policyserve.serving.modes import free_port
+
+POLICYSERVE = (sys.executable, "-m", "policyserve")
+
+
+def wait_until(condition, timeout=60, what="a condition"):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.2)
+    return result
+
+
+class Command:
+    """A command that stays up. Its standard output and error go to `output`."""
+
+    def __init__(self, command, folder, port, env=None):
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self._log = folder / "output.log"
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("POLICYSERVE_")}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [str(part) for part in command],
+                cwd=folder,
+                env=inherited | (env or {}),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        started = self.descendants()
+        self.stop()
+        for process in started:
+            if process.is_running():
+                process.kill()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for(self, *texts, start=0, timeout=300):
+        """The output from `start` on, once it has one of these texts."""
+
+        def seen():
+            ended = self.process.poll() is not None
+            found = any(text in self.output[start:] for text in texts)
+            assert found or not ended, self.output
+            return found
+
+        wait_until(seen, timeout, texts)
+        return self.output[start:]
+
+    def descendants(self):
+        if self.process.poll() is not None:
+            return []
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def replicas(self, application):
+        def title(process):
+            try:
+                return " ".join(process.cmdline())
+            except psutil.Error:
+                return ""
+
+        return [p for p in self.descendants() if f"ServeReplica:{application}:" in title(p)]
+
+    def stop(self, signal_number=signal.SIGINT):
+        """SIGINT goes to the whole process group, as a terminal sends it."""
+        self.http.close()
+        if self.process.poll() is None:
+            (os.killpg if signal_number == signal.SIGINT else os.kill)(
+                self.process.pid, signal_number
+            )
+        return self.process.wait(60)
+
+
+class Server(Command):
+    """`policyserve serve --config`, ready once it is made."""
+
+    def __init__(self, config, folder, env=None):
+        port = free_port()
+        self.folder = folder
+        self._path = folder / "config.yaml"
+        self._write(config)
+        command = [*POLICYSERVE, "serve", "--config", self._path, "--port", port]
+        super().__init__(command, folder, port, env)
+        try:
+            self.wait_for("Press Ctrl-C")
+        except BaseException:
+            self.__exit__()
+            raise
+
+    @property
+    def config(self):
+        """A copy to change and `apply`."""
+        return copy.deepcopy(self._config)
+
+    def apply(self, config, *, expect_refusal=False):
+        """Save a config, wait until it has taken effect, and give what the server printed."""
+        if config == self._config:
+            return ""
+        start = len(self.output)
+        self._write(config)
+        printed = self.wait_for("Ready at", "Not updated", start=start)
+        assert ("Not updated" in printed) == expect_refusal, printed
+        return printed
+
+    def _write(self, config):
+        self._config = copy.deepcopy(config)
+        self._path.write_text(dump_config(config))
+
+
+def application(config, name):
+    return next(app for app in config["applications"] if app["name"] == name)
