@@ -1,34 +1,69 @@
 """From whatever a user holds (a path, a URI, Ray's Checkpoint or Result) to a Checkpoint."""
 
+import logging
 import os
+from pathlib import Path
 from typing import Any
 
 from policyserve.checkpoints.base import Checkpoint, SourceOptions
+from policyserve.checkpoints.bundle.reader import BundleCheckpoint, is_bundle
 from policyserve.checkpoints.current.layout import find_layout
 from policyserve.checkpoints.current.reader import CurrentCheckpoint
+from policyserve.checkpoints.legacy.layouts import open_legacy
+from policyserve.checkpoints.tune.ranking import Ranking, rank
+from policyserve.checkpoints.tune.trials import find_trials
 from policyserve.errors import CheckpointError, InputError
 from policyserve.observations import describe_value
 from policyserve.storage import Location
 
+logger = logging.getLogger("policyserve")
+
+DEMO = "demo"
+_DEMO_FOLDER = Path(__file__).parent.parent / "demo_policy"
+
 
 def open_checkpoint(source: Any, options: SourceOptions | None = None) -> Checkpoint:
+    """A Tune folder gives its best checkpoint, and the choice is logged."""
+    checkpoint, ranking = open_ranked(source, options)
+    if ranking:
+        logger.info(ranking.describe_choice())
+    return checkpoint
+
+
+def best_checkpoints(source: Any, options: SourceOptions, count: int) -> list[Checkpoint]:
+    """Up to `count` of a Tune folder's checkpoints, best first."""
+    best, ranking = open_ranked(source, options)
+    if ranking is None:
+        raise InputError(
+            f"top (--top): {best.location} is one checkpoint. Give a Tune experiment or trial."
+        )
+    logger.info(ranking.describe_choice(count))
+    return [best, *(_open_candidate(c.location, options) for c in ranking.candidates[1:count])]
+
+
+def open_ranked(
+    source: Any, options: SourceOptions | None = None
+) -> tuple[Checkpoint, Ranking | None]:
+    """The checkpoint and, if the source is a Tune folder, the ranking that it heads."""
+    options = options or SourceOptions()
     location = locate(source)
     if location.is_file():
         location = location.parent
     if not location.is_dir():
         raise CheckpointError(f"{location} does not exist. Give the folder of a checkpoint.")
-    if layout := find_layout(location):
-        return CurrentCheckpoint(layout, options or SourceOptions())
-    inside = ", ".join(f.name for f in (location.folders() + location.files())[:6]) or "nothing"
-    raise CheckpointError(
-        f"{location} is not an RLlib checkpoint: it holds {inside}. Give the folder that has "
-        "rllib_checkpoint.json in it."
-    )
+    if checkpoint := _open_folder(location, options):
+        return checkpoint, None
+    if not (trials := find_trials(location)):
+        raise _not_a_checkpoint(location)
+    ranking = rank(location, trials, options.metric, options.mode)
+    return _open_candidate(ranking.candidates[0].location, options), ranking
 
 
 def locate(source: Any) -> Location:
     if isinstance(source, Location):
         return source
+    if isinstance(source, str) and source == DEMO and not os.path.exists(source):
+        return Location.parse(_DEMO_FOLDER)
     if isinstance(source, str | os.PathLike) and os.fspath(source):
         return Location.parse(source)
     if hasattr(source, "checkpoint") and hasattr(source, "metrics"):  # a Result
@@ -43,4 +78,29 @@ def locate(source: Any) -> Location:
     raise InputError(
         "source: expected a path, a URI, or Ray's Checkpoint or Result, received "
         f"{describe_value(source)}."
+    )
+
+
+def _open_folder(folder: Location, options: SourceOptions) -> Checkpoint | None:
+    if is_bundle(folder):
+        return BundleCheckpoint(folder, options)
+    if checkpoint := open_legacy(folder, options):
+        return checkpoint
+    layout = find_layout(folder)
+    return layout and CurrentCheckpoint(layout, options)
+
+
+def _open_candidate(location: Location, options: SourceOptions) -> Checkpoint:
+    # A training function may have put the algorithm's checkpoint in a subfolder of Tune's.
+    for folder in (location, *location.folders()):
+        if checkpoint := _open_folder(folder, options):
+            return checkpoint
+    raise _not_a_checkpoint(location)
+
+
+def _not_a_checkpoint(location: Location) -> CheckpointError:
+    inside = ", ".join(f.name for f in (location.folders() + location.files())[:6]) or "nothing"
+    return CheckpointError(
+        f"{location} is not an RLlib checkpoint: it holds {inside}. Give the folder that has "
+        "rllib_checkpoint.json in it, a Tune experiment or trial, or a bundle."
     )

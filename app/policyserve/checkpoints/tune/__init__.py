@@ -1,0 +1,1 @@
+"""Ray Tune's experiment and trial folders."""
