@@ -5,13 +5,16 @@ import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gymnasium
+from gymnasium import spaces
 
-from policyserve.errors import EnvError, PolicyServeError, summarize
+from policyserve.errors import EnvError, InputError, PolicyServeError, summarize
 
 _HOW_TO_NAME = "Name it with --env: a Gymnasium ID, module:Class or module:factory_function."
+_CONFIG_WORDS = ("conf", "cfg", "ctx", "context")
 
 
 class EnvConfig(dict[str, Any]):
@@ -35,25 +38,124 @@ class EnvSpec:
         return EnvSpec(name or self.name, self.config if config is None else config)
 
     def make(self) -> Any:
+        return self.maker()()
+
+    def maker(self) -> "EnvMaker":
         if self.name is None:
             raise EnvError(f"The checkpoint names no env that can be imported. {_HOW_TO_NAME}")
+        return EnvMaker(self, _resolve(self.name))
+
+
+@dataclass(frozen=True)
+class EnvMaker:
+    """A resolved name. With cloudpickle it reaches workers where the name would mean nothing."""
+
+    spec: EnvSpec
+    factory: Callable[[EnvConfig, dict[str, Any]], Any]
+
+    def __call__(self, *, rendering: bool = False) -> Any:
+        name, config = self.spec.name, dict(self.spec.config)
+        keywords = {"render_mode": "rgb_array"} if rendering else {}
         try:
-            return _resolve(self.name)(EnvConfig(copy.deepcopy(dict(self.config))))
+            env = self.factory(EnvConfig(copy.deepcopy(config)), keywords)
+            if not (hasattr(env, "reset") and hasattr(env, "step")):
+                raise TypeError(f"it gave a {type(env).__name__}, which has no reset and step")
+            if rendering and getattr(env, "render_mode", None) is None:
+                innermost(env).render_mode = "rgb_array"
+            return OldGymAdapter(env) if _follows_old_gym(env) else env
         except PolicyServeError:
             raise
         except Exception as error:
             raise EnvError(
-                f"Making the env {self.name} with the config {dict(self.config)} failed "
+                f"Making the env {name} with the config {config} failed "
                 f"({summarize(error)}). Check --env and --env-config."
             ) from error
 
 
-def _resolve(name: str) -> Callable[[EnvConfig], Any]:
+class OldGymAdapter(gymnasium.Env[Any, Any]):
+    """Gives an env with `seed()`, a bare `reset()` and a four-value `step` Gymnasium's API."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space = _as_gymnasium(getattr(env, "observation_space", None))
+        self.action_space = _as_gymnasium(getattr(env, "action_space", None))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if "seed" in _reset_parameters(self.env):
+            return self.env.reset(seed=seed), {}
+        if seed is not None and callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+        return self.env.reset(), {}
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        observation, reward, done, info = self.env.step(action)
+        if isinstance(done, dict):
+            return observation, reward, done, {"__all__": False}, info
+        timed_out = bool(done and info and info.get("TimeLimit.truncated"))
+        return observation, reward, bool(done) and not timed_out, timed_out, info
+
+    def render(self) -> Any:
+        return self.env.render(mode="rgb_array")
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+def name_of(env: Any) -> str:
+    """`env` as the Python API takes it: a name, or a class or function that has one."""
+    if isinstance(env, str):
+        return env
+    name = f"{getattr(env, '__module__', None)}:{getattr(env, '__qualname__', '<instance>')}"
+    if not callable(env) or "<" in name:
+        raise InputError(
+            "env: expected a Gymnasium ID, module:name, or a class or function defined at the top "
+            f"of a module, received {env!r}. A job makes several envs, and stores their name."
+        )
+    return name
+
+
+def innermost(env: Any) -> Any:
+    env = env.env if isinstance(env, OldGymAdapter) else env
+    return getattr(env, "unwrapped", env)
+
+
+def is_multi_agent(env: Any) -> bool:
+    core = innermost(env)
+    if core is not env and isinstance(env, gymnasium.Wrapper) and _own_spaces(env, core):
+        return False  # a wrapper that plays the other agents itself
+    names = [kind.__name__ for kind in type(core).__mro__]
+    return "MultiAgentEnv" in names or hasattr(core, "possible_agents")
+
+
+def spaces_of(env: Any, agent: Any = None) -> tuple[Any, Any]:
+    """The observation and action spaces, or one agent's. None where the env declares none."""
+
+    def find(kind: str) -> Any:
+        if agent is None:
+            return getattr(env, f"{kind}_space", None)
+        core = innermost(env)
+        if by_agent := getattr(core, f"{kind}_spaces", None):
+            return by_agent.get(agent)
+        shared = _as_gymnasium(getattr(core, f"{kind}_space", None))
+        if isinstance(shared, spaces.Dict) and agent in shared.spaces:
+            return shared[agent]
+        return shared
+
+    return _as_gymnasium(find("observation")), _as_gymnasium(find("action"))
+
+
+def _own_spaces(wrapper: Any, core: Any) -> bool:
+    space = wrapper.action_space
+    return isinstance(space, spaces.Space) and space is not getattr(core, "action_space", None)
+
+
+def _resolve(name: str) -> Callable[[EnvConfig, dict[str, Any]], Any]:
     module_name, _, attribute = name.rpartition(":")
     if module_name:
         try:
             target: Any = importlib.import_module(module_name)
-        except ImportError as error:
+        except Exception as error:
             raise EnvError(
                 f"Cannot import {module_name} for the env {name} ({summarize(error)}). Install "
                 "it or put its folder on PYTHONPATH."
@@ -61,31 +163,64 @@ def _resolve(name: str) -> Callable[[EnvConfig], Any]:
         for part in attribute.split("."):
             target = getattr(target, part, None)
         if callable(target):
-            return lambda config: _call(target, config)
-
-    def from_registry(config: EnvConfig) -> Any:
-        try:
-            return gymnasium.make(attribute, disable_env_checker=True, **config)
-        except gymnasium.error.UnregisteredEnv as error:
-            raise EnvError(
-                f"No env is known as {name!r} here; a name given to tune.register_env exists only "
-                f"in the training script. {_HOW_TO_NAME} (Gymnasium says: {error})"
-            ) from error
-
-    return from_registry
+            return partial(_call, target)
+    return partial(_from_registry, name, gymnasium.registry.get(attribute, attribute))
 
 
-def _call(factory: Callable[..., Any], config: EnvConfig) -> Any:
-    """RLlib passes the config as one dict; a Gymnasium class takes it as keywords, or not at all."""
-    parameters = list(inspect.signature(factory).parameters.values())
-    first = parameters[0] if parameters else None
+def _from_registry(name: str, entry: Any, config: EnvConfig, keywords: dict[str, Any]) -> Any:
+    try:
+        return gymnasium.make(entry, disable_env_checker=True, **{**config, **keywords})
+    except gymnasium.error.UnregisteredEnv as error:
+        raise EnvError(
+            f"No env is known as {name!r} here; a name given to tune.register_env exists only "
+            f"in the training script. {_HOW_TO_NAME} (Gymnasium says: {error})"
+        ) from error
+
+
+def _call(factory: Callable[..., Any], config: EnvConfig, keywords: dict[str, Any]) -> Any:
+    """RLlib passes the config as one dict; a Gymnasium class takes keywords, or nothing."""
+    parameters = inspect.signature(factory).parameters
+    keywords = {name: value for name, value in keywords.items() if name in parameters}
+    first = next(iter(parameters.values()), None)
     takes_dict = (
         first is not None
         and first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD, first.VAR_POSITIONAL)
         and first.name not in config
         and (first.default is first.empty or any(w in first.name for w in _CONFIG_WORDS))
     )
-    return factory(config) if takes_dict else factory(**config)
+    return factory(config, **keywords) if takes_dict else factory(**{**config, **keywords})
 
 
-_CONFIG_WORDS = ("conf", "cfg", "ctx", "context")
+def _reset_parameters(env: Any) -> Mapping[str, inspect.Parameter]:
+    """Wrappers pass `**kwargs` on, so then the innermost env's are the ones that count."""
+    for layer in (env, getattr(env, "unwrapped", env)):
+        parameters = inspect.signature(layer.reset).parameters
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            return parameters
+    return {"seed": inspect.Parameter("seed", inspect.Parameter.KEYWORD_ONLY)}
+
+
+def _follows_old_gym(env: Any) -> bool:
+    """Gym 0.22 to 0.25 took a seed, but gave the info only under `return_info`."""
+    parameters = _reset_parameters(env)
+    return "seed" not in parameters or "return_info" in parameters
+
+
+def _as_gymnasium(space: Any) -> Any:
+    """Gym's spaces have the names and attributes of Gymnasium's."""
+    if isinstance(space, spaces.Space):
+        return space
+    match type(space).__name__:
+        case "Box":
+            return spaces.Box(space.low, space.high, space.shape, space.dtype)
+        case "Discrete":
+            return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(space.nvec)
+        case "MultiBinary":
+            return spaces.MultiBinary(space.n)
+        case "Dict":
+            return spaces.Dict([(key, _as_gymnasium(part)) for key, part in space.spaces.items()])
+        case "Tuple":
+            return spaces.Tuple([_as_gymnasium(part) for part in space.spaces])
+    return None

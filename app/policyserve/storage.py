@@ -3,8 +3,10 @@
 import os
 import posixpath
 import re
+import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import parse_qsl, urlencode
@@ -99,6 +101,17 @@ class Location:
         with self.explaining("read"), self.filesystem.open_input_file(self.path) as file:
             return bytes(file.read())
 
+    def write_bytes(self, content: bytes | Path, *, drafts: "Location | None" = None) -> None:
+        """Write bytes, or a copy of a local file. It appears whole or not at all.
+
+        A local file is drafted in the folder `drafts`, or else beside its place.
+        """
+        with self.explaining("write"):
+            if self.scheme:
+                self._upload(content)
+            else:
+                _move_in(content, Path((drafts or self.parent).path), Path(self.path))
+
     @contextmanager
     def explaining(self, verb: str) -> Iterator[None]:
         """Turn the file system's errors into a StorageError with a remedy."""
@@ -108,6 +121,14 @@ class Location:
             remedy = _REMEDIES.get(self.scheme, "")
             raise StorageError(f"Cannot {verb} {self} ({summarize(error)}). {remedy}") from error
 
+    def _upload(self, content: bytes | Path) -> None:
+        """Closing a stream publishes it, so the content goes in one call that Ctrl-C cannot cut."""
+        if isinstance(content, bytes):
+            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
+                stream.write(content)
+        else:
+            fs.copy_files(str(content), self.path, fs.LocalFileSystem(), self.filesystem)
+
     def _type(self) -> fs.FileType:
         with self.explaining("reach"):
             return self.filesystem.get_file_info(self.path).type
@@ -116,6 +137,26 @@ class Location:
         with self.explaining("list"):
             found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
         return [self / name for name in sorted(f.base_name for f in found if f.type == kind)]
+
+
+def _move_in(content: bytes | Path, drafts: Path, target: Path) -> None:
+    draft = drafts / f".{uuid.uuid4().hex}"
+    try:
+        drafts.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            if isinstance(content, bytes):
+                file.write(content)
+            else:
+                with content.open("rb") as source:
+                    shutil.copyfileobj(source, file)
+            file.flush()
+            os.fsync(file.fileno())  # or the rename may reach the disk before the data
+        os.replace(draft, target)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
 
 
 def _with_endpoint(scheme: str, query: str) -> str:

@@ -1,0 +1,28 @@
+"""Record a policy's episodes as a dataset, and score it."""
+
+import argparse
+from functools import partial
+
+from policyserve.cli.job_options import add_job_options, run_and_print
+from policyserve.cli.options import SOURCE_HELP, split_named_source
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="[NAME=]SOURCE", help=SOURCE_HELP)
+    parser.add_argument(
+        "--out", metavar="URI", required=True, help="a folder, s3:// or gs://; a rerun resumes"
+    )
+    parser.add_argument(
+        "--format",
+        choices=("columns", "episodes", "minari"),
+        default="columns",
+        help="a row a step, RLlib's episodes, or a Minari dataset (default: columns)",
+    )
+    add_job_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from policyserve.jobs.local import Named, rollout
+
+    source = Named(*split_named_source(args.source))
+    return run_and_print(args, partial(rollout, source, format=args.format))

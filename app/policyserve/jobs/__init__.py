@@ -1,0 +1,1 @@
+"""Evaluating and recording: from an order to a spec, its shards, a summary and a report."""

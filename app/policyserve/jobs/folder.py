@@ -1,0 +1,168 @@
+"""A job's folder, which is its only record. Files appear in it whole or not at all."""
+
+import json
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pyarrow import fs
+from pydantic import ValidationError
+
+from policyserve.errors import InputError, StorageError
+from policyserve.jobs.spec import FORMAT_VERSION, JobSpec, Terms
+from policyserve.storage import Location
+
+T = TypeVar("T")
+
+REQUEST = "request.json"
+SPEC = "spec.json"
+SUMMARY = "summary.json"
+REPORT = "report.html"
+FAILURE = "failure.json"
+CANCELLED = "cancelled.json"
+EPISODES = "episodes"
+DATASET_FOLDERS = {"columns": "steps", "episodes": "rllib_episodes", "minari": "minari"}
+
+OUTAGE_PATIENCE_S = 30.0
+
+_PARTIAL = ".partial"
+_ABANDONED_S = 600
+
+
+def shard_file(shard: int) -> str:
+    return f"{shard:05d}.parquet"
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    location: Location
+    patience_s: float = 0.0
+    """For how long a call to an object store that fails is tried again."""
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def patient(self) -> "JobFolder":
+        return replace(self, patience_s=OUTAGE_PATIENCE_S if self.location.scheme else 0.0)
+
+    def names(self, subfolder: str = "", *, recursive: bool = False) -> set[str]:
+        """Paths from the subfolder."""
+        where = self.location / subfolder if subfolder else self.location
+        selector = fs.FileSelector(where.path, allow_not_found=True, recursive=recursive)
+        found = self._retrying(where, "list", lambda: where.filesystem.get_file_info(selector))
+        return {info.path.removeprefix(where.path).lstrip("/") for info in found}
+
+    def read(self, name: str) -> bytes | None:
+        where = self.location / name
+
+        def attempt() -> bytes | None:
+            with suppress(FileNotFoundError), where.filesystem.open_input_file(where.path) as file:
+                return bytes(file.read())
+            return None
+
+        return self._retrying(where, "read", attempt)
+
+    def read_json(self, name: str) -> Any:
+        """None if there is no such file."""
+        content = self.read(name)
+        try:
+            document = None if content is None else json.loads(content)
+            version = FORMAT_VERSION if content is None else document["format_version"]  # type: ignore[index]
+            newer = version > FORMAT_VERSION
+        except (ValueError, LookupError, TypeError):
+            raise self._not_ours(name) from None
+        if newer:
+            raise InputError(
+                f"{self.location / name} has format version {version}, and this release reads up "
+                f"to {FORMAT_VERSION}. Upgrade policyserve."
+            )
+        return document
+
+    def write_json(self, name: str, document: Mapping[str, Any]) -> None:
+        stamped = {"format_version": FORMAT_VERSION, **document}
+        self.write(name, json.dumps(stamped, allow_nan=False).encode() + b"\n")
+
+    def write(self, name: str, content: bytes | Path) -> None:
+        where = self.location / name
+        drafts = self.location / _PARTIAL
+        self._retrying(where, "write", lambda: where.write_bytes(content, drafts=drafts))
+
+    def remove(self, name: str) -> None:
+        where = self.location / name
+
+        def attempt() -> None:
+            with suppress(FileNotFoundError):
+                where.filesystem.delete_file(where.path)
+
+        self._retrying(where, "delete", attempt)
+
+    def sweep(self) -> None:
+        """Remove the drafts that killed writers left, and spare those of a second driver."""
+        if self.location.scheme:
+            return
+        drafts = Path(self.location.path, _PARTIAL)
+        with suppress(OSError):
+            for draft in drafts.iterdir():
+                if time.time() - draft.stat().st_mtime > _ABANDONED_S:
+                    draft.unlink()
+
+    def spec(self) -> JobSpec | None:
+        document = self.read_json(SPEC)
+        try:
+            return None if document is None else JobSpec.model_validate(document)
+        except ValidationError:
+            raise self._not_ours(SPEC) from None
+
+    def spec_for(self, terms: Terms) -> JobSpec | None:
+        """The spec of this very job, or None if the folder is free for it."""
+        if spec := self.spec():
+            if differences := spec.differences(terms):
+                raise InputError(
+                    f"{self} holds a different job, with {'; '.join(differences)}. It was left "
+                    "as it is: choose another --out."
+                )
+            return spec
+        if taken := self.names() & {SUMMARY, REPORT, EPISODES, *DATASET_FOLDERS.values()}:
+            if self.spec():  # another driver began meanwhile
+                return self.spec_for(terms)
+            raise self._not_ours(min(taken))
+        return None
+
+    def claim(self, spec: JobSpec) -> JobSpec:
+        """Write the spec unless it is there already, and give the one that holds."""
+        if (held := self.spec_for(spec)) is None:
+            self.write_json(SPEC, spec.model_dump(mode="json"))
+        return held or self.spec_for(spec) or spec
+
+    def _retrying(self, where: Location, verb: str, attempt: Callable[[], T]) -> T:
+        deadline, pause = time.monotonic() + self.patience_s, 0.25
+        while True:
+            try:
+                with where.explaining(verb):
+                    return attempt()
+            except StorageError:
+                if time.monotonic() + pause > deadline:
+                    raise
+            time.sleep(pause)
+            pause = min(2 * pause, 4.0)
+
+    def _not_ours(self, name: str) -> InputError:
+        return InputError(
+            f"{self} holds a {name} that belongs to no job of policyserve's, or is damaged. It "
+            "was left as it is: choose another --out."
+        )
+
+
+def check_writable(location: Location) -> None:
+    """Also shows missing credentials, or a missing bucket."""
+    name = f".writable-{uuid.uuid4().hex}"
+    try:
+        (location / name).write_bytes(b"")
+    except StorageError as error:
+        raise StorageError(str(error).replace(f"/{name}", "")) from error
+    with suppress(StorageError):  # a job needs no right to delete
+        JobFolder(location).remove(name)

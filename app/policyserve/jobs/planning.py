@@ -1,0 +1,221 @@
+"""From an order to a spec. Whatever can be found wrong before any work is found here."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import numpy as np
+
+from policyserve import nests, spaces
+from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.sources import open_checkpoint
+from policyserve.envs import EnvMaker, EnvSpec
+from policyserve.errors import EnvError, InputError
+from policyserve.jobs.spec import (
+    DEFAULT_MAX_STEPS,
+    EnvRecord,
+    Format,
+    JobSpec,
+    PolicySpec,
+    Terms,
+    plan_shards,
+)
+from policyserve.observations import describe_value
+from policyserve.policy.fingerprint import fingerprint
+from policyserve.rollouts import global_rng
+from policyserve.rollouts.datasets import minari_episodes
+from policyserve.rollouts.lineup import Lineup
+from policyserve.rollouts.pool import EnvFault
+from policyserve.rollouts.probe import Findings, TapingPool, probe
+from policyserve.rollouts.watchdog import watched
+
+logger = logging.getLogger("policyserve")
+
+ATTEMPTS = 3
+DEFAULT_STEP_TIMEOUT_S = 30.0
+
+_MOST_SIDE_BY_SIDE = 64
+_SIDE_BY_SIDE_BYTES = 2**18
+"""Large observations gain little from batching, and their envs tend to be large too."""
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    source: str
+    lineup: Lineup
+    env: EnvSpec
+
+    @classmethod
+    def open(
+        cls,
+        name: str | None,
+        source: Any,
+        options: SourceOptions,
+        module_id: str | None = None,
+        agents: Mapping[str, str] | None = None,
+    ) -> "Entrant":
+        checkpoint = open_checkpoint(source, options)
+        lineup = Lineup.of(checkpoint, module_id, agents or {})
+        where = str(checkpoint.location)
+        env = checkpoint.env.overridden(options.env, options.env_config)
+        return cls(name or where, where, lineup, env)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    episodes: int
+    seed: int = 0
+    max_steps: int | None = None
+    explore: bool = False
+    record: Format | None = None
+    envs_per_worker: int | None = None
+    step_timeout_s: float = DEFAULT_STEP_TIMEOUT_S
+
+    def __post_init__(self) -> None:
+        check_whole("episodes", self.episodes, 1, 10**9)
+        check_whole("seed", self.seed, 0, 2**63 - 1 - self.episodes)
+        for name in ("max_steps", "envs_per_worker"):
+            if getattr(self, name) is not None:
+                check_whole(name, getattr(self, name), 1, 2**62)
+        if not isinstance(self.explore, bool):
+            raise InputError(f"explore: expected a bool, received {describe_value(self.explore)}.")
+        if not (isinstance(self.step_timeout_s, int | float) and self.step_timeout_s >= 0):
+            received = describe_value(self.step_timeout_s)
+            raise InputError(f"step_timeout: expected seconds, or 0 for none, received {received}.")
+        if self.record not in (None, *get_args(Format)):
+            raise InputError(
+                f"format: expected one of {get_args(Format)}, received {self.record!r}."
+            )
+        if self.record == "minari":
+            minari_episodes.check_minari_installed()
+
+
+def check_whole(name: str, value: Any, least: int, most: int) -> None:
+    whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not (whole and least <= value <= most):
+        raise InputError(
+            f"{name}: expected a whole number from {least} to {most}, received "
+            f"{describe_value(value)}."
+        )
+
+
+@dataclass(frozen=True)
+class Order:
+    """Loaded policies and what to do with them. With cloudpickle it can go to a worker."""
+
+    entrants: Sequence[Entrant]
+    settings: Settings
+    make_env: EnvMaker = field(init=False)
+
+    def __post_init__(self) -> None:
+        if self.settings.record and len(self.entrants) != 1:
+            raise InputError(f"Recording takes one policy, and {len(self.entrants)} were given.")
+        if self.settings.explore:
+            for entrant in self.entrants:
+                entrant.lineup.check_can_explore()
+        object.__setattr__(self, "make_env", _common_env(self.entrants).maker())
+
+    def terms(self) -> Terms:
+        env, settings = self.make_env.spec, self.settings
+        assert env.name is not None
+        return Terms(
+            policies=[_describe(entrant) for entrant in self.entrants],
+            env=EnvRecord(
+                name=env.name, config=_plain(env.config), config_hash=fingerprint(env.config)
+            ),
+            episodes=settings.episodes,
+            seed=settings.seed,
+            max_steps=settings.max_steps,
+            explore=settings.explore,
+            record=settings.record,
+        )
+
+
+def plan(order: Order, should_stop: Callable[[], bool] = lambda: False) -> JobSpec:
+    settings, findings = order.settings, _probe_with_retries(order, should_stop)
+    step_cap = settings.max_steps or findings.own_step_limit or DEFAULT_MAX_STEPS
+    width = 1
+    if findings.side_by_side:
+        width = settings.envs_per_worker or _width_for(order.entrants[0].lineup)
+    minari = None
+    if settings.record == "minari":
+        minari_episodes.check_minari_can_hold(findings.multi_agent, step_cap)
+        lineup = order.entrants[0].lineup
+        minari = minari_episodes.describe_for_minari(lineup.actors[lineup.sole_module()])
+    return JobSpec(
+        **dict(order.terms()),
+        step_cap=step_cap,
+        multi_agent=findings.multi_agent,
+        repeatable=findings.repeatable,
+        side_by_side=width,
+        shards=plan_shards(int(settings.episodes), int(width)),
+        minari=minari,
+    )
+
+
+def _probe_with_retries(order: Order, should_stop: Callable[[], bool]) -> Findings:
+    for _ in range(ATTEMPTS - 1):
+        try:
+            return _probe(order, should_stop)
+        except EnvFault as fault:
+            logger.warning("%s Trying again.", fault)
+    return _probe(order, should_stop)
+
+
+def _probe(order: Order, should_stop: Callable[[], bool]) -> Findings:
+    settings, pool = order.settings, TapingPool(order.make_env)
+
+    def work() -> Findings:
+        try:
+            return probe(
+                [entrant.lineup for entrant in order.entrants],
+                pool,
+                range(settings.seed, settings.seed + settings.episodes),
+                max_steps=settings.max_steps,
+                explore=settings.explore,
+                only_one_env=settings.envs_per_worker == 1,
+            )
+        finally:
+            pool.close()
+
+    with global_rng.preserved():
+        return watched(work, pool, settings.step_timeout_s, should_stop)
+
+
+def _width_for(lineup: Lineup) -> int:
+    examples = [spaces.examples(actor.observation_space, 1) for actor in lineup.actors.values()]
+    size = sum(leaf.nbytes for leaf in nests.leaves(examples))
+    return int(np.clip(_SIDE_BY_SIDE_BYTES // max(size, 1), 1, _MOST_SIDE_BY_SIDE))
+
+
+def _common_env(entrants: Sequence[Entrant]) -> EnvSpec:
+    """Scores from different envs cannot be ranked. A source that names no env goes along."""
+    first, *others = [entrant for entrant in entrants if entrant.env.name] or entrants[:1]
+    for other in others:
+        a, b = first.env, other.env
+        if a.name != b.name or fingerprint(a.config) != fingerprint(b.config):
+            raise EnvError(
+                f"{first.name} would play {a.name} with {dict(a.config)}, but {other.name} "
+                f"would play {b.name} with {dict(b.config)}. Give --env and --env-config to "
+                "compare them on one env, or evaluate them apart."
+            )
+    return first.env
+
+
+def _describe(entrant: Entrant) -> PolicySpec:
+    lineup = entrant.lineup
+    return PolicySpec(
+        name=entrant.name,
+        source=entrant.source,
+        version=lineup.version,
+        algorithm=next(iter(lineup.actors.values())).algorithm,
+        modules=lineup.versions,
+    )
+
+
+def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
+    text = json.dumps(nests.to_plain(dict(config)), default=lambda v: f"<{type(v).__name__}>")
+    return dict(json.loads(text, parse_constant=str))

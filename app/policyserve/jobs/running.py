@@ -1,0 +1,86 @@
+"""Run a job from this process, to its end."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+
+from policyserve.errors import JobError, PolicyServeError, StorageError
+from policyserve.jobs import driver
+from policyserve.jobs.filming import film_extremes
+from policyserve.jobs.folder import CANCELLED, JobFolder, check_writable
+from policyserve.jobs.planning import Order, plan
+from policyserve.jobs.progress import JobProgress
+from policyserve.jobs.results import Summary
+from policyserve.jobs.shards import ShardPlayer, ShardReport
+from policyserve.jobs.spec import JobSpec
+
+logger = logging.getLogger("policyserve")
+
+
+def run_job(
+    order: Order, folder: JobFolder, *, workers: int, video: bool, progress: bool, kept: bool
+) -> Summary:
+    """`kept` says whether the folder outlives the call, so that the job could be resumed."""
+    spec = folder.spec_for(order.terms())
+    check_writable(folder.location)
+    try:
+        spec = spec or folder.claim(plan(order))
+    except JobError as error:
+        driver.record_failure(folder, error)
+        raise
+    if CANCELLED in folder.names():
+        folder.remove(CANCELLED)
+    try:
+        _play(order, spec, folder.patient(), workers, progress)
+        film = partial(film_extremes, order, spec) if video else lambda _: {}
+        return driver.finish(folder.patient(), spec, film)
+    except PolicyServeError as error:
+        with suppress(StorageError):
+            driver.record_failure(folder, error)
+        resume = f" Finished shards are kept in {folder}; the same command resumes the job."
+        raise JobError(f"{error}{resume if kept else ''}") from error
+
+
+def _play(order: Order, spec: JobSpec, folder: JobFolder, workers: int, shown: bool) -> None:
+    missing = driver.missing_shards(folder, spec)
+    if len(missing) < len(spec.shards):
+        done = len(spec.shards) - len(missing)
+        logger.info("Resuming: %s has %d of %d shards.", folder, done, len(spec.shards))
+    if not missing:
+        return
+    progress = JobProgress(spec, missing, shown)
+    staff: AbstractContextManager[driver.Workers]
+    if workers == 1:
+        staff = _in_process(ShardPlayer(order, spec, folder), progress)
+    else:
+        from policyserve.jobs.ray_workers import ray_workers
+
+        staff = ray_workers(order, spec, folder, min(workers, len(missing)))
+    with staff as hired, progress:
+        driver.play_shards(folder, spec, missing, hired, progress.on_shard)
+
+
+class _InProcess:
+    capacity = 1
+
+    def __init__(self, player: ShardPlayer, progress: JobProgress) -> None:
+        self._player, self._progress = player, progress
+
+    def submit(self, shard: int) -> "Future[ShardReport]":
+        future: Future[ShardReport] = Future()
+        self._progress.begin_shard()
+        try:
+            future.set_result(self._player.play(shard, self._progress.on_episode))
+        except PolicyServeError as error:
+            future.set_exception(error)
+        return future
+
+
+@contextmanager
+def _in_process(player: ShardPlayer, progress: JobProgress) -> Iterator[_InProcess]:
+    try:
+        yield _InProcess(player, progress)
+    finally:
+        player.close()

@@ -1,0 +1,74 @@
+"""Estimates from episode returns. Intervals are Student's, at 95%."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from policyserve.nests import Array
+
+CONFIDENCE = 0.95
+
+Interval = list[float] | None
+"""None where there are too few episodes for one."""
+
+
+class Difference(NamedTuple):
+    mean: float
+    interval: Interval
+    probability_of_improvement: float
+    significant: bool
+
+
+def mean_interval(values: Array, confidence: float = CONFIDENCE) -> Interval:
+    if len(values) < 2:
+        return None
+    error = values.std(ddof=1) / math.sqrt(len(values))
+    return _interval(values.mean(), error, len(values) - 1, confidence)
+
+
+def interquartile_mean(values: Array) -> float:
+    cut = len(values) // 4
+    return float(np.sort(values)[cut : len(values) - cut].mean())
+
+
+def shared_confidence(comparisons: int) -> float:
+    """Bonferroni's level for each of several intervals, so that all hold together at 95%."""
+    return 1 - (1 - CONFIDENCE) / max(comparisons, 1)
+
+
+def paired_difference(first: Array, second: Array, confidence: float) -> Difference:
+    """Item `i` of both was played from the same seed."""
+    gaps = first - second
+    interval = mean_interval(gaps, confidence)
+    improvement = float((np.sign(gaps).mean() + 1) / 2)
+    believable = np.ptp(gaps) > 0 or 2 * 0.5 ** len(gaps) < 1 - confidence
+    return Difference(float(gaps.mean()), interval, improvement, _apart(interval, believable))
+
+
+def unpaired_difference(first: Array, second: Array, confidence: float) -> Difference:
+    """Welch's interval, for samples of one size."""
+    count, gap, ordered = len(first), float(first.mean() - second.mean()), np.sort(second)
+    ranks = np.searchsorted(ordered, first, "left") + np.searchsorted(ordered, first, "right")
+    improvement = float(ranks.mean() / (2 * count))
+    if count < 2:
+        return Difference(gap, None, improvement, False)
+    a, b = first.var(ddof=1) / count, second.var(ddof=1) / count
+    freedom = (count - 1) * ((a + b) ** 2 / (a**2 + b**2) if a**2 + b**2 else 1)
+    interval = _interval(gap, math.sqrt(a + b), freedom, confidence)
+    believable = a + b > 0 or 2 / math.comb(2 * min(count, 50), min(count, 50)) < 1 - confidence
+    return Difference(gap, interval, improvement, _apart(interval, believable))
+
+
+def _interval(centre: float, error: float, freedom: float, confidence: float) -> list[float]:
+    margin = stdtrit(freedom, (1 + confidence) / 2) * error
+    return [float(centre - margin), float(centre + margin)]
+
+
+def _apart(interval: Interval, believable: bool) -> bool:
+    """A few episodes that happen to agree give an interval of no width, which proves nothing.
+
+    There `believable` is the exact test's verdict: signs when paired, ranks when not.
+    """
+    return bool(believable and interval is not None and (interval[0] > 0 or interval[1] < 0))

@@ -1,0 +1,29 @@
+"""Numbers and verdicts as the terminal and the report both show them."""
+
+from policyserve.jobs.results import Comparison
+
+
+def number(value: float | None) -> str:
+    """About four significant digits, with an exponent only at the extremes."""
+    if value is None:
+        return "n/a"
+    size = abs(value)
+    if size and not 1e-3 <= size < 1e9:
+        return f"{value:.2e}"
+    decimals = 0 if size >= 1e4 else 1 if size >= 100 or not size else 2 if size >= 1 else 4
+    return f"{value:,.{decimals}f}"
+
+
+def interval(bounds: list[float] | None) -> str:
+    return "n/a" if bounds is None else f"{number(bounds[0])} to {number(bounds[1])}"
+
+
+def percent(share: float) -> str:
+    """0% and 100% mean exactly that."""
+    if 0 < share < 0.01:
+        return "<1%"
+    return ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def verdict(comparison: Comparison) -> str:
+    return "better" if comparison["significant"] else "could be chance"

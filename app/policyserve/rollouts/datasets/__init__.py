@@ -1,0 +1,1 @@
+"""Write a log of steps in a dataset format."""

@@ -1,0 +1,186 @@
+"""Who acts in an episode: one policy, or a checkpoint's modules and the agents they play."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from policyserve import envs, nests, spaces
+from policyserve.checkpoints.base import AgentMapping, Checkpoint
+from policyserve.errors import CheckpointError, EnvError, InputError, UnsupportedError, summarize
+from policyserve.nests import Array
+from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.noise import mix
+from policyserve.spaces import Space
+
+_HOW_TO_MAP = "Say which module plays each agent with --agent AGENT=MODULE."
+
+
+class Actor(Protocol):
+    """What playing needs of a PolicyFunction, so that a served policy can stand in for one."""
+
+    observation_space: Space
+    action_space: Space
+    version: str
+    algorithm: str
+    masked: bool
+    cannot_explore: str | None
+    agents: tuple[str, ...]
+    includes: tuple[str, ...]
+
+    @property
+    def memory(self) -> Any:
+        """None, or an object whose `initial(count)` gives an array with a record an episode."""
+
+    def __call__(self, batch: Batch) -> Outcome: ...
+
+
+@dataclass(frozen=True)
+class Lineup:
+    actors: Mapping[str, Actor]
+    """By module ID."""
+    mapping: AgentMapping | None = None
+    assigned: Mapping[str, str] = field(default_factory=dict)
+    """Modules by agent ID, as the user gave them. They go before `mapping`."""
+    why_unmapped: str = ""
+    solo: str | None = None
+    """Which of several modules plays an env that has a single agent."""
+
+    @classmethod
+    def alone(cls, module_id: str, actor: Actor) -> "Lineup":
+        return cls({module_id: actor}, _Always(module_id))
+
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, module_id: str | None, assigned: Mapping[str, str]
+    ) -> "Lineup":
+        """`module_id` plays every agent that is not `assigned`, in place of the saved mapping."""
+        for agent, module in assigned.items():
+            if module not in checkpoint.module_ids:
+                raise InputError(
+                    f"--agent {agent}={module}: expected one of the modules "
+                    f"{list(checkpoint.module_ids)} of {checkpoint.location}."
+                )
+        if module_id is not None or len(checkpoint.module_ids) == 1:
+            chosen = checkpoint.choose_module(module_id)
+            actors = {name: checkpoint.build(name) for name in {chosen, *assigned.values()}}
+            return cls(actors, _Always(chosen), assigned)
+        try:
+            mapping = checkpoint.agent_mapping()
+        except CheckpointError as error:
+            if not assigned:
+                hint = "" if "--agent" in str(error) else f" {_HOW_TO_MAP}"
+                raise type(error)(f"{error}{hint}") from error
+            actors = {name: checkpoint.build(name) for name in set(assigned.values())}
+            return cls(actors, None, assigned, str(error))
+        return cls({m: checkpoint.build(m) for m in checkpoint.module_ids}, mapping, assigned)
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {module: self.actors[module].version for module in sorted(self.actors)}
+
+    @property
+    def version(self) -> str:
+        """With one module, the version that it has everywhere else."""
+        if len(self.actors) == 1:
+            return next(iter(self.versions.values()))
+        default = self.mapping.module if isinstance(self.mapping, _Always) else None
+        return fingerprint([self.versions, dict(self.assigned), default])
+
+    def check_can_explore(self) -> None:
+        for actor in self.actors.values():
+            if actor.cannot_explore:
+                raise UnsupportedError(f"--explore: {actor.cannot_explore}")
+
+    def sole_module(self) -> str:
+        """The one that plays a single-agent env."""
+        if self.solo is not None:
+            return self.solo
+        if len(self.actors) > 1:
+            raise EnvError(
+                f"The env has one agent, but the checkpoint has the modules {sorted(self.actors)}. "
+                "Pick one with --module-id, or name the multi-agent env with --env."
+            )
+        return next(iter(self.actors))
+
+    def module_for(self, agent: Any, seed: int) -> str:
+        if str(agent) in self.assigned:
+            return self.assigned[str(agent)]
+        if self.mapping is None:
+            raise InputError(f"No module plays {agent!r}. {self.why_unmapped} {_HOW_TO_MAP}")
+        try:
+            module = self.mapping(agent, _EpisodeId(fingerprint(seed) * 2))
+        except Exception as error:
+            raise EnvError(
+                f"The checkpoint's policy_mapping_fn failed on the agent {agent!r} "
+                f"({summarize(error)}). Check --env. {_HOW_TO_MAP}"
+            ) from error
+        if module not in self.actors:
+            raise EnvError(
+                f"The checkpoint maps the agent {agent!r} to {module!r}, which is not among its "
+                f"modules {sorted(self.actors)}. Check --env. {_HOW_TO_MAP}"
+            )
+        return module
+
+    def check_fits(self, module: str, env: Any, agent: Any = None) -> None:
+        actor = self.actors[module]
+        whose = "The env's" if agent is None else f"The agent {agent!r}, played by {module!r}: its"
+        trained = actor.observation_space, actor.action_space
+        for kind, expected, found in zip(
+            ("observation", "action"), trained, envs.spaces_of(env, agent), strict=True
+        ):
+            if found is not None and not _fits(kind, expected, found):
+                raise EnvError(
+                    f"{whose} {kind} space is {spaces.shorthand(found)}, but the policy was "
+                    f"trained on {spaces.shorthand(expected)}. Check --env and --env-config."
+                )
+        if actor.agents and agent is None and len(actor.agents) > 1:
+            raise EnvError(
+                f"The module {module!r} treats the agents {list(actor.agents)} apart, so it "
+                "cannot play an env that has no agent IDs. Name the multi-agent env with --env."
+            )
+        if actor.agents and agent is not None and str(agent) not in actor.agents:
+            raise EnvError(
+                f"The module {module!r} has statistics for the agents {list(actor.agents)}, and "
+                f"none for {agent!r}. Check --env and --agent."
+            )
+
+
+def draw_seeds(episode_seeds: Array, steps: Array, agents: list[str] | None = None) -> Array:
+    """A draw depends on its episode's seed, its agent and its step, and on nothing else."""
+    keys = mix(episode_seeds.astype(np.uint64) + np.uint64(1))
+    if agents is not None:
+        keys = mix(keys + np.array([zlib.crc32(agent.encode()) for agent in agents], np.uint64))
+    return keys + steps.astype(np.uint64)
+
+
+def _fits(kind: str, expected: Space, found: Space) -> bool:
+    """Actions are scaled to the trained bounds, so those must lie within the env's."""
+    if not spaces.same_layout(expected, found):
+        return False
+    if kind == "observation":
+        return True
+    pairs = zip(*(nests.leaves(spaces.structure(s)) for s in (expected, found)), strict=True)
+    return all(
+        np.all(ours.low >= theirs.low - 1e-6) and np.all(ours.high <= theirs.high + 1e-6)
+        for ours, theirs in pairs
+        if hasattr(ours, "low")
+    )
+
+
+@dataclass(frozen=True)
+class _Always:
+    module: str
+
+    def __call__(self, agent: Any, episode_id: str) -> str:
+        return self.module
+
+
+class _EpisodeId(str):
+    """Self-play mappings pick sides by `hash(episode.id_)`, which a str varies by process."""
+
+    def __hash__(self) -> int:
+        return int(self[:15], 16)

@@ -1,0 +1,223 @@
+"""Play multi-agent episodes, simultaneous or turn-based, by the rules of RLlib's episodes.
+
+An agent acts whenever it is given an observation. Its step ends at its next observation, or when
+it is done, and earns every reward that it got in between. Rewards before its first turn count for
+nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from policyserve import nests
+from policyserve.errors import EnvError
+from policyserve.nests import Array, Nest
+from policyserve.observations import describe_value
+from policyserve.policy.batch import Batch
+from policyserve.rollouts.episodes import (
+    Ending,
+    Episode,
+    Play,
+    actions_for_envs,
+    decision_columns,
+)
+from policyserve.rollouts.lineup import draw_seeds
+from policyserve.rollouts.pool import EnvFault, read_reward, stack_observations
+
+_ALL = "__all__"
+
+
+@dataclass(slots=True)
+class _Agent:
+    id: Any
+    module: str
+    memory: Array | None
+    observation: Nest = None
+    """Like `memory` and `decision`, a batch of one row."""
+    decision: dict[str, Nest] | None = None
+    """Set from its action until that step ends."""
+    steps: int = 0
+    reward: float = 0.0
+    total_reward: float = 0.0
+    terminated: bool = False
+    done: bool = False
+
+
+@dataclass(slots=True)
+class _Game:
+    env: Any
+    index: int
+    seed: int
+    steps: int = 0
+    agents: dict[Any, _Agent] = field(default_factory=dict)
+    to_act: list[_Agent] = field(default_factory=list)
+    actions: dict[Any, Any] = field(default_factory=dict)
+
+
+class MultiAgentPlayer:
+    def __init__(self, play: Play) -> None:
+        self._play = play
+        self._waiting = iter(play.indices)
+        self._checked: set[tuple[Any, str]] = set()
+        self._rows: dict[str, list[tuple[str, dict[str, Nest]]]] = defaultdict(list)
+
+    def run(self) -> None:
+        play = self._play
+        games = [game for env in play.pool.envs[: play.width] if (game := self._start(env))]
+        while games:
+            self._decide(games)
+            *results, _ = play.pool.step(
+                [game.env for game in games],
+                [game.actions for game in games],
+                np.array([game.seed for game in games]),
+                np.array([game.steps for game in games]),
+            )
+            going = [self._advance(*each) for each in zip(games, *results, strict=True)]
+            self._flush_rows()
+            after = (g if on else self._start(g.env) for g, on in zip(games, going, strict=True))
+            games = [game for game in after if game]
+
+    def _start(self, env: Any) -> _Game | None:
+        index = next(self._waiting, None)
+        if index is None:
+            return None
+        game = _Game(env, index, self._play.first_seed + index)
+        for agent_id, value in _by_agent(self._play.start(env, index)).items():
+            agent = self._admit(game, agent_id)
+            agent.observation = self._read(game, agent, value, None)
+            game.to_act.append(agent)
+        return game
+
+    def _admit(self, game: _Game, agent_id: Any) -> _Agent:
+        lineup = self._play.lineup
+        module = lineup.module_for(agent_id, game.seed)
+        if (agent_id, module) not in self._checked:
+            lineup.check_fits(module, game.env, agent_id)
+            self._checked.add((agent_id, module))
+        layout = lineup.actors[module].memory
+        game.agents[agent_id] = _Agent(agent_id, module, layout.initial(1) if layout else None)
+        return game.agents[agent_id]
+
+    def _read(self, game: _Game, agent: _Agent, value: Any, step: int | None) -> Nest:
+        space = self._play.lineup.actors[agent.module].observation_space
+        return stack_observations(space, [value], lambda _: (game.seed, step))
+
+    def _decide(self, games: list[_Game]) -> None:
+        turns: dict[str, list[tuple[_Game, _Agent]]] = defaultdict(list)
+        for game in games:
+            game.actions = dict.fromkeys(agent.id for agent in game.to_act)
+            for agent in game.to_act:
+                turns[agent.module].append((game, agent))
+        for module, its_turns in turns.items():
+            self._decide_for(module, its_turns)
+
+    def _decide_for(self, module: str, turns: list[tuple[_Game, _Agent]]) -> None:
+        actor, agents = self._play.lineup.actors[module], [agent for _, agent in turns]
+        names = [str(agent.id) for agent in agents]
+        batch = Batch(nests.concatenate([agent.observation for agent in agents]), len(agents))
+        batch.prev_rewards, batch.agents = np.array([agent.reward for agent in agents]), names
+        if actor.memory:
+            batch.memory = nests.concatenate([agent.memory for agent in agents])
+        if self._play.explore:
+            seeds = np.array([game.seed for game, _ in turns])
+            batch.seeds = draw_seeds(seeds, np.array([agent.steps for agent in agents]), names)
+        outcome = self._play.act(actor, batch, lambda i: (turns[i][0].seed, turns[i][0].steps))
+        columns = {} if self._play.logs is None else decision_columns(actor, outcome)
+        for row, action in enumerate(actions_for_envs(outcome, len(turns))):
+            (game, agent), only = turns[row], slice(row, row + 1)
+            game.actions[agent.id], agent.reward = action, 0.0
+            agent.decision = {name: nests.take(nest, only) for name, nest in columns.items()}
+            agent.decision["env_t"] = np.array([game.steps])
+            if outcome.memory is not None:
+                agent.memory = outcome.memory[only]
+
+    def _advance(self, game: _Game, *result: Any) -> bool:
+        """Take in one env step. False if it was the episode's last."""
+        observations, rewards, terminateds, truncateds = map(_by_agent, result)
+        ending = _ending(game, terminateds, truncateds)
+        if ending is None and game.steps + 1 >= self._play.max_steps:
+            ending = "max_steps"
+        for agent_id, value in rewards.items():
+            reward, agent = read_reward(value, game.seed, game.steps), game.agents.get(agent_id)
+            if agent is not None and agent.done and reward:
+                what = f"the env rewarded the agent {agent_id!r}, which was already done."
+                raise EnvFault.at(game.seed, game.steps, what)
+            if agent is not None:
+                agent.reward += reward
+        game.to_act = []
+        for agent_id in {**observations, **game.agents}:
+            terminated = bool(terminateds.get(agent_id)) or ending == "terminated"
+            cut = ending == "truncated" or (ending == "max_steps" and not terminated)
+            truncated = bool(truncateds.get(agent_id) or truncateds.get(_ALL)) or cut
+            if agent_id not in game.agents and (terminated or truncated):
+                continue
+            agent = game.agents.get(agent_id) or self._admit(game, agent_id)
+            if not agent.done:
+                self._update(game, agent, observations.get(agent_id), terminated, truncated)
+        game.steps += 1
+        if ending is not None:
+            returns = {str(agent.id): agent.total_reward for agent in game.agents.values()}
+            total = sum(returns.values())
+            self._play.on_episode(
+                Episode(game.index, game.seed, total, game.steps, ending, returns)
+            )
+        return ending is None
+
+    def _update(
+        self, game: _Game, agent: _Agent, value: Any, terminated: bool, truncated: bool
+    ) -> None:
+        agent.terminated, agent.done = terminated, terminated or truncated
+        if value is None and not agent.done:
+            return
+        # An agent that ends with no observation repeats its last one, as in RLlib.
+        latest = agent.observation if value is None else self._read(game, agent, value, game.steps)
+        if agent.decision is not None:
+            if self._play.logs is not None:
+                row = {
+                    "eps_id": np.array([game.index]),
+                    "t": np.array([agent.steps]),
+                    "seed": np.array([game.seed]),
+                    "obs": agent.observation,
+                    **agent.decision,
+                    "rewards": np.array([agent.reward]),
+                    "new_obs": latest,
+                    "terminateds": np.array([terminated]),
+                    "truncateds": np.array([truncated]),
+                }
+                self._rows[agent.module].append((str(agent.id), row))
+            agent.total_reward += agent.reward
+            agent.steps += 1
+        agent.observation, agent.decision = latest, None
+        if not agent.done:
+            game.to_act.append(agent)
+
+    def _flush_rows(self) -> None:
+        for module, named_rows in self._rows.items():
+            agents, rows = zip(*named_rows, strict=True)
+            columns = {name: nests.concatenate([row[name] for row in rows]) for name in rows[0]}
+            self._play.log(module).append(columns, agents)
+        self._rows.clear()
+
+
+def _ending(
+    game: _Game, terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]
+) -> Ending | None:
+    if terminateds.get(_ALL):
+        return "terminated"
+    agents = game.agents.values()
+    if agents and all(a.done or terminateds.get(a.id) or truncateds.get(a.id) for a in agents):
+        some_terminated = any(a.terminated or terminateds.get(a.id) for a in agents)
+        return "terminated" if some_terminated else "truncated"
+    return "truncated" if truncateds.get(_ALL) else None
+
+
+def _by_agent(value: Any) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise EnvError(
+            f"A multi-agent env returns dicts by agent ID, but this one gave "
+            f"{describe_value(value)}. Check --env."
+        )
+    return value

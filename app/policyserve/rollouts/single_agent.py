@@ -1,0 +1,124 @@
+"""Play single-agent episodes side by side, with one forward pass a step for all of them."""
+
+from typing import Any
+
+import numpy as np
+
+from policyserve import nests
+from policyserve.nests import Array, Nest
+from policyserve.policy.batch import Batch
+from policyserve.rollouts.episodes import (
+    Ending,
+    Episode,
+    Play,
+    actions_for_envs,
+    decision_columns,
+)
+from policyserve.rollouts.lineup import draw_seeds
+from policyserve.rollouts.pool import stack_observations, stack_rewards
+
+
+class SingleAgentPlayer:
+    """Row `i` of every array belongs to `envs[i]`. A finished env takes the next episode."""
+
+    def __init__(self, play: Play) -> None:
+        self._play = play
+        self._module = play.lineup.sole_module()
+        self._actor = play.lineup.actors[self._module]
+        count = min(play.width, len(play.indices))
+        self._waiting = iter(play.indices[count:])
+        self._envs = play.pool.envs[:count]
+        play.lineup.check_fits(self._module, self._envs[0])
+        self._indices = np.array(play.indices[:count], np.int64)
+        self._seeds = self._indices + play.first_seed
+        self._steps = np.zeros(count, np.int64)
+        self._returns = np.zeros(count)
+        self._rewards = np.zeros(count)
+        self._memory = self._actor.memory.initial(count) if self._actor.memory else None
+        self._observations = self._start(list(range(count)))
+
+    def run(self) -> None:
+        while self._envs:
+            self._step()
+
+    def _step(self) -> None:
+        play, actor, count = self._play, self._actor, len(self._envs)
+        batch = Batch(self._observations, count, self._memory, self._rewards)
+        if actor.agents:
+            batch.agents = actor.agents * count
+        if play.explore:
+            batch.seeds = draw_seeds(self._seeds, self._steps)
+        outcome = play.act(actor, batch, self._place)
+        actions = actions_for_envs(outcome, count)
+        raw, rewards, ended, cut, _ = play.pool.step(self._envs, actions, self._seeds, self._steps)
+
+        observations = stack_observations(actor.observation_space, raw, self._place)
+        self._rewards = stack_rewards(rewards, self._place)
+        terminated, truncated = _flags(ended), _flags(cut)
+        capped = (self._steps >= play.max_steps - 1) & ~terminated
+        if play.logs is not None:
+            play.log(self._module).append(
+                {
+                    "eps_id": self._indices,
+                    "t": self._steps,
+                    "seed": self._seeds,
+                    "obs": self._observations,
+                    **decision_columns(actor, outcome),
+                    "rewards": self._rewards,
+                    "new_obs": observations,
+                    "terminateds": terminated,
+                    "truncateds": truncated | capped,
+                }
+            )
+        self._observations, self._memory = observations, outcome.memory
+        self._steps += 1
+        self._returns += self._rewards
+        finished = (terminated | truncated | capped).nonzero()[0].tolist()
+        for row in finished:
+            ending: Ending = "truncated" if truncated[row] else "max_steps"
+            self._report(row, "terminated" if terminated[row] else ending)
+        if finished:
+            self._replace(finished)
+
+    def _report(self, row: int, ending: Ending) -> None:
+        index, seed, length = (int(a[row]) for a in (self._indices, self._seeds, self._steps))
+        self._play.on_episode(Episode(index, seed, float(self._returns[row]), length, ending))
+
+    def _replace(self, finished: list[int]) -> None:
+        indices = [index for _, index in zip(finished, self._waiting, strict=False)]
+        rows, idle = finished[: len(indices)], finished[len(indices) :]
+        if rows:
+            self._indices[rows] = indices
+            self._seeds = self._indices + self._play.first_seed
+            self._steps[rows] = self._returns[rows] = self._rewards[rows] = 0
+            if self._memory is not None:
+                self._memory[rows] = self._actor.memory.initial(len(rows))
+            firsts = nests.leaves(self._start(rows))
+            for leaf, first in zip(nests.leaves(self._observations), firsts, strict=True):
+                leaf[rows] = first
+        if idle:
+            self._keep(np.delete(np.arange(len(self._envs)), idle))
+
+    def _start(self, rows: list[int]) -> Nest:
+        firsts = [self._play.start(self._envs[row], int(self._indices[row])) for row in rows]
+        return stack_observations(
+            self._actor.observation_space, firsts, lambda i: (int(self._seeds[rows[i]]), None)
+        )
+
+    def _keep(self, rows: Array) -> None:
+        self._envs = [self._envs[row] for row in rows]
+        self._indices, self._seeds = self._indices[rows], self._seeds[rows]
+        self._steps, self._returns = self._steps[rows], self._returns[rows]
+        self._rewards, self._observations = (
+            self._rewards[rows],
+            nests.take(self._observations, rows),
+        )
+        if self._memory is not None:
+            self._memory = self._memory[rows]
+
+    def _place(self, row: int) -> tuple[int, int]:
+        return int(self._seeds[row]), int(self._steps[row])
+
+
+def _flags(values: tuple[Any, ...]) -> Array:
+    return np.fromiter(map(bool, values), bool, len(values))
