@@ -19,7 +19,7 @@ from policyserve.rollouts.pool import EnvFault, Stopped
 
 logger = logging.getLogger("policyserve")
 
-_MOST_LOSSES = 5
+MOST_LOSSES = 5
 _POLL_S = 0.2
 
 
@@ -108,6 +108,6 @@ def _count_failure(
     if lost:
         first, stop = (spec.seed + index for index in spec.shards[shard])
         message = f"A worker died while it played the seeds {first} to {stop - 1} ({error})."
-    if count >= (_MOST_LOSSES if lost else ATTEMPTS):
+    if count >= (MOST_LOSSES if lost else ATTEMPTS):
         raise JobError(f"{message} Gave up after {count} tries.") from error
     logger.warning("%s Trying again.", message)

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack
 
 from policyserve import envs
 from policyserve.checkpoints.base import DEFAULT_MODULE, SourceOptions
-from policyserve.checkpoints.sources import open_ranked
+from policyserve.checkpoints.sources import best_checkpoints, open_ranked
 from policyserve.errors import InputError
 from policyserve.jobs.folder import JobFolder
 from policyserve.jobs.planning import DEFAULT_STEP_TIMEOUT_S, Entrant, Order, Settings, check_whole
@@ -174,11 +174,10 @@ def _best_of_each(named: list[Named], top: int, reading: SourceOptions) -> list[
     check_whole("top", top, 1, 1000)
     best: list[Named] = []
     for item in named:
-        ranking = None if _is_served(item.source) else open_ranked(item.source, reading)[1]
-        if ranking is None:
-            best.append(item)
+        if _is_served(item.source) or open_ranked(item.source, reading)[1] is None:
+            best.append(item)  # a baseline to compare them with
         else:
-            chosen = [candidate.location for candidate in ranking.candidates[:top]]
+            chosen = [found.location for found in best_checkpoints(item.source, reading, top)]
             best += [Named(f"{where.parent.name}/{where.name}", where) for where in chosen]
     if best == named:
         raise InputError("--top picks among the checkpoints of a Tune folder, and none was given.")

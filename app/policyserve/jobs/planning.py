@@ -15,6 +15,7 @@ from policyserve.envs import EnvMaker, EnvSpec
 from policyserve.errors import EnvError, InputError
 from policyserve.jobs.spec import (
     DEFAULT_MAX_STEPS,
+    MOST_SIDE_BY_SIDE,
     EnvRecord,
     Format,
     JobSpec,
@@ -36,7 +37,6 @@ logger = logging.getLogger("policyserve")
 ATTEMPTS = 3
 DEFAULT_STEP_TIMEOUT_S = 30.0
 
-_MOST_SIDE_BY_SIDE = 64
 _SIDE_BY_SIDE_BYTES = 2**18
 """Large observations gain little from batching, and their envs tend to be large too."""
 
@@ -188,7 +188,7 @@ def _probe(order: Order, should_stop: Callable[[], bool]) -> Findings:
 def _width_for(lineup: Lineup) -> int:
     examples = [spaces.examples(actor.observation_space, 1) for actor in lineup.actors.values()]
     size = sum(leaf.nbytes for leaf in nests.leaves(examples))
-    return int(np.clip(_SIDE_BY_SIDE_BYTES // max(size, 1), 1, _MOST_SIDE_BY_SIDE))
+    return int(np.clip(_SIDE_BY_SIDE_BYTES // max(size, 1), 1, MOST_SIDE_BY_SIDE))
 
 
 def _common_env(entrants: Sequence[Entrant]) -> EnvSpec:

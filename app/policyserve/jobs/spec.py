@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 FORMAT_VERSION: Final = 1
 MOST_SHARDS = 256
+MOST_SIDE_BY_SIDE = 64
 DEFAULT_MAX_STEPS = 10_000
 
 Format = Literal["columns", "episodes", "minari"]

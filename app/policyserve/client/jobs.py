@@ -1,0 +1,111 @@
+"""A server's jobs. Each is the plain dict that `/v1/jobs` gives."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+from policyserve.client.calls import Call, Pause, Plan
+from policyserve.client.session import Session
+from policyserve.client.sockets import blocking
+from policyserve.errors import InputError, JobError, UnavailableError
+
+Job = dict[str, Any]
+
+_LONGEST_PAUSE_S = 2.0
+
+
+class AsyncJobs:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    async def submit(
+        self,
+        policies: str | Sequence[str],
+        *,
+        episodes: int,
+        seed: int = 0,
+        env: str | None = None,
+        max_steps: int | None = None,
+        explore: bool = False,
+        record: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Job:
+        """Queue a job. The same `idempotency_key` gives the same job, however often it is sent."""
+        key = uuid.uuid4().hex if idempotency_key is None else idempotency_key
+        if not (isinstance(key, str) and key.strip() and key.isascii() and key.isprintable()):
+            raise InputError(f"idempotency_key: expected printable ASCII, received {key!r}.")
+        body = {
+            "policies": [policies] if isinstance(policies, str) else policies,
+            "episodes": episodes,
+            "seed": seed,
+            "env": env,
+            "max_steps": max_steps,
+            "explore": explore,
+            "record": record,
+        }
+        call = Call("POST", "/v1/jobs", body, headers={"idempotency-key": key})
+        return dict(await self._session.run(_once(call)))
+
+    async def get(self, job: str | Job) -> Job:
+        return dict(await self._session.run(_once(Call("GET", _path(job)))))
+
+    async def list(self, *, limit: int = 50, offset: int = 0) -> Sequence[Job]:
+        """Newest first."""
+        path = f"/v1/jobs?limit={quote(str(limit))}&offset={quote(str(offset))}"
+        jobs: Sequence[Job] = (await self._session.run(_once(Call("GET", path))))["jobs"]
+        return jobs
+
+    async def cancel(self, job: str | Job) -> Job:
+        return dict(await self._session.run(_once(Call("POST", f"{_path(job)}/cancel"))))
+
+    async def wait(self, job: str | Job, *, timeout: float | None = None) -> Job:
+        """The job once it has succeeded. Raises a JobError if it fails or is cancelled."""
+        return await self._session.run(_wait(_path(job), timeout))
+
+    async def report(self, job: str | Job) -> str:
+        """The HTML page."""
+        return str(await self._session.run(_once(Call("GET", f"{_path(job)}/report"))))
+
+
+class Jobs:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    submit = blocking(AsyncJobs.submit)
+    get = blocking(AsyncJobs.get)
+    list = blocking(AsyncJobs.list)
+    cancel = blocking(AsyncJobs.cancel)
+    wait = blocking(AsyncJobs.wait)
+    report = blocking(AsyncJobs.report)
+
+
+def _once(call: Call) -> Plan[Any]:
+    return (yield call)
+
+
+def _wait(path: str, timeout: float | None) -> Plan[Job]:
+    started, pause = time.monotonic(), 0.1
+    while True:
+        job: Job = yield Call("GET", path)
+        if job["status"] == "succeeded":
+            return job
+        if job["status"] == "failed":
+            raise JobError(f"The job {job['id']} failed. {job['error']['detail']}")
+        if job["status"] == "cancelled":
+            raise JobError(f"The job {job['id']} was cancelled.")
+        left = pause if timeout is None else started + timeout - time.monotonic()
+        if left <= 0:
+            raise UnavailableError(
+                f"The job {job['id']} is still {job['status']} after {timeout} s."
+            )
+        yield Pause(min(pause, left))
+        pause = min(2 * pause, _LONGEST_PAUSE_S)
+
+
+def _path(job: str | Job) -> str:
+    job_id = job.get("id") if isinstance(job, dict) else job
+    if not isinstance(job_id, str) or not job_id:
+        raise InputError(f"job: expected a job or its ID, received {job!r:.80}.")
+    return f"/v1/jobs/{quote(job_id, safe='')}"
