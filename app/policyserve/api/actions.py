@@ -38,6 +38,8 @@ class Actions:
     async def act(self, request: dict[Any, Any]) -> dict[str, Any]:
         if "observation" not in request or not _ACT.issuperset(request):
             raise _wrong_fields("act", request)
+        if "seed" in request:
+            request["seed"] = _whole(request["seed"])
         batch = read_query(self._function, **request)
         outcome, row = await self._compute(batch)
         step = step_at(outcome, row, self._function.version)
@@ -49,8 +51,11 @@ class Actions:
     async def act_batch(self, request: dict[Any, Any]) -> dict[str, Any]:
         if "observations" not in request or not _ACT_BATCH.issuperset(request):
             raise _wrong_fields("act_batch", request)
-        if type(request["observations"]) is list:  # rows are read one by one; arrays are quick
-            self._check_length(len(request["observations"]))
+        rows = request["observations"]
+        if type(rows) is list or getattr(rows, "ndim", 0):  # before they are read one by one
+            self._check_length(len(rows))
+        if type(request.get("seeds")) is list:
+            request["seeds"] = [_whole(seed) for seed in request["seeds"]]
         batch = read_batch_query(self._function, **request)
         self._check_length(batch.size)
         outcome, row = await self._compute(batch)
@@ -66,6 +71,12 @@ class Actions:
                 f"observations: expected at most {self._max_observations}, received {count}. "
                 "Split the batch."
             )
+
+
+def _whole(number: Any) -> Any:
+    """Some languages write every number as 7.0. Past 2**53 digits may have been lost."""
+    is_whole = type(number) is float and number.is_integer() and abs(number) < 2**53
+    return int(number) if is_whole else number
 
 
 def _wrong_fields(route: str, request: dict[Any, Any]) -> InputError:

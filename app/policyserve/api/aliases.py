@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from policyserve.api.descriptions import Description
+from policyserve.api.problems import mismatch
 from policyserve.errors import InputError, StateVersionError, UnavailableError
-from policyserve.observations import describe_value
 from policyserve.policy.tokens import version_of
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -19,17 +19,17 @@ _chance = random.SystemRandom()
 def check_aliases(aliases: Any) -> dict[str, dict[str, float]]:
     """An operator's `{alias: {policy ID: weight}}`."""
     if not isinstance(aliases, Mapping):
-        raise _mismatch("aliases", "a map from each alias to its weights", aliases)
+        raise mismatch("aliases", "a map from each alias to its weights", aliases)
     for alias, weights in aliases.items():
         if not isinstance(alias, str) or not _NAME.fullmatch(alias):
-            raise _mismatch("aliases", f"names that match {_NAME.pattern}", alias)
+            raise mismatch("aliases", f"names that match {_NAME.pattern}", alias)
         if not isinstance(weights, Mapping):
-            raise _mismatch(f"aliases.{alias}", "a map from policy ID to weight", weights)
+            raise mismatch(f"aliases.{alias}", "a map from policy ID to weight", weights)
         for policy_id, weight in weights.items():
             if not isinstance(policy_id, str) or policy_id in aliases:
-                raise _mismatch(f"aliases.{alias}", "policy IDs, not aliases", policy_id)
+                raise mismatch(f"aliases.{alias}", "policy IDs, not aliases", policy_id)
             if type(weight) not in (int, float) or not 0 <= weight < math.inf:
-                raise _mismatch(f"aliases.{alias}.{policy_id}", "a weight of 0 or more", weight)
+                raise mismatch(f"aliases.{alias}.{policy_id}", "a weight of 0 or more", weight)
         if not any(weights.values()):
             raise InputError(f"aliases.{alias}: expected a weight above 0, received none.")
     return {
@@ -66,8 +66,10 @@ class Alias:
             return _chance.choices(list(weights), list(weights.values()))[0]
         holders = self.versions()
         if lost := sorted(made_by - holders.keys()):
-            if any(p in self.policies and not self.policies[p] for p in self.configured):
-                raise UnavailableError(f"A policy behind {self.name!r} is still loading.")
+            if waiting := [p for p, known in self.policies.items() if not known]:
+                raise UnavailableError(
+                    f"No ready policy has the state's version, {lost[0]}, but one of {waiting} may."
+                )
             raise StateVersionError(
                 f"state: expected a token of a version that is served, {sorted(holders)}, "
                 f"received one of version {lost[0]}. Start a new episode with null."
@@ -79,7 +81,3 @@ class Alias:
                 "policy its own rows, as policyserve.Client does."
             )
         return holders[made_by.pop()]
-
-
-def _mismatch(field: str, expected: str, value: Any) -> InputError:
-    return InputError(f"{field}: expected {expected}, received {describe_value(value)}.")

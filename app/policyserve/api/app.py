@@ -50,6 +50,7 @@ class App(FastAPI):
         """By method (WS for a WebSocket) and path. They skip FastAPI, and check keys themselves."""
         self._route_prefix = route_prefix.rstrip("/")
         self._raw_bodies = raw_bodies
+        self.router.default = self._no_such_route
         for kind in (PolicyServeError, RequestValidationError, HTTPException):
             self.add_exception_handler(kind, _answer_error)
         self.add_middleware(_answering_bugs)
@@ -75,6 +76,10 @@ class App(FastAPI):
             pass
         except PolicyServeError as error:
             await _refuse(error, scope, receive, send)
+
+    async def _no_such_route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        known = [path for _, path in self.shortcuts] or "those in /docs"
+        raise NotFoundError(f"path: expected one of {known}, received {_path(scope)[:200]!r}.")
 
     async def _preread(self, scope: Scope, headers: Headers, receive: Receive) -> Receive:
         body = await bodies.receive_body(receive, headers, self.limits)
@@ -127,17 +132,15 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         error = problems.from_validation(error.errors(), _body_fields(request))
     elif isinstance(error, HTTPException):
         headers = error.headers
-        error = _from_routing(error, request.method, path)
+        error = _from_routing(error, request.method)
     return problems.problem_response(problems.report(error, request.scope), path, headers)
 
 
-def _from_routing(error: HTTPException, method: str, path: str) -> PolicyServeError:
+def _from_routing(error: HTTPException, method: str) -> PolicyServeError:
     if error.status_code == 405:
         allowed = (error.headers or {}).get("Allow")
         return problems.MethodNotAllowedError(f"method: expected {allowed}, received {method}.")
-    if error.status_code == 404:
-        return NotFoundError(f"path: expected a route from /docs, received {path[:200]!r}.")
-    return InputError(error.detail)
+    return (NotFoundError if error.status_code == 404 else InputError)(error.detail)
 
 
 def _body_fields(request: Request) -> list[str]:

@@ -130,7 +130,8 @@ def _decode_json_slowly(body: bytes) -> Any:
     try:
         return json.loads(body.decode(), object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        received = f"a fault at line {error.lineno}, column {error.colno} ({error.msg})."
+        found = error.doc[max(error.pos - 8, 0) : error.pos + 12]
+        received = f"{found!r} at line {error.lineno}, column {error.colno} ({error.msg})."
         if not body.strip():
             received = "an empty body."
         elif body.lstrip().startswith((b"{'", b"'{")) or re.match(rb"\s*{\s*\w", body):

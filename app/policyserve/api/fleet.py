@@ -6,6 +6,7 @@ from typing import Protocol
 from policyserve.api.aliases import Alias
 from policyserve.api.descriptions import Description
 from policyserve.api.problems import unknown_policy
+from policyserve.errors import UnavailableError
 
 
 class Fleet(Protocol):
@@ -15,7 +16,7 @@ class Fleet(Protocol):
         """Every configured ID, with its `PolicyApp.policy_description`, or None until it loads."""
 
     async def unready(self) -> list[str]:
-        """What cannot answer now, by name. The server is ready when this is empty."""
+        """What cannot answer now, by policy ID. The server is ready when this is empty."""
 
     def aliases(self) -> Mapping[str, Mapping[str, float]]:
         """For each alias, the weights of its policy IDs."""
@@ -35,3 +36,7 @@ async def find_alias(fleet: Fleet, name: str) -> Alias | None:
     if name not in aliases:
         raise unknown_policy(name, [*policies, *aliases])
     return Alias(name, aliases[name], policies)
+
+
+def not_ready(policy_id: str) -> UnavailableError:
+    return UnavailableError(f"The policy {policy_id!r} is not ready yet.")

@@ -8,16 +8,17 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, Request, Security, WebSocket
+from fastapi import APIRouter, Depends, Request, Security, WebSocket
 from fastapi.security import HTTPBearer
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
-from policyserve.api import bodies, models
+from policyserve.api import bodies, inference_protocol, models
 from policyserve.api.aliases import Alias
 from policyserve.api.app import App
-from policyserve.api.fleet import Fleet, find_alias
+from policyserve.api.fleet import Fleet, find_alias, not_ready
+from policyserve.api.jobs import job_routes
 from policyserve.api.limits import Limits
-from policyserve.errors import InputError, PolicyServeError, UnavailableError
+from policyserve.errors import InputError, NotFoundError, UnavailableError
 
 _SUMMARY = "Trained RLlib policies, acting exactly as they did in training."
 _BEARER = HTTPBearer(auto_error=False, description="Needed if the server has API keys.")
@@ -40,6 +41,16 @@ def build_gateway(
     # The dependency only documents the key; App checks it.
     keyed: dict[str, Any] = {"dependencies": [Security(_BEARER)], "responses": models.refusals()}
     app.include_router(_policy_routes(fleet, app.limits), tags=["policies"], **keyed)
+    v2: dict[str, Any] = {"tags": ["Open Inference Protocol"], "responses": models.v2_refusals()}
+    app.include_router(inference_protocol.health_routes(fleet), **v2)
+    app.include_router(
+        inference_protocol.model_routes(fleet, app.limits, app.version), **keyed | v2
+    )
+    app.include_router(
+        job_routes(None),
+        dependencies=[Security(_BEARER), Depends(_no_jobs)],
+        responses=models.refusals(),
+    )
     app.include_router(_health_routes(fleet), tags=["server"])
 
     @app.get("/metrics", tags=["server"], response_class=_Metrics, **keyed)
@@ -50,7 +61,7 @@ def build_gateway(
     @app.websocket("/v1/policies/{policy_id}/stream")
     async def stream(websocket: WebSocket, policy_id: str) -> None:
         if await find_alias(fleet, policy_id) is None:
-            raise _not_routed(policy_id)
+            raise not_ready(policy_id)
         raise InputError(
             f"policy: expected a policy ID, received the alias {policy_id!r}. A stream cannot be "
             f"redirected: at each episode's start, GET /v1/policies/{policy_id} names the ID."
@@ -61,6 +72,13 @@ def build_gateway(
 
 class _Metrics(Response):
     media_type = "text/plain; version=0.0.4"
+
+
+async def _no_jobs() -> None:
+    raise NotFoundError(
+        "This server runs no jobs, or they have not started yet. They need a place for their "
+        "results: see --storage."
+    )
 
 
 def _health_routes(fleet: Fleet) -> APIRouter:
@@ -91,7 +109,7 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
     async def redirect(request: Request, policy_id: str, route: str) -> Response:
         alias = await find_alias(fleet, policy_id)
         if alias is None:
-            raise _not_routed(policy_id)
+            raise not_ready(policy_id)
         states = await _states(request, limits) if route else []
         location = f"{request.scope['root_path']}/v1/policies/{alias.choose(states)}{route}"
         return JSONResponse(_table(alias), 307, {"Location": location})
@@ -148,7 +166,3 @@ def _table(alias: Alias) -> dict[str, Any]:
     except UnavailableError:  # an episode under way can still finish
         weights = {}
     return {"weights": weights, "versions": alias.versions()}
-
-
-def _not_routed(policy_id: str) -> PolicyServeError:
-    return UnavailableError(f"The policy {policy_id!r} is not ready yet.")

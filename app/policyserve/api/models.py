@@ -110,10 +110,29 @@ class Problem(BaseModel):
     request_id: str
 
 
-def takes(model: type[BaseModel]) -> dict[str, Any]:
+class InferRequest(BaseModel):
+    """A tensor has `name`, `datatype`, `shape`, and `data` or `parameters.binary_data_size`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]] | None = None
+    parameters: dict[str, Any] | None = Field(None, examples=[{"explore": False}])
+    id: str | None = None
+
+
+class InferError(BaseModel):
+    error: str
+
+
+def takes(model: type[BaseModel], binary_type: str = MSGPACK) -> dict[str, Any]:
     """A route's `openapi_extra`, for a body that FastAPI does not read."""
-    schema = model.model_json_schema()
-    content = {kind: {"schema": schema} for kind in ("application/json", MSGPACK)}
+    fields = {"schema": model.model_json_schema()}
+    opaque = {"schema": {"type": "string", "format": "binary"}}
+    content = {
+        "application/json": fields,
+        binary_type: fields if binary_type == MSGPACK else opaque,
+    }
     return {"requestBody": {"required": True, "content": content}}
 
 
@@ -135,4 +154,11 @@ def refusals() -> dict[int | str, dict[str, Any]]:
             "content": content,
         },
         "503": {"description": "Full or not ready: see `Retry-After`.", "content": content},
+    }
+
+
+def v2_refusals() -> dict[int | str, dict[str, Any]]:
+    return {
+        status: {"description": refusal["description"], "model": InferError}
+        for status, refusal in refusals().items()
     }

@@ -61,11 +61,14 @@ class PolicyApp(App):
         self.shortcuts["WS", f"{prefix}/stream"] = self._stream
 
     async def relay(self, body: bytes) -> bytes:
-        """`act_batch` for the gateway, which has checked the key: msgpack in, and msgpack out.
+        """`act_batch` for the gateway, which has checked the key.
 
-        A refusal comes back as a problem, not as an exception for Ray to wrap and log.
+        It takes the request's ID, a space and msgpack. It gives msgpack, where a refusal is a
+        problem rather than an exception for Ray to wrap and log.
         """
-        return await self._answer_message("infer", self._actions.act_batch, body, True, {})
+        request_id, _, body = body.partition(b" ")
+        scope = {"path": "/v2", "headers": [(b"x-request-id", request_id)]}
+        return await self._answer_message("infer", self._actions.act_batch, body, True, scope)
 
     async def _post(
         self, name: str, route: _Route, scope: Scope, headers: Headers, receive: Receive, send: Send

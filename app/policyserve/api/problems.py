@@ -37,11 +37,11 @@ class MediaTypeError(InputError):
 
 def report(error: Exception, scope: Scope) -> dict[str, Any]:
     """Log a failed request, and give the problem that its caller is told."""
-    request_id = _request_id(scope)
+    its_id = request_id(scope)
     told = error
     if not isinstance(told, PolicyServeError):
         told = PolicyServeError("The server failed. Its log has the cause, under this request_id.")
-    _log(error, told, request_id, scope)
+    _log(error, told, its_id, scope)
     return {
         "type": "about:blank",
         "title": HTTPStatus(told.http_status).phrase,
@@ -49,7 +49,7 @@ def report(error: Exception, scope: Scope) -> dict[str, Any]:
         "code": told.code,
         # A message may quote a lone surrogate, which no encoder takes.
         "detail": str(told).encode(errors="backslashreplace").decode(),
-        "request_id": request_id,
+        "request_id": its_id,
     }
 
 
@@ -71,9 +71,15 @@ def unknown_policy(policy_id: str, known: Collection[str]) -> UnknownPolicyError
     )
 
 
-def unknown_field(name: Any, known: Collection[str], hint: str = "") -> InputError:
+def mismatch(field: str, expected: str, value: Any) -> InputError:
+    return InputError(f"{field}: expected {expected}, received {describe_value(value)}.")
+
+
+def unknown_field(
+    name: Any, known: Collection[str], hint: str = "", within: str = "body"
+) -> InputError:
     return InputError(
-        f"body: expected fields from {list(known)}, received {reprlib.repr(name)}."
+        f"{within}: expected fields from {list(known)}, received {reprlib.repr(name)}."
         f"{hint or _suggestion(str(name), known)}"
     )
 
@@ -101,20 +107,20 @@ def _suggestion(name: str, known: Collection[str]) -> str:
     return f" Did you mean {near[0]!r}?" if near else ""
 
 
-def _request_id(scope: Scope) -> str:
+def request_id(scope: Scope) -> str:
     """Ray Serve gives every request this header, and repeats it in the answer's."""
     given = dict(scope.get("headers", ())).get(b"x-request-id", b"")
     return given.decode() if _PRINTABLE_ID.fullmatch(given) else str(uuid.uuid4())
 
 
-def _log(error: Exception, told: PolicyServeError, request_id: str, scope: Scope) -> None:
+def _log(error: Exception, told: PolicyServeError, its_id: str, scope: Scope) -> None:
     """Messages quote what the caller sent, so none is logged: a bug shows its type and stack."""
     level = logging.INFO if told is error else logging.ERROR
     if not logger.isEnabledFor(level):
         return
     record = {
         "event": "request_failed",
-        "request_id": request_id,
+        "request_id": its_id,
         "path": scope.get("path", "")[:200],
         "status": told.http_status,
         "code": told.code,

@@ -32,15 +32,17 @@ class AliasRoutes:
         answer = await self._session.get(policy_path(self._alias))
         if answer.location is None:  # the alias has become an ID
             return [self._alias] * len(states)
-        weights, self._holders = alias_table(answer.document)
-        present = {*weights, *self._holders.values()}
-        draws = _chance.choices(list(weights), list(weights.values()), k=len(states))
-        chosen = []
-        for state, draw in zip(states, draws, strict=True):
+        weights, holders = alias_table(answer.document)
+        # A policy that is restarting drops out of the table, but its episodes can wait for it.
+        self._holders = holders if afresh else self._holders | holders
+        present = {*weights, *holders.values()}
+        chosen = _chance.choices(list(weights), list(weights.values()), k=len(states))
+        for row, state in enumerate(states):
             holder = self._remembered(state)
-            if _version_of(state) and holder is None:
-                holder = self._alias  # the server will say why this episode cannot go on
-            chosen.append(holder if holder and holder in {*present, self._alias} else draw)
+            if _version_of(state):
+                chosen[row] = holder or self._alias  # which will say why it cannot go on
+            elif holder and holder in present:
+                chosen[row] = holder
         return chosen
 
     def _remembered(self, state: Any) -> str | None:

@@ -1,6 +1,6 @@
 """Requests as values, so that code which plans them does no I/O and serves both clients."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -9,11 +9,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Call:
+    """It may be sent more than once, so it must be safe to repeat."""
+
     method: str
     path: str
     body: dict[str, Any] | None = None
-    repeatable: bool = True
-    """If False, it is sent again only when the server surely did not act on it."""
+    headers: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)

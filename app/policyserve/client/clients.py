@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, Self
 
 from policyserve.client.aliases import alias_table, policy_path
+from policyserve.client.jobs import AsyncJobs, Jobs
 from policyserve.client.remote import AsyncRemotePolicy, Document, RemotePolicy
 from policyserve.client.session import Session
 from policyserve.client.sockets import AsyncioSocket, BlockingSocket, Socket, blocking
@@ -28,10 +29,6 @@ class _Client:
         """
         self._session = Session(self._sockets, url, api_key, timeout, retries)
 
-    def close(self) -> None:
-        """Close the idle connections. A later call opens new ones."""
-        self._session.close()
-
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._session.url}>"
 
@@ -54,6 +51,10 @@ class AsyncClient(_Client):
 
     _sockets = AsyncioSocket
 
+    @property
+    def jobs(self) -> AsyncJobs:
+        return AsyncJobs(self._session)
+
     async def policy(
         self, policy_id: str = "default", *, stream: bool = False
     ) -> AsyncRemotePolicy:
@@ -64,11 +65,16 @@ class AsyncClient(_Client):
         listing = self._ours((await self._session.get("/v1/policies")).document, "policies")
         return list(listing["policies"])
 
+    async def close(self) -> None:
+        """Close the idle connections. A later call opens new ones."""
+        self._session.close()
+        await self._sockets.sleep(0)  # asyncio closes them at the loop's next turn
+
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self.close()
+        await self.close()
 
 
 class Client(_Client):
@@ -76,12 +82,17 @@ class Client(_Client):
 
     _sockets = BlockingSocket
 
+    @property
+    def jobs(self) -> Jobs:
+        return Jobs(self._session)
+
     def policy(self, policy_id: str = "default", *, stream: bool = False) -> RemotePolicy:
         """A policy or an alias. With `stream`, `act` goes over a WebSocket, which is quicker."""
         return RemotePolicy(self._session, policy_id, self._described(policy_id), stream)
 
     _described = blocking(_Client._describe)
     policies = blocking(AsyncClient.policies)
+    close = blocking(AsyncClient.close)
 
     def __enter__(self) -> Self:
         return self

@@ -24,6 +24,7 @@ MSGPACK = "application/msgpack"
 _TYPES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _DTYPES = {order + name: np.dtype(order + name) for order in "<>|" for name in _TYPES}
 _MAX_DIMENSIONS = 32
+_MAX_CONTAINERS = 2**20
 _SMALL = 1024
 
 
@@ -33,15 +34,17 @@ def pack(document: Any) -> bytes:
 
 
 def unpack(data: bytes, *, tuples: bool = False) -> Any:
+    is_huge, tally = len(data) > _MAX_CONTAINERS, _Tally()
     try:
         if len(data) > _SMALL:
             _check_lengths(data)
         return unpackb(
             data,
-            object_pairs_hook=_read_map,
+            object_pairs_hook=(lambda pairs: _read_map(tally(pairs))) if is_huge else _read_map,
             ext_hook=_refuse_extension,
             strict_map_key=False,
             use_list=not tuples,
+            list_hook=tally if is_huge else None,
         )
     except StackError:
         raise TooLargeError("body: expected shallow msgpack, received endless nesting.") from None
@@ -57,6 +60,21 @@ def unpack(data: bytes, *, tuples: bool = False) -> Any:
 def repeated_key(pairs: Iterable[tuple[Any, Any]]) -> InputError:
     [(key, count)] = Counter(key for key, _ in pairs).most_common(1)
     return InputError(f"body: expected each key once, received {reprlib.repr(key)} {count} times.")
+
+
+class _Tally:
+    """An empty list is one byte as it comes, and sixty once read."""
+
+    count = 0
+
+    def __call__(self, container: Any) -> Any:
+        self.count += 1
+        if self.count > _MAX_CONTAINERS:
+            raise TooLargeError(
+                f"body: expected at most {_MAX_CONTAINERS} lists and maps, received more. "
+                "Send raw arrays."
+            )
+        return container
 
 
 def _check_lengths(data: bytes) -> None:

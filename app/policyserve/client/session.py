@@ -7,6 +7,7 @@ import random
 import re
 import ssl
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
@@ -57,7 +58,7 @@ class Session:
         self._address, host, self._root = _parse_url(url)
         self.url = f"{'https' if self._address.tls else 'http'}://{host}{self._root}"
         self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key.strip() else {}
-        self._head = "".join(f"{k}: {v}\r\n" for k, v in {"host": host, **self._headers}.items())
+        self._head = _lines({"host": host, **self._headers})
         self._idle: dict[str, list[Connection]] = {}
         self._owner: object = None
 
@@ -105,28 +106,23 @@ class Session:
             body = b"" if step.body is None else json.dumps(nests.to_plain(step.body)).encode()
         except TypeError as error:
             raise InputError(f"The request cannot be sent: {error}.") from None
-        request = self._request(step.method, step.path, body, "application/json")
-        return (await self._send(_HTTP, request, step.repeatable)).document
+        request = self._request(
+            step.method, step.path, body, "application/json", _lines(step.headers or {})
+        )
+        return (await self._send(_HTTP, request)).document
 
-    def _request(self, method: str, path: str, body: bytes, kind: str) -> bytes:
+    def _request(self, method: str, path: str, body: bytes, kind: str, extra: str = "") -> bytes:
         return (
-            f"{method} {self._root}{path} HTTP/1.1\r\n{self._head}"
+            f"{method} {self._root}{path} HTTP/1.1\r\n{self._head}{extra}"
             f"content-type: {kind}\r\ncontent-length: {len(body)}\r\n\r\n"
         ).encode() + body
 
-    async def _send(self, lane: str, request: bytes, repeatable: bool = True) -> Answer:
+    async def _send(self, lane: str, request: bytes) -> Answer:
         started, tries = time.monotonic(), 0
         while True:
-            reply = connection = None
+            reply = None
             try:
-                if repeatable and (connection := self._take_idle(lane)):
-                    # An idle connection may have been closed since; that is no failed try.
-                    with suppress(ConnectionError, ssl.SSLError):
-                        reply = await self._exchange(lane, connection, request)
-                if reply is None:
-                    connection = None
-                    connection = await self._connect(lane)
-                    reply = await self._exchange(lane, connection, request)
+                reply = await self._try(lane, request)
                 location = reply.headers.get(b"location") if reply.status == 307 else None
                 return Answer(read_reply(reply, self.url), location.decode() if location else None)
             except ssl.SSLCertVerificationError as error:
@@ -136,14 +132,19 @@ class Session:
                 ) from error
             except (OSError, UnavailableError) as error:
                 tries += 1
-                refused = connection is None or (reply is not None and reply.status in (429, 503))
-                if not (repeatable or refused):
-                    outcome = "The request may have taken effect, so it was not sent again."
-                    raise UnavailableError(f"{self._explain(error)} {outcome}") from error
                 if tries > self._retries or time.monotonic() - started > 2 * self._timeout:
                     raise UnavailableError(f"{self._explain(error)} Tries: {tries}.") from error
+            if lane != _HTTP and reply and (stream := self._take_idle(lane)):
+                stream.socket.close()  # its replica is full; a new stream may reach another
             pause = max(FIRST_PAUSE * 2 ** min(tries - 1, 10), retry_after(reply))
             await self._sockets.sleep(min(pause, LONGEST_PAUSE) * _jitter.uniform(1, 1.25))
+
+    async def _try(self, lane: str, request: bytes) -> Reply:
+        if connection := self._take_idle(lane):
+            # It may have been closed while idle, which is no failed try.
+            with suppress(ConnectionError, ssl.SSLError):
+                return await self._exchange(lane, connection, request)
+        return await self._exchange(lane, await self._connect(lane), request)
 
     def _take_idle(self, lane: str) -> Connection | None:
         if (owner := self._sockets.owner()) != self._owner:
@@ -177,6 +178,10 @@ class Session:
         if isinstance(error, OSError):
             return f"{self.url} cannot be reached ({summarize(error)}). Is the server running?"
         return f"{str(error).rstrip('.')}."
+
+
+def _lines(headers: Mapping[str, str]) -> str:
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
 
 def _parse_url(url: Any) -> tuple[Address, str, str]:
