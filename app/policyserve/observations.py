@@ -26,11 +26,8 @@ def read_observation(space: Space, value: Any, field: str = "observation") -> Ne
 
 def read_observations(space: Space, values: Any, field: str = "observations") -> tuple[Nest, int]:
     """A batch and its length, from a list of observations or from a vector env's stacked form."""
-    if _is_stacked_by_part(space, values):
-        first = values
-        while isinstance(first, Mapping | tuple) and first:
-            first = next(iter(first.values())) if isinstance(first, Mapping) else first[0]
-        count = _length(first, field)
+    if is_stacked_by_part(space, values):
+        count = _length(_first_leaf(space, values)[1], field)
         return _read(space, values, field, count), count
     count = _length(values, field)
     if not isinstance(space, Dict | Tuple):
@@ -61,11 +58,25 @@ def describe_value(value: Any) -> str:
     return f"{type(value).__name__} {reprlib.repr(value)}"
 
 
-def _is_stacked_by_part(space: Space, values: Any) -> bool:
-    if isinstance(space, Tuple):
-        # A tuple of rows holds tuples or lists; only the stacked form holds arrays.
-        return isinstance(values, tuple) and any(isinstance(v, np.ndarray | dict) for v in values)
+def is_stacked_by_part(space: Space, values: Any) -> bool:
+    """Whether a batch is a dict or tuple of arrays, as vector envs give it. A list is rows."""
+    if isinstance(space, Tuple) and isinstance(values, tuple):
+        part, leaf = _first_leaf(space, values)
+        return isinstance(leaf, np.ndarray) and leaf.ndim == len(part.shape or ()) + 1
     return isinstance(space, Dict) and isinstance(values, Mapping)
+
+
+def _first_leaf(space: Space, value: Any) -> tuple[Space, Any]:
+    """The space's first simple part and what the value has there, as far as the two agree."""
+    if isinstance(space, Tuple) and isinstance(value, list | tuple) and value and len(space):
+        return _first_leaf(space[0], value[0])
+    if isinstance(space, Dict) and isinstance(value, Mapping):
+        parts = {str(key): part for key, part in space.spaces.items()}
+        for key, item in value.items():
+            if str(key) in parts:
+                return _first_leaf(parts[str(key)], item)
+        return space, [None]  # reading it then names the wrong keys
+    return space, value
 
 
 def _length(values: Any, field: str) -> int:

@@ -62,6 +62,10 @@ class Checkpoint(ABC):
     def agent_mapping(self) -> AgentMapping:
         """The mapping of a multi-agent run. Raises a CheckpointError if it cannot run here."""
 
+    def fixed_agents(self) -> dict[str, str] | None:
+        """Each agent's module. None if the mapping cannot run, or varies as it does in self-play."""
+        return None
+
     def play_in_rllib(
         self, make_env: Callable[[], Any], seeds: Sequence[int], max_steps: int
     ) -> Iterator[list[Played]]:

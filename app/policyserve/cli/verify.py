@@ -1,0 +1,63 @@
+"""Check that a checkpoint acts here as it does in RLlib.
+
+RLlib's own EnvRunner plays seeded episodes, and each of its observations is fed to our policy.
+Exits with 1 at the first action that differs by more than 1e-4.
+"""
+
+import argparse
+import reprlib
+
+from policyserve.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=options.SOURCE_HELP)
+    for flag, default, text in (
+        ("--episodes", 3, "how many to play"),
+        ("--max-steps", 1000, "where to cut an episode"),
+    ):
+        parser.add_argument(
+            flag,
+            type=options.positive_int,
+            default=default,
+            metavar="N",
+            help=f"{text} (default: {default})",
+        )
+    parser.add_argument("--seed", type=int, default=0, help="of the first episode (default: 0)")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--runtime", choices=("auto", "torch", "onnx"), default="auto")
+    options.add_source_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from policyserve.nests import to_plain
+    from policyserve.rollouts.verification import TOLERANCE, verify
+
+    result = verify(
+        args.source,
+        episodes=args.episodes,
+        max_steps=args.max_steps,
+        seed=args.seed,
+        module_id=args.module_id,
+        device=args.device,
+        runtime=args.runtime,
+        **options.source_arguments(args),
+    )
+    runtimes = ", ".join(f"{module} in {runtime}" for module, runtime in result.runtimes.items())
+    if (first := result.disagreement) is None:
+        print(
+            f"All {result.actions:,} actions of {result.episodes} episode(s) agree with RLlib's "
+            f"EnvRunner within {TOLERANCE:g}.\n"
+            f"Largest difference: {result.largest_difference:.1g} ({runtimes})."
+        )
+        return 0
+    agent = "" if first.agent_id is None else f", agent {first.agent_id}"
+    print(
+        f"After {result.actions:,} that agree, an action differs at seed {first.seed}, step "
+        f"{first.step}{agent} ({runtimes}):\n"
+        f"  observation  {reprlib.repr(to_plain(first.observation))}\n"
+        f"  RLlib        {to_plain(first.rllib)}\n"
+        f"  policyserve  {to_plain(first.ours)}\n"
+        "If --runtime torch agrees, two actions were tied to within rounding."
+    )
+    return 1

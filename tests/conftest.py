@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=50,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+TESTS = Path(__file__).parent
+
+
+@pytest.fixture(scope="session")
+def example_checkpoint():
+    """A real RLlib checkpoint, of the PPO that the demo's bundle was exported from."""
+    return TESTS.parent / "examples" / "cartpole"
+
+
+@pytest.fixture(scope="session")
+def run_python():
+    """Runs a fresh interpreter, which finds the tests' own modules unless told otherwise."""
+
+    def run(*arguments, pythonpath=TESTS, timeout=600, **options):
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            env=os.environ | {"PYTHONPATH": str(pythonpath)},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+            check=False,
+            **options,
+        )
+
+    return run

@@ -1,0 +1,63 @@
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import policyserve
+
+ROOT = Path(__file__).parents[2]
+HEAVY = "print([name for name in ('ray', 'torch') if name in sys.modules])"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import policyserve; policyserve.Client",
+        "from policyserve.cli.main import build_parser; build_parser().format_help()",
+        "import policyserve; policyserve.inspect('examples/cartpole')",
+        "import policyserve; policyserve.load('demo').act([0, 0, 0, 0])",
+    ],
+)
+def test_neither_ray_nor_torch_is_imported(run_python, code):
+    done = run_python("-c", f"import sys; {code}; {HEAVY}", cwd=ROOT)
+    assert done.stdout.strip() == "[]", done.stderr
+
+
+def test_every_public_name_exists():
+    assert all(
+        getattr(policyserve, name).__module__.startswith("policyserve.")
+        for name in policyserve.__all__
+    )
+
+
+def test_error_codes_are_unique_and_stable():
+    errors = [getattr(policyserve, name) for name in policyserve.__all__ if name.endswith("Error")]
+    assert sorted(error.code for error in errors) == [
+        "action_failed",
+        "bad_checkpoint",
+        "bad_env",
+        "internal_error",
+        "invalid_input",
+        "job_failed",
+        "not_found",
+        "server_error",
+        "state_version_mismatch",
+        "storage_error",
+        "too_large",
+        "unauthorized",
+        "unavailable",
+        "unknown_policy",
+        "unsupported",
+    ]
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_no_saved_policy_holds_a_path_of_the_machine_that_made_it():
+    listed = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True).split("\0")
+    saved = [
+        name for name in listed if name.endswith((".pkl", ".pt", ".onnx", ".msgpck", ".parquet"))
+    ]
+    assert saved
+    private = re.compile(rb"/(home|root|Users|work)/\w")
+    assert [name for name in saved if private.search((ROOT / name).read_bytes())] == []
