@@ -22,6 +22,7 @@ from policyserve import nests
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.serving.arguments import PolicyArgs
 
+DEMO_CHECKPOINT = Path(__file__).parents[1] / "examples" / "cartpole"
 CONNECTIONS = (1, 64)
 TARGETS = {STOCK: 15, NO_OP: 0.6}
 """Our requests a second over the peer's, at 64 connections."""
@@ -31,7 +32,7 @@ Results = dict[tuple[str, int], list[Figures]]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", nargs="?", default="demo")
+    parser.add_argument("checkpoint", nargs="?", default=str(DEMO_CHECKPOINT))
     parser.add_argument("--module-id", help="default: the checkpoint's first module")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=3)

@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
-from policyserve.serving.config import dump_config
+from policyserve.serving.config import dump_config, policy_application
 from policyserve.serving.modes import free_port
 
 POLICYSERVE = (sys.executable, "-m", "policyserve")
@@ -123,6 +125,23 @@ class Server(Command):
         assert ("Not updated" in printed) == expect_refusal, printed
         return printed
 
+    @contextmanager
+    def serving(self, **policies):
+        """More policies, each given as PolicyArgs or as a whole application, for one block."""
+        before, config = self.config, self.config
+        for name, policy in policies.items():
+            whole = isinstance(policy, dict)
+            config["applications"].append(policy if whole else policy_application(name, policy))
+        try:
+            self.apply(config)
+            yield
+        finally:
+            self.apply(before)
+
+    def metric(self, name, **labels):
+        """The sum of the samples at /metrics that have these labels."""
+        return total(self.http.get("/metrics").raise_for_status().text, name, **labels)
+
     def _write(self, config):
         self._config = copy.deepcopy(config)
         self._path.write_text(dump_config(config))
@@ -130,3 +149,12 @@ class Server(Command):
 
 def application(config, name):
     return next(app for app in config["applications"] if app["name"] == name)
+
+
+def total(exposition, name, **labels):
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(exposition)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    )

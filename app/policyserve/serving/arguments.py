@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from policyserve.api.aliases import check_aliases
 from policyserve.errors import InputError
 
 ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 POLICIES_PREFIX = "/v1/policies/"
 
 Name = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
-Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -52,22 +52,14 @@ class GatewayArgs(_Strict):
 
 
 class GatewaySettings(_Strict):
-    aliases: dict[Name, dict[Name, Weight]] = {}
+    aliases: dict[str, dict[str, float]] = {}
 
     @field_validator("aliases", mode="before")
     @classmethod
-    def _expand_single_targets(cls, aliases: Any) -> Any:
-        if not isinstance(aliases, Mapping):
-            return {} if aliases is None else aliases
-        return {name: {to: 1} if isinstance(to, str) else to for name, to in aliases.items()}
-
-    @field_validator("aliases")
-    @classmethod
-    def _need_some_weight(cls, aliases: dict[str, dict[str, float]]) -> Any:
-        for name, weights in aliases.items():
-            if not any(weights.values()):
-                raise ValueError(f"alias {name!r} needs a policy with a weight above 0")
-        return aliases
+    def _check(cls, aliases: Any) -> Any:
+        if isinstance(aliases, Mapping):  # `production: cartpole` is short for all the weight
+            aliases = {name: {to: 1} if isinstance(to, str) else to for name, to in aliases.items()}
+        return check_aliases({} if aliases is None else aliases)
 
 
 def parse(model: type[Model], value: Any, where: str) -> Model:

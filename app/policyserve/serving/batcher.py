@@ -56,6 +56,8 @@ class Batcher:
         self._max_batch_size = max_batch_size
         self._deadline_s = deadline_s
         self._queue: deque[_Request] = deque()
+        self._queued_rows = 0
+        self._row_s = 0.0  # what a row costs in a full batch; known only while there is a backlog
         self._scheduled = False
         self._thread = ThreadPoolExecutor(1, "forward")
         self._context = contextvars.Context()  # a batch belongs to no one request
@@ -70,14 +72,14 @@ class Batcher:
         self._task: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
 
     def compute(self, batch: Batch) -> "asyncio.Future[Answer]":
-        """Raises UnavailableError at once if the deadline would pass before the answer."""
+        """Raises UnavailableError at once if the wait would take half of the deadline."""
         now = perf_counter()
-        # Those behind a request that has used half its time are not likely to make it.
-        if self._queue and now - self._queue[0].arrived > self._deadline_s / 2:
+        if self._queue and self._expected_wait(now) > self._deadline_s / 2:
             raise UnavailableError("This policy is past its capacity. Try again shortly.")
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[Answer] = loop.create_future()
         self._queue.append(_Request(batch, answer, now))
+        self._queued_rows += batch.size
         if not self._scheduled:
             self._scheduled = True
             loop.call_soon(self._next_pass, context=self._context)
@@ -86,6 +88,9 @@ class Batcher:
     def stalled_s(self) -> float:
         """For how long the forward pass now in the thread has been running."""
         return max(0.0, perf_counter() - self._pass_started)
+
+    def _expected_wait(self, now: float) -> float:
+        return max(now - self._queue[0].arrived, self._queued_rows * self._row_s)
 
     def _warm_up(self) -> float:
         """The most rows that are quick enough to run on the event loop."""
@@ -127,7 +132,7 @@ class Batcher:
             for request in requests:
                 self._is_over(request, now)
             while self._queue and self._is_over(self._queue[0], now):
-                self._queue.popleft()
+                self._queued_rows -= self._queue.popleft().batch.size
         self._pass_started = math.inf
         self._answer(requests, work.result())
 
@@ -142,6 +147,7 @@ class Batcher:
                 break
             self._queue.popleft()
             if self._is_over(request, now):
+                self._queued_rows -= request.batch.size
                 continue
             if taken and request.batch.kind != taken[0].batch.kind:
                 other_kinds.append(request)
@@ -150,6 +156,7 @@ class Batcher:
             rows += request.batch.size
             self._waits.observe(now - request.arrived)
         self._queue.extendleft(reversed(other_kinds))
+        self._queued_rows -= rows
         return taken
 
     def _is_over(self, request: _Request, now: float) -> bool:
@@ -192,7 +199,9 @@ class Batcher:
                 self._sizes.observe(row)
                 self._meter.count(metrics.OBSERVATIONS, row)
                 self._meter.count(metrics.OUT_OF_RANGE, done.out_of_range)
+                if 2 * row >= self._max_batch_size:
+                    self._row_s = done.seconds / row
         if self._queue:
             asyncio.get_running_loop().call_soon(self._next_pass, context=self._context)
         else:
-            self._scheduled = False
+            self._scheduled, self._row_s = False, 0.0

@@ -120,7 +120,8 @@ def check_config(config: Config) -> None:
     parse(schema.ServeDeploySchema, config, "")
     places = {f"applications[{i}]": app for i, app in enumerate(config["applications"])}
     policy_ids = [app.get("name") for app in policy_applications(config)]
-    for where, application in places.items():
+    # The gateway comes last, or a mistake in a policy would show as one in an alias.
+    for where, application in sorted(places.items(), key=lambda it: _builder(it[1]) == GATEWAY):
         _check_application(application, where, policy_ids)
     if GATEWAY not in map(_builder, places.values()):
         raise InputError(
@@ -130,13 +131,17 @@ def check_config(config: Config) -> None:
 
 
 def check_jobs(config: Config) -> None:
-    """Raise a StorageError if jobs could not write their results."""
-    for application in config["applications"]:
-        if _builder(application) == JOBS:
-            from policyserve.jobs.folder import check_writable
-            from policyserve.storage import Location
+    """Raise if jobs could not write their results, or find an env that they are offered."""
+    from policyserve.envs import EnvSpec
+    from policyserve.jobs.folder import check_writable
+    from policyserve.storage import Location
 
-            check_writable(Location.parse(application["args"]["storage"]))
+    for application in config["applications"]:
+        if _builder(application) == JOBS and not application.get("runtime_env"):
+            args = JobsArgs(**application["args"])
+            for env in args.envs.values():
+                EnvSpec(env).maker()
+            check_writable(Location.parse(args.storage))
 
 
 def _check_application(application: Config, where: str, policy_ids: list[Any]) -> None:

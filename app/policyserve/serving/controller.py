@@ -87,6 +87,11 @@ def applications(timeout_s: float = 60) -> dict[str, AppState]:
     return states
 
 
+def silence_cluster_messages() -> None:
+    """`log_to_driver=False` still lets the raylet's warnings through, onto standard output."""
+    ray._private.worker._worker_logs_enabled = False
+
+
 def log_folder() -> str:
     return str(ray._private.worker._global_node.get_logs_dir_path())
 

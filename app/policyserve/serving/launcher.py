@@ -27,7 +27,7 @@ logger = logging.getLogger("policyserve")
 
 _POLL_S = 0.25
 _LOGICAL_CPUS = 4 * (os.cpu_count() or 1) + 32
-_SLOW_START_S = 120
+_SLOW_START_S = 60
 
 
 class LocalServer:
@@ -83,8 +83,11 @@ class LocalServer:
                     return
             if time.monotonic() > remind_at:
                 remind_at = _later()
-                for name, state in waiting.items():
-                    logger.warning("Still waiting for %s. %s", name, state.message)
+                logger.warning(
+                    "Still waiting for %s. Logs are in %s.",
+                    ", ".join(waiting) or "/readyz",
+                    controller.log_folder(),
+                )
 
     def _is_ready(self) -> bool:
         connection = http.client.HTTPConnection(self.host, self.port, timeout=10)
@@ -122,13 +125,16 @@ def launch(config: Config) -> Iterator[LocalServer]:
         server.deploy(prepared)
         yield server
     finally:
-        _stop_ray(earlier_children)
+        stop_ray(earlier_children)
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _start_ray(node_address: str | None) -> None:
     import ray
 
+    from policyserve.serving import controller
+
+    controller.silence_cluster_messages()
     on_terminate = signal.getsignal(signal.SIGTERM)
     for name in ("ray", "ray.serve"):
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
@@ -149,7 +155,7 @@ def _start_ray(node_address: str | None) -> None:
         signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own in
 
 
-def _stop_ray(spared: set[psutil.Process]) -> None:
+def stop_ray(spared: set[psutil.Process]) -> None:
     """Replicas hold nothing, so they are not drained. HAProxy can outlive Ray's own shutdown."""
     started = set(psutil.Process().children(recursive=True)) - spared
     if "ray" in sys.modules:

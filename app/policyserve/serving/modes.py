@@ -48,6 +48,8 @@ def set_local_flags(scratch: Path, *, loopback_node: bool = True) -> None:
         # Idle workers that nothing would use cost seconds at the start.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # Many replicas that start at once on few cores would be killed, and started again.
+        "RAY_worker_register_timeout_seconds": "600",
         # The default of 30 s is for load balancers on other machines.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "5",
         "RAY_SERVE_HAPROXY_NBTHREAD": str(min(4, max(1, (os.cpu_count() or 1) // 4))),

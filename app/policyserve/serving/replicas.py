@@ -19,6 +19,7 @@ REPLICA_OPTIONS: dict[str, Any] = {
     "backpressure_config": {"status_code": 503, "retry_after_s": 1},
     # New replicas start before old ones stop. Serve's default is the reverse.
     "max_surge_percent": 100,
+    "health_check_period_s": 3,  # also how soon a dead replica is missed
     "max_constructor_retry_count": 3,
     # At INFO, Serve builds an access log record for each request even if it then drops it.
     "logging_config": {"encoding": "JSON", "enable_access_log": False, "log_level": "WARNING"},

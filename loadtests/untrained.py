@@ -1,0 +1,27 @@
+"""CartPole policies with random weights. They need no training, and each seed acts differently."""
+
+from pathlib import Path
+from typing import Any
+
+from policyserve.serving.arguments import PolicyArgs
+
+
+def untrained_policy(
+    folder: Path, seed: int, module_class: type | None = None, **model_config: Any
+) -> PolicyArgs:
+    import gymnasium
+    import torch
+    from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
+    from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+    from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+    torch.manual_seed(seed)
+    env = gymnasium.make("CartPole-v1")
+    module = (module_class or DefaultPPOTorchRLModule)(
+        observation_space=env.observation_space,
+        action_space=env.action_space,
+        model_config=DefaultModelConfig(**model_config),
+        catalog_class=PPOCatalog,
+    )
+    module.save_to_path(str(folder))
+    return PolicyArgs(source=str(folder), assume_default_connectors=True)

@@ -1,0 +1,80 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from policyserve import InputError
+from policyserve.serving.config import check_config, read_config
+
+SHIPPED = Path(__file__).parents[2] / "serve_config.yaml"
+TEXT = SHIPPED.read_text()
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+    return read_config(tmp_path / "config.yaml")
+
+
+def scaled(lines):
+    return "num_replicas: 1", lines.replace("\n", "\n        ")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("http_options", "http_option", "http_option: unknown key. Did you mean 'http_options'"),
+        ("port: 8000", "prot: 8000", "http_options.prot: unknown key"),
+        ("    args:", "    arg:", r"applications\[1\].arg: unknown key. Did you mean 'args'"),
+        ("source: demo", "sorce: demo", r"\].args.sorce: unknown key. Did you mean 'source'"),
+        ("source: demo", "metric: x", "args.source: Field required"),
+        ("source: demo", "source: demo\n      device: gpu", "args.device: .*received 'gpu'"),
+        ("source: demo", "source: demo\n      device: cuda", "cuda needs a share of a GPU"),
+        ("source: demo", "source: demo\n      source: other", "'source' is repeated on line"),
+        (*scaled("replicas: 2"), "Did you mean 'num_replicas'"),
+        (*scaled("num_replicas: two"), r"deployments\[0\].*two"),
+        (*scaled("num_gpus: 1"), r"deployments\[0\].num_gpus: unknown key"),
+        (*scaled("ray_actor_options: {num_gpu: 1}"), "Did you mean 'num_gpus'"),
+        (*scaled("ray_actor_options:"), "ray_actor_options"),
+        (*scaled("autoscaling_config: {max_replica: 3}"), "Did you mean 'max_replicas'"),
+        (*scaled("autoscaling_config: {min_replicas: 3, max_replicas: 2}"), "max_replicas"),
+        (*scaled("num_replicas: 2\nautoscaling_config: {max_replicas: 3}"), "num_replicas"),
+        (*scaled("user_config: {source: other}"), "Its settings are `args`"),
+        ("name: Policy", "name: policy", "expected 'Policy', received 'policy'"),
+        ("name: cartpole", "name: pole", "route_prefix: expected '/v1/policies/pole'"),
+        ("name: cartpole", "name: cart pole", "expected a policy ID"),
+        ("serving:policy", "serving:polcy", "import_path: expected one of"),
+        ("policyserve.serving:gateway", "mine:app", "expected one with import_path"),
+        ("aliases:", "alias:", "Did you mean 'aliases'"),
+        ("cartpole: 100", "cartpol: 100", r"expected policy IDs from \['cartpole'\]"),
+        ("cartpole: 100", "cartpole: 0", "a weight above 0"),
+        ("cartpole: 100", "cartpole: 90%", "a weight of 0 or more"),
+        ("production: { cartpole", "cartpole: { other", "a policy has this ID"),
+        ("  port", "\tport", "not valid YAML"),
+        (TEXT, "", "not a Ray Serve config"),
+        (TEXT, "applications:", "applications"),
+        (TEXT, "applications: [cartpole]", r"applications\[0\]"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_mistake_is_named(tmp_path, old, new, message):
+    assert old in TEXT
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, TEXT.replace(old, new))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_windows_files_are_read(tmp_path, encoding):
+    assert read(tmp_path, TEXT.replace("\n", "\r\n"), encoding) == yaml.safe_load(TEXT)
+
+
+def test_the_host_is_loopback_unless_the_file_says_otherwise(tmp_path):
+    config = read(tmp_path, TEXT[TEXT.index("applications:") :])
+    assert config["http_options"] == yaml.safe_load(TEXT)["http_options"]
+
+
+def test_the_documented_configs_are_valid():
+    page = (SHIPPED.parent / "docs" / "serving.md").read_text()
+    blocks = [yaml.safe_load(part.partition("```")[0]) for part in page.split("```yaml")[1:]]
+    assert blocks
+    for block in blocks:
+        check_config(block)

@@ -1,0 +1,69 @@
+import time
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from policyserve.serving import metrics
+from policyserve.serving.ledger import Ledger
+from serving.servers import total
+
+
+class Store(dict):
+    put = dict.__setitem__
+
+    def delete(self, key):
+        self.pop(key, None)
+
+    def list(self, prefix):
+        return [key for key in self if key.startswith(prefix)]
+
+
+def replica(requests):
+    meter = metrics.Meter(policy="a")
+    meter.count(metrics.REQUESTS, requests, outcome="ok")
+    meter.set(metrics.REPLICAS, 1, version="v")
+    return meter.samples()
+
+
+def exposed(ledger, running, name):
+    return total(metrics.render(ledger.totals(running)).decode(), name, policy="a")
+
+
+@given(st.lists(st.lists(st.integers(1, 5000)), min_size=1, max_size=4))
+def test_histograms_add_up_over_replicas(replicas):
+    ledger = Ledger(Store())
+    for name, sizes in enumerate(replicas):
+        meter = metrics.Meter(policy="a")
+        histogram = meter.histogram(metrics.BATCH_SIZE)
+        for size in sizes:
+            histogram.observe(size)
+        ledger.report(str(name), meter.samples())
+    text, sizes = metrics.render(ledger.totals(())).decode(), [s for r in replicas for s in r]
+    assert "# TYPE policyserve_batch_size histogram" in text
+    assert total(text, "policyserve_batch_size_sum") == sum(sizes)
+    assert total(text, "policyserve_batch_size_bucket", le="+Inf") == len(sizes)
+    for edge in (1, 2, 64, 4096):
+        within = total(text, "policyserve_batch_size_bucket", le=f"{edge}.0")
+        assert within == sum(size <= edge for size in sizes)
+
+
+def test_a_replica_that_is_gone_keeps_its_counts_and_loses_its_gauges():
+    ledger = Ledger(Store())
+    ledger.report("gone", replica(3))
+    ledger.report("here", replica(1))
+    ledger.report("here", replica(4))
+    assert exposed(ledger, {"here"}, "policyserve_requests_total") == 7
+    assert exposed(ledger, {"here"}, "policyserve_policy_replicas") == 1
+
+
+def test_replica_churn_does_not_grow_the_store_or_change_the_totals(monkeypatch):
+    store, now = Store(), time.time()
+    ledger = Ledger(store)
+    ledger.report("idle", replica(1000))
+    for hour in range(1, 30):
+        ledger.report(f"replica-{hour}", replica(1))
+        monkeypatch.setattr(time, "time", lambda hour=hour: now + 3600 * hour)
+        ledger.retire({"idle"})
+        assert exposed(ledger, {"idle"}, "policyserve_requests_total") == 1000 + hour
+    assert len(store) == 3
+    assert exposed(ledger, {"idle"}, "policyserve_policy_replicas") == 1
