@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from policyserve.jobs.results import Summary
 from policyserve.jobs.summary import ranked
-from policyserve.jobs.wording import interval, number, percent, verdict
+from policyserve.jobs.wording import interval, number, percent, short_names, verdict
 
 
 def print_summary(summary: Summary) -> None:
     results, comparisons = ranked(summary["results"]), summary["comparisons"]
     first, last_seed = results[0], summary["seed"] + results[0]["episodes"] - 1
-    short = _short_names([result["policy"] for result in results])
+    short = short_names([result["policy"] for result in results])
     print(
         f"{summary['env']}, seeds {summary['seed']} to {last_seed}, "
         f"{'sampled' if first['explore'] else 'greedy'} actions, "
@@ -41,8 +41,9 @@ def print_summary(summary: Summary) -> None:
         ],
     )
     pairing = "paired by seed" if summary["repeatable"] else "unpaired"
+    coverage = "joint 95%" if len(comparisons) > 1 else "95% interval"
     _print_table(
-        [pairing, "difference", "95% interval", "P(improvement)", "verdict"],
+        [pairing, "difference", coverage, "P(improvement)", "verdict"],
         [
             [
                 f"{short[c['policy']]} vs {short[c['baseline']]}",
@@ -71,11 +72,3 @@ def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     print()
     for label, *cells in (header, *rows):
         print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
-
-
-def _short_names(names: list[str]) -> dict[str, str]:
-    """Paths without the folders that all of them are in."""
-    paths = [name.split("/") for name in names]
-    while len(paths) > 1 and all(any(path[1:]) and path[0] == paths[0][0] for path in paths):
-        paths = [path[1:] for path in paths]
-    return {name: "/".join(path) for name, path in zip(names, paths, strict=True)}

@@ -1,5 +1,8 @@
 """Clips of each policy's best and worst episodes, for the report."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from policyserve.errors import PolicyServeError
@@ -55,6 +58,18 @@ def _film(
         finally:
             pool.close()
 
-    with global_rng.preserved():
+    with global_rng.preserved(), _pygame_off_screen():
         webp = watched(work, pool, order.settings.step_timeout_s)
     return Clip(label, seed, played[0].total_reward, webp)
+
+
+@contextmanager
+def _pygame_off_screen() -> Iterator[None]:
+    """Otherwise it looks for a display and a sound card, and complains at length without them."""
+    unset = [name for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER") if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "dummy"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]

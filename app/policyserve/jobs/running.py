@@ -9,12 +9,14 @@ from functools import partial
 from policyserve.errors import JobError, PolicyServeError, StorageError
 from policyserve.jobs import driver
 from policyserve.jobs.filming import film_extremes
-from policyserve.jobs.folder import CANCELLED, JobFolder, check_writable
+from policyserve.jobs.folder import CANCELLED, REPORT, SUMMARY, JobFolder, check_writable
+from policyserve.jobs.ledger import read_episodes
 from policyserve.jobs.planning import Order, plan
 from policyserve.jobs.progress import JobProgress
 from policyserve.jobs.results import Summary
 from policyserve.jobs.shards import ShardPlayer, ShardReport
 from policyserve.jobs.spec import JobSpec
+from policyserve.jobs.summary import summarize_job
 
 logger = logging.getLogger("policyserve")
 
@@ -34,6 +36,8 @@ def run_job(
         folder.remove(CANCELLED)
     try:
         _play(order, spec, folder.patient(), workers, progress)
+        if not video and {SUMMARY, REPORT} <= folder.names():  # its report may have clips
+            return summarize_job(spec, read_episodes(folder, spec), folder)
         film = partial(film_extremes, order, spec) if video else lambda _: {}
         return driver.finish(folder.patient(), spec, film)
     except PolicyServeError as error:

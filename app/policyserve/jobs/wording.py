@@ -27,3 +27,12 @@ def percent(share: float) -> str:
 
 def verdict(comparison: Comparison) -> str:
     return "better" if comparison["significant"] else "could be chance"
+
+
+def short_names(names: list[str]) -> dict[str, str]:
+    """Paths without the folders that all of them start or end with."""
+    paths = [name.split("/") for name in names]
+    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
+        while len(paths) > 1 and all(any(p[rest]) and p[end] == paths[0][end] for p in paths):
+            paths = [path[rest] for path in paths]
+    return {name: "/".join(path) for name, path in zip(names, paths, strict=True)}

@@ -1,0 +1,170 @@
+"""`/v1/jobs` and the client, with the real board, scheduler and worker, and threads for Serve."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+import policyserve
+from api.toy_policies import serving
+from jobs.toy_jobs import data_of
+from policyserve.api.app import App
+from policyserve.api.jobs import job_routes
+from policyserve.checkpoints.sources import locate
+from policyserve.jobs.board import JobBoard
+from policyserve.jobs.scheduler import Scheduler
+from policyserve.jobs.tickets import ServedSource
+from policyserve.jobs.worker import JobWorker
+from policyserve.storage import Location
+from serving.servers import wait_until
+
+ENVS = {"walk": "jobs.toy_envs:Walk", "slow": "jobs.toy_envs:Slow", "swing": "Pendulum-v1"}
+
+
+class ThreadCrew:
+    capacity = 1
+
+    def __init__(self, root):
+        self.worker, self.threads = JobWorker(root), ThreadPoolExecutor(1)
+        self.closing = threading.Event()
+
+    def prepare(self, job_id):
+        return self.threads.submit(self.worker.prepare, job_id, self.closing.is_set)
+
+    def play(self, job_id, shard):
+        return self.threads.submit(self.worker.play, job_id, shard, self.closing.is_set)
+
+
+@pytest.fixture(scope="module")
+def served():
+    version = policyserve.load("demo").version
+    demo = ServedSource(
+        location=str(locate("demo")), module_id="default_policy", options={}, version=version
+    )
+    stale = demo.model_copy(update={"version": "0" * 16})
+    return {"a": demo, "b": demo, "stale": stale, "loading": None}
+
+
+@pytest.fixture
+def start(tmp_path, served):
+    @contextmanager
+    def server():
+        root = Location.parse(tmp_path / "jobs")
+        board, crew = JobBoard(root, ENVS, lambda: served), ThreadCrew(root)
+        app = App("/v1/jobs", keys=[])
+        app.include_router(job_routes(board))
+        scheduler = Scheduler(board, crew)
+        try:
+            with serving(app) as url, httpx.Client(base_url=url, trust_env=False) as http:
+                yield policyserve.Client(url, retries=0).jobs, http
+        finally:
+            scheduler.close()
+            crew.closing.set()
+            crew.threads.shutdown()
+
+    return server
+
+
+def test_a_job_gives_what_the_command_gives(start, tmp_path):
+    settings = {"episodes": 20, "seed": 4, "explore": True}
+    local = policyserve.rollout({"a": "demo"}, env=ENVS["walk"], out=tmp_path / "local", **settings)
+    with start() as (jobs, http):
+        job = jobs.wait(jobs.submit("a", env="walk", record="columns", **settings))
+        assert job["results"] == local["results"]
+        assert job["progress"] == {"episodes_done": 20, "episodes": 20}
+        assert data_of(job["uri"]) == data_of(tmp_path / "local")
+        assert "<h2>Ranking" in jobs.report(job)
+        assert jobs.cancel(job) == job == jobs.get(job["id"])
+        assert (
+            http.get(f"/v1/jobs/{job['id']}/report").headers["content-type"].startswith("text/html")
+        )
+
+
+def test_a_key_names_one_job_even_across_a_restart(start):
+    body, key = {"policies": ["a", "b"], "episodes": 2, "max_steps": 5}, {"Idempotency-Key": "k"}
+    with start() as (_, http), ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda _: http.post("/v1/jobs", json=body, headers=key), range(4)))
+    with start() as (jobs, http):
+        answers.append(http.post("/v1/jobs", json=body | {"seed": 0}, headers=key))
+        (job,) = jobs.list()
+        assert {(a.status_code, a.json()["id"]) for a in answers} == {(202, job["id"])}
+        assert len(jobs.wait(job)["comparisons"]) == 1
+        assert http.post("/v1/jobs", json=body | {"seed": 1}, headers=key).status_code == 422
+        assert http.post("/v1/jobs", json=body).json()["id"] != job["id"]
+
+
+def test_jobs_queue_and_can_be_cancelled(start):
+    with start() as (jobs, _):
+        long, skipped = (jobs.submit("a", episodes=2000, env="slow") for _ in range(2))
+        short = jobs.submit("a", episodes=2, env="walk")
+        wait_until(lambda: jobs.get(long)["status"] == "running")
+        assert [job["status"] for job in jobs.list()] == ["queued", "queued", "running"]
+        assert [job["id"] for job in jobs.list(limit=1, offset=1)] == [skipped["id"]]
+        with pytest.raises(policyserve.UnavailableError, match="still queued"):
+            jobs.wait(short, timeout=0.1)
+        with pytest.raises(policyserve.NotFoundError, match="no report"):
+            jobs.report(long)
+        assert [jobs.cancel(job)["status"] for job in (skipped, long)] == ["cancelled"] * 2
+        jobs.wait(short, timeout=30)
+        with pytest.raises(policyserve.JobError, match="cancelled"):
+            jobs.wait(long)
+        assert jobs.get(skipped)["progress"]["episodes_done"] == 0
+
+
+def test_a_new_driver_carries_on(start, tmp_path):
+    with start() as (jobs, _):
+        job = jobs.submit("a", episodes=40, env="slow", record="columns")
+        wait_until(lambda: jobs.get(job)["progress"]["episodes_done"])
+    assert not list(tmp_path.glob("jobs/*/summary.json"))
+    (damaged := tmp_path / "jobs" / ("0" * 24)).mkdir()
+    (damaged / "request.json").write_text("{")
+    with start() as (jobs, _):
+        jobs.wait(job, timeout=60)
+    policyserve.rollout({"a": "demo"}, env=ENVS["walk"], episodes=40, out=tmp_path / "local")
+    assert data_of(job["uri"]) == data_of(tmp_path / "local")
+
+
+@pytest.mark.parametrize(
+    ("policy", "env", "code", "detail"),
+    [("a", "swing", "bad_env", "observation space"), ("stale", None, "job_failed", "now holds")],
+)
+def test_a_job_that_cannot_run_fails_with_its_cause(start, policy, env, code, detail):
+    with start() as (jobs, _):
+        job = jobs.submit(policy, episodes=2, env=env)
+        with pytest.raises(policyserve.JobError, match=detail):
+            jobs.wait(job)
+        assert jobs.get(job)["error"]["code"] == code
+
+
+def test_bad_requests_are_refused_and_leave_nothing(start, tmp_path):
+    refusals = [
+        ({"env": "os:getcwd"}, 422, "operator configured"),
+        ({"env": "CartPole-v1"}, 422, "'walk'"),
+        ({"env_config": {}}, 422, "env_config"),
+        ({"out": "/anywhere"}, 422, "out"),
+        ({"episodes": 0}, 422, "episodes"),
+        ({"episodes": "3"}, 422, "episodes"),
+        ({"seed": -1}, 422, "seed"),
+        ({"record": "csv"}, 422, "record"),
+        ({"record": "columns", "policies": ["a", "b"]}, 422, "one policy"),
+        ({"policies": []}, 422, "policies"),
+        ({"policies": ["a", "a"]}, 422, "once"),
+        ({"policies": ["nobody"]}, 404, "'a', 'b'"),
+        ({"policies": ["loading"]}, 503, "not loaded"),
+    ]
+    with start() as (jobs, http):
+        for change, status, detail in refusals:
+            answer = http.post("/v1/jobs", json={"policies": ["a"], "episodes": 1} | change)
+            assert (answer.status_code, detail in answer.json()["detail"]) == (status, True), change
+        for job_id in ("f" * 24, "%2e%2e", "x"):
+            assert http.get(f"/v1/jobs/{job_id}").status_code == 404
+        assert jobs.list() == []
+    assert not (tmp_path / "jobs").exists()
+
+
+def test_storage_that_is_away_is_a_503(start, tmp_path):
+    with start() as (_, http):
+        (tmp_path / "jobs").touch()
+        assert http.post("/v1/jobs", json={"policies": ["a"], "episodes": 1}).status_code == 503

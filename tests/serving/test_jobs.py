@@ -1,0 +1,108 @@
+"""Jobs on real Serve: workers scale from zero, and a job outlives any of its processes."""
+
+import re
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+import policyserve
+from jobs.toy_jobs import data_of
+from policyserve.serving.arguments import JobsArgs, PolicyArgs
+from policyserve.serving.config import build_config
+from serving.servers import Server, wait_until
+
+pytestmark = pytest.mark.cluster
+
+TESTS = Path(__file__).parents[1]
+SLOW = "jobs.toy_envs:Slow"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Its own, since its workers import the tests' envs and its tests kill processes."""
+    folder = tmp_path_factory.mktemp("jobs")
+    jobs = JobsArgs(storage=str(folder / "storage"), envs={"slow": SLOW}, max_workers=2)
+    flags = {"PYTHONPATH": str(TESTS), "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"}
+    with Server(build_config({"demo": PolicyArgs(source="demo")}, jobs=jobs), folder, flags) as it:
+        yield it
+
+
+def processes(server, deployment):
+    found = []
+    for process in server.replicas("_jobs"):
+        try:
+            found += [process] * (deployment in " ".join(process.cmdline()))
+        except psutil.Error:
+            continue
+    return found
+
+
+def metric(server, name):
+    return float(
+        re.search(rf"^policyserve_{name}\S* (\S+)", server.http.get("/metrics").text, re.M)[1]
+    )
+
+
+@contextmanager
+def steady_queries(server):
+    """Yields the status of each, as they come."""
+    statuses, stop = [], threading.Event()
+
+    def ask():
+        while not stop.wait(0.05):
+            try:
+                answer = server.http.post("/v1/policies/demo/act", json={"observation": [0] * 4})
+                statuses.append(answer.status_code)
+            except Exception as error:
+                statuses.append(repr(error))
+
+    thread = threading.Thread(target=ask)
+    thread.start()
+    try:
+        yield statuses
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_workers_go_from_zero_up_and_back_while_queries_succeed(server):
+    jobs = policyserve.Client(server.url).jobs
+    assert processes(server, "RolloutDriver")
+    assert not processes(server, "RolloutWorker")
+    with steady_queries(server) as statuses:
+        endless = jobs.submit("demo", episodes=100_000, env="slow")
+        short = jobs.submit("demo", episodes=4)
+        wait_until(lambda: len(processes(server, "RolloutWorker")) == 2, 180, "two workers")
+        assert metric(server, "job_backlog_shards") > 256
+        assert jobs.cancel(endless)["status"] == "cancelled"
+        (result,) = jobs.wait(short, timeout=120)["results"]
+        wait_until(lambda: not processes(server, "RolloutWorker"), 120, "no workers")
+    assert set(statuses) == {200}
+    assert result == policyserve.evaluate("demo", episodes=4)["results"][0]
+    assert metric(server, "job_backlog_shards") == 0
+    assert metric(server, "job_steps_total") >= result["steps"]
+    assert metric(server, "job_bytes_total") > 0
+
+
+def test_a_job_outlives_its_worker_and_its_driver(server, tmp_path):
+    jobs, settings = (
+        policyserve.Client(server.url, retries=60).jobs,
+        {"episodes": 400, "explore": True},
+    )
+    job = jobs.submit("demo", env="slow", record="columns", **settings)
+
+    def stored():
+        return len(list(Path(job["uri"]).glob("episodes/*")))
+
+    for deployment in ("RolloutWorker", "RolloutDriver"):
+        before = stored()
+        wait_until(lambda before=before: stored() > before, 180, "a shard")
+        for process in processes(server, deployment):
+            process.kill()
+    assert stored() < 8
+    jobs.wait(job, timeout=240)
+    policyserve.rollout("demo", env="jobs.toy_envs:Walk", out=tmp_path, **settings)
+    assert data_of(job["uri"]) == data_of(tmp_path)
