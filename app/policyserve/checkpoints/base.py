@@ -63,7 +63,7 @@ class Checkpoint(ABC):
         """The mapping of a multi-agent run. Raises a CheckpointError if it cannot run here."""
 
     def fixed_agents(self) -> dict[str, str] | None:
-        """Each agent's module. None if the mapping cannot run, or varies as it does in self-play."""
+        """Each agent's module. None if the mapping cannot run, or varies, as in self-play."""
         return None
 
     def play_in_rllib(

@@ -7,14 +7,18 @@ inert stand-in that keeps its name, and calling one only records the arguments.
 import collections
 import io
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy._core import multiarray, numeric
 
-from policyserve.errors import CheckpointError, summarize
+from policyserve.checkpoints import pickled_arrays
+from policyserve.errors import CheckpointError, PolicyServeError, summarize
 from policyserve.storage import Location
+
+_MAX_TUPLE_DEPTH = 100
+_MAX_TUPLE_SIZE = 10**7
 
 
 class Inert:
@@ -33,9 +37,6 @@ class Inert:
 
     def __call__(self, *args: Any, **kwargs: Any) -> "Inert":
         return type(self)(self, *args)
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.items[key] = value
@@ -110,12 +111,79 @@ def damaged(where: object, why: str) -> CheckpointError:
     )
 
 
-class InertUnpickler(pickle.Unpickler):
+@contextmanager
+def reading(where: object) -> Iterator[None]:
+    """A file that parses may still lack what RLlib always writes. That is damage too."""
+    try:
+        yield
+    except PolicyServeError:
+        raise
+    except Exception as error:
+        raise damaged(where, summarize(error)) from error
+
+
+class InertUnpickler(pickle._Unpickler):
+    """Python's own unpickler: the one in C allocates whatever a damaged number asks for."""
+
+    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
+    stack: list[Any]
+    read: Callable[[int], bytes]
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, encoding="latin-1")
+        self._stand_ins: dict[str, type[Inert]] = {}
+        self._tuples: dict[int, tuple[Any, int, int]] = {}
+
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy.core.", "numpy._core.")  # as NumPy 1 spelt it
+        module = {"__builtin__": "builtins", "copy_reg": "copyreg"}.get(module, module)
         if module.endswith(("cloudpickle.cloudpickle", "cloudpickle.cloudpickle_fast")):
             module = "cloudpickle"
-        return _ALLOWED.get((module, name)) or _stand_in(f"{module}:{name}")
+        if allowed := _ALLOWED.get((module, name)):
+            return allowed
+        if (origin := f"{module}:{name}") not in self._stand_ins:
+            self._stand_ins[origin] = _stand_in(origin)
+        return self._stand_ins[origin]
+
+    def _build(self) -> None:
+        state, target = self.stack.pop(), self.stack[-1]
+        if isinstance(target, Inert):
+            target.state = state
+        elif isinstance(target, np.ndarray):
+            pickled_arrays.set_array_state(target, state)
+        elif isinstance(target, np.dtype):
+            pickled_arrays.set_dtype_state(target, state)
+
+    def _bytearray(self) -> None:
+        self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
+
+    def _measure_tuple(self) -> None:
+        """Hashing a tuple recurses in C, without a limit on either the stack or the time."""
+        made = self.stack[-1]
+        inner = [self._tuples[id(item)] for item in made if id(item) in self._tuples]
+        depth = 1 + max((item_depth for _, item_depth, _ in inner), default=0)
+        size = len(made) + sum(item_size for _, _, item_size in inner)
+        if depth > _MAX_TUPLE_DEPTH or size > _MAX_TUPLE_SIZE:
+            raise ValueError("tuples are nested without end")
+        self._tuples[id(made)] = made, depth, size
+
+
+def _then_measure(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    def load_and_measure(unpickler: InertUnpickler) -> None:
+        load(unpickler)
+        unpickler._measure_tuple()
+
+    return load_and_measure
+
+
+InertUnpickler.dispatch |= {
+    pickle.BUILD[0]: InertUnpickler._build,
+    pickle.BYTEARRAY8[0]: InertUnpickler._bytearray,
+    **{
+        code[0]: _then_measure(InertUnpickler.dispatch[code[0]])
+        for code in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
+    },
+}
 
 
 def _stand_in(origin: str) -> type[Inert]:
@@ -133,17 +201,6 @@ def _class_by_value(_metaclass: Any, name: str, _bases: Any, fields: Any, *_: An
     return type("Inert", (PickledClass,), {"origin": f"{module}:{name}"})
 
 
-_NDARRAY = _stand_in("numpy:ndarray")  # the real constructor could forge object pointers
-
-
-def _empty_array(*_: Any) -> Any:
-    return np.empty(0, np.uint8)
-
-
-def _scalar(dtype: Any, data: Any = None) -> Any:
-    return data if dtype.hasobject else multiarray.scalar(dtype, data)  # type: ignore[attr-defined]
-
-
 def _reconstructor(cls: Any, _base: Any, state: Any) -> Any:
     return cls() if state is None else cls(state)
 
@@ -155,10 +212,9 @@ _ALLOWED: dict[tuple[str, str], Callable[..., Any]] = {
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("copyreg", "_reconstructor"): _reconstructor,
     ("_codecs", "encode"): lambda text, _encoding: text.encode("latin-1"),
-    ("numpy", "dtype"): lambda *args: np.dtype(*args),
-    ("numpy", "ndarray"): _NDARRAY,
-    ("numpy._core.multiarray", "_reconstruct"): _empty_array,
-    ("numpy._core.multiarray", "scalar"): _scalar,
-    ("numpy._core.numeric", "_frombuffer"): lambda *args: numeric._frombuffer(*args),  # type: ignore[attr-defined]
+    ("numpy", "dtype"): pickled_arrays.make_dtype,
+    ("numpy._core.multiarray", "_reconstruct"): pickled_arrays.empty_array,
+    ("numpy._core.multiarray", "scalar"): pickled_arrays.make_scalar,
+    ("numpy._core.numeric", "_frombuffer"): pickled_arrays.array_from_buffer,
     ("cloudpickle", "_make_skeleton_class"): _class_by_value,
 }

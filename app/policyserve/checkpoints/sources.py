@@ -10,6 +10,7 @@ from policyserve.checkpoints.bundle.reader import BundleCheckpoint, is_bundle
 from policyserve.checkpoints.current.layout import find_layout
 from policyserve.checkpoints.current.reader import CurrentCheckpoint
 from policyserve.checkpoints.legacy.layouts import open_legacy
+from policyserve.checkpoints.pickles import reading
 from policyserve.checkpoints.tune.ranking import Ranking, rank
 from policyserve.checkpoints.tune.trials import find_trials
 from policyserve.errors import CheckpointError, InputError
@@ -64,8 +65,6 @@ def locate(source: Any) -> Location:
         return source
     if isinstance(source, str) and source == DEMO and not os.path.exists(source):
         return Location.parse(_DEMO_FOLDER)
-    if isinstance(source, str | os.PathLike) and os.fspath(source):
-        return Location.parse(source)
     if hasattr(source, "checkpoint") and hasattr(source, "metrics"):  # a Result
         if source.checkpoint is None:
             raise CheckpointError(
@@ -75,6 +74,9 @@ def locate(source: Any) -> Location:
         return locate(source.checkpoint)
     if hasattr(source, "filesystem") and hasattr(source, "path"):  # a Checkpoint
         return Location.on(source.filesystem, source.path)
+    # Only now: a Checkpoint has a `__fspath__` that raises.
+    if isinstance(source, str | os.PathLike) and os.fspath(source):
+        return Location.parse(source)
     raise InputError(
         "source: expected a path, a URI, or Ray's Checkpoint or Result, received "
         f"{describe_value(source)}."
@@ -84,10 +86,11 @@ def locate(source: Any) -> Location:
 def _open_folder(folder: Location, options: SourceOptions) -> Checkpoint | None:
     if is_bundle(folder):
         return BundleCheckpoint(folder, options)
-    if checkpoint := open_legacy(folder, options):
-        return checkpoint
-    layout = find_layout(folder)
-    return layout and CurrentCheckpoint(layout, options)
+    with reading(folder):
+        if checkpoint := open_legacy(folder, options):
+            return checkpoint
+        layout = find_layout(folder)
+        return layout and CurrentCheckpoint(layout, options)
 
 
 def _open_candidate(location: Location, options: SourceOptions) -> Checkpoint:

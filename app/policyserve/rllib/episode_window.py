@@ -55,7 +55,7 @@ class Window(list[Any]):
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self[:])
+        yield from self[:]
 
     def copy(self) -> list[Any]:
         return list(self)
@@ -147,7 +147,7 @@ class OneAgent(Unavailable):
         super().__init__(needs, "the other agents of its episode")
         self._episode = episode
 
-    def __getattr__(self, name: str) -> Any:  # type: ignore[override]
+    def __getattr__(self, name: str) -> Any:
         if not _called_from(ConnectorV2.__module__):
             self._refuse()
         only = {None: self._episode}

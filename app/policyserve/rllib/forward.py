@@ -30,7 +30,7 @@ def acts_as_dqn(module: Any) -> bool:
 def forward(
     module: Any, inputs: dict[str, Nest], *, explore_at: int | None = None, choose: bool = False
 ) -> dict[str, Nest]:
-    """`explore_at` is the timestep to explore at. `choose` adds ACTIONS as RLlib would pick them."""
+    """`explore_at` is the timestep to explore at. `choose` adds ACTIONS, as RLlib picks them."""
     batch = _as_batch(module, inputs)
     if acts_as_dqn(module):
         computed = module.compute_q_values(batch)

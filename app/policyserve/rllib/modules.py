@@ -3,7 +3,6 @@
 RLlib's own restore builds an empty base class when an import fails, and ignores missing weights.
 """
 
-import copy
 import importlib
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +38,7 @@ class ModuleRecipe:
                 "observation_space": saved.observation_space,
                 "action_space": saved.action_space,
                 "model_config": saved.model_config,
-                "inference_only": False,
+                "inference_only": saved.actor_only,
             }
             module_class = getattr(importlib.import_module(module_name), class_name)
             return cls(module_class, (), kwargs, saved.weights, saved.weights_file, True)
@@ -55,11 +54,13 @@ class ModuleRecipe:
     def build(self, *, inference_only: bool = False, seed: int = 0) -> Any:
         """`inference_only` gives the variant that EnvRunners act with."""
         name = self.cls.__name__
-        kwargs = copy.copy(self.kwargs) | ({"inference_only": True} if inference_only else {})
+        kwargs = dict(self.kwargs)
+        if inference_only and "inference_only" in kwargs:
+            kwargs["inference_only"] = True
         try:
             with hushed(), seeded(seed):
                 module = self.cls(*self.args, **kwargs)
-                has_targets = isinstance(module, TargetNetworkAPI) and not inference_only
+                has_targets = isinstance(module, TargetNetworkAPI) and not module.inference_only
                 if has_targets and self.weights.keys() - module.get_state().keys():
                     module.make_target_networks()
                 self._check_fit(module.get_state(), allow_unused=inference_only)

@@ -108,7 +108,8 @@ class _Tap:
             raise EnvError(f"RLlib needs a gymnasium.Env, and {type(env).__name__} is not one.")
         self.seed = 0
         self._multi_agent, self._max_steps = multi_agent, max_steps
-        self._env_reset, self._env_step = env.reset, env.step
+        self._env_reset: Any = env.reset
+        self._env_step: Any = env.step
         vars(env).update(reset=self._reset, step=self._step)
         self._observation: Any = None
         self._log: list[tuple[Any, Any]] = []

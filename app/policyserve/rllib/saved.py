@@ -52,6 +52,8 @@ class SavedModule:
     weights_file: str
     constructor: SavedCode
     pickled_state: SavedCode | None
+    actor_only: bool = False
+    """The weights are only those that acting needs."""
 
 
 @dataclass(frozen=True)

@@ -67,14 +67,12 @@ class UserConnector(Transform):
         self._network = network
 
     def settle(self) -> None:
-        depth = self._needs.depth
-        windows = (depth.get(what, 0) for what in ("observations", "actions", "rewards"))
-        self._lookback = Lookback(*windows, step=self._needs.step)  # type: ignore[misc]
+        self._lookback = Lookback(**self._needs.depth, step=self._needs.step)
         self._settled, self._reads_agent = True, self._needs.agent
 
     def declared_space(self, agent: Any) -> Space | None:
         space = self._connector.observation_space
-        return space if agent is None else getattr(space, "spaces", {}).get(agent)  # type: ignore[no-any-return]
+        return space if agent is None else getattr(space, "spaces", {}).get(agent)
 
     @property
     def lookback(self) -> Lookback:

@@ -15,8 +15,8 @@ from policyserve import spaces
 from policyserve.errors import UnsupportedError
 from policyserve.policy import distributions, legacy, transforms
 
-_PARTS = {
-    cls.name: cls
+_PARTS: dict[Any, Any] = {
+    vars(cls)["name"]: cls
     for module in (transforms, distributions, legacy)
     for cls in vars(module).values()
     if inspect.isclass(cls)
@@ -50,7 +50,7 @@ def from_json(form: Any) -> Any:
                 raise UnsupportedError(
                     f"The bundle uses {name!r}, which this policyserve does not know. Upgrade it."
                 )
-            return _PARTS[name](**{key: from_json(item) for key, item in fields.items()})
+            return _PARTS[name](**{str(key): from_json(item) for key, item in fields.items()})
         case {"array": values, "dtype": dtype}:
             return np.array(values, dtype)
         case {"space": space}:

@@ -1,4 +1,4 @@
-"""Restate a default RLModule of Ray 2.40 or before as the one that the installed Ray has.
+"""Restate a default RLModule of an earlier release as the one that the installed Ray has.
 
 Every difference that bears on actions is undone here; tests/fixtures holds the comparisons.
 """
@@ -34,6 +34,7 @@ _OLD_DEFAULTS = {
     "max_seq_len": 20,
 }
 _ALGORITHM_OPTIONS = ("twin_q", "dueling", "double_q", "num_atoms", "v_min", "v_max", "epsilon")
+_SAC_CRITICS = re.compile(r"(target_)?qf")
 _CLIP_BUFFER = "log_std_clip_param_const"
 
 
@@ -61,13 +62,18 @@ def upgrade(saved: SavedModule, cls: str, *, model_config_dict: bool) -> SavedMo
     if algorithm == "bc":
         weights = {_as_bc_names_it(key): value for key, value in weights.items()}
     module = f"ray.rllib.algorithms.{algorithm}.torch.default_{algorithm}_torch_rl_module"
-    return replace(
-        saved,
-        known_class=f"{module}:Default{algorithm.upper()}TorchRLModule",
-        model_config=config,
-        weights=weights,
-        pickled_state=None,
+    known_class = f"{module}:Default{algorithm.upper()}TorchRLModule"
+    return without_sac_critics(
+        replace(saved, known_class=known_class, model_config=config, weights=weights)
     )
+
+
+def without_sac_critics(saved: SavedModule) -> SavedModule:
+    """SAC's and CQL's critics were of another build in earlier releases. Acting needs none."""
+    if not re.search("Default(SAC|CQL)", saved.known_class or ""):
+        return saved
+    actor = {key: value for key, value in saved.weights.items() if not _SAC_CRITICS.match(key)}
+    return replace(saved, weights=actor, actor_only=True)
 
 
 def _translate(saved: SavedModule) -> dict[str, Any]:

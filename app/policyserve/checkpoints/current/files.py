@@ -3,12 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-import msgpack
-import msgpack_numpy
-
+from policyserve.checkpoints import state_files
 from policyserve.checkpoints.current.layout import CONSTRUCTOR_FILE
-from policyserve.checkpoints.pickles import damaged, parse_inert, read_inert, read_part
-from policyserve.errors import summarize
+from policyserve.checkpoints.pickles import attributes, damaged, read_inert, short_name
 from policyserve.storage import Location
 
 
@@ -25,8 +22,15 @@ def read_constructor(folder: Location) -> Constructor:
     file = folder / CONSTRUCTOR_FILE
     match read_inert(file):
         case {"class": cls, "ctor_args_and_kwargs": (tuple() | list() as args, dict() as kwargs)}:
+            if len(args) == 1 and short_name(args[0]).endswith("RLModuleConfig"):
+                return Constructor(cls, (), _as_keywords(attributes(args[0])))
             return Constructor(cls, tuple(args), kwargs)
     raise damaged(file, "it does not hold a class and its arguments")
+
+
+def _as_keywords(config: dict[str, Any]) -> dict[str, Any]:
+    """Before Ray 2.38 a module took one config object. `model_config_dict` keeps its old name."""
+    return {"rl_module_specs" if key == "modules" else key: value for key, value in config.items()}
 
 
 def state_file(folder: Location, stem: str = "state") -> Location:
@@ -36,21 +40,7 @@ def state_file(folder: Location, stem: str = "state") -> Location:
 
 
 def read_state(file: Location) -> dict[Any, Any]:
-    data = read_part(file)
-    if file.name.endswith(".msgpack"):
-        try:
-            # RLlib's own reader would patch msgpack for the whole process, which breaks Ray.
-            state = msgpack.unpackb(data, object_hook=_decode_array, strict_map_key=False)
-        except Exception as error:
-            raise damaged(file, summarize(error)) from error
-    else:
-        state = parse_inert(data, str(file))
+    state = state_files.read_state(file)
     if not isinstance(state, dict):
         raise damaged(file, "it does not hold a dict")
     return state
-
-
-def _decode_array(fields: dict[Any, Any]) -> Any:
-    if fields.get(b"kind") == b"O":  # msgpack-numpy would unpickle this one for real
-        return parse_inert(fields[b"data"], "an array of objects")
-    return msgpack_numpy.decode(fields)

@@ -1,7 +1,5 @@
 """The trained statistics of a MeanStdFilter, frozen."""
 
-import base64
-import io
 import zlib
 from typing import Any
 
@@ -9,8 +7,8 @@ import numpy as np
 
 from policyserve.checkpoints.current.files import read_state, state_file
 from policyserve.checkpoints.pickles import damaged
+from policyserve.checkpoints.serialized import filter_moments
 from policyserve.errors import CheckpointError, summarize
-from policyserve.nests import Array
 from policyserve.policy.transforms import Normalize
 from policyserve.storage import Location
 
@@ -30,8 +28,7 @@ def read_filter(folder: Location, agent: Any) -> Normalize | None:
         if saved["shape"] is None:
             return None
         (statistics,) = saved["running_stats"]
-        count = statistics["num_pushes"]
-        mean, squares = (decode_array(statistics[k]) for k in ("mean_array", "sum_sq_diff_array"))
+        count, mean, squares = filter_moments(statistics)
         centre, rescale = saved["de_mean_to_zero"], saved["de_std_to_one"]
         clip = float(saved["clip_by_value"]) if saved["clip_by_value"] else None
     except (KeyError, TypeError, ValueError, zlib.error) as error:
@@ -49,9 +46,3 @@ def read_filter(folder: Location, agent: Any) -> Normalize | None:
         np.asarray(deviation + _EPSILON) if rescale else np.ones_like(deviation),
         clip,
     )
-
-
-def decode_array(text: str) -> Array:
-    """RLlib's text form of an array: base64 of zlib of .npy."""
-    array: Array = np.load(io.BytesIO(zlib.decompress(base64.b64decode(text))), allow_pickle=False)
-    return array

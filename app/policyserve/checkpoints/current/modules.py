@@ -3,6 +3,11 @@
 from typing import Any
 
 from policyserve.checkpoints.base import DEFAULT_MODULE
+from policyserve.checkpoints.current.earlier_modules import (
+    is_earlier_default,
+    upgrade,
+    without_sac_critics,
+)
 from policyserve.checkpoints.current.files import (
     Constructor,
     read_constructor,
@@ -19,7 +24,9 @@ from policyserve.checkpoints.pickles import (
     read_part,
     short_name,
 )
+from policyserve.checkpoints.releases import MIRRORED, ray_version, release_of
 from policyserve.checkpoints.saved_spaces import rebuild_space
+from policyserve.checkpoints.torch_files import read_torch_file
 from policyserve.errors import UnsupportedError
 from policyserve.rllib.saved import KNOWN_CATALOGS, KNOWN_MODULES, SavedCode, SavedModule
 from policyserve.storage import Location
@@ -49,18 +56,35 @@ def read_module(folder: Location) -> SavedModule:
     if not {"observation_space", "action_space"} <= saved.kwargs.keys():
         raise damaged(folder / CONSTRUCTOR_FILE, "it does not hold a module's spaces")
     weights_file = state_file(folder, "module_state")
-    config = _plain_model_config(saved.kwargs.get("model_config"))
-    return SavedModule(
+    from_torch = not weights_file.is_file() and (folder / "module_state.pt").is_file()
+    if from_torch:  # as it was named until Ray 2.40
+        weights_file = folder / "module_state.pt"
+    old_style = "model_config_dict" in saved.kwargs
+    config = _plain_model_config(
+        saved.kwargs.get("model_config_dict" if old_style else "model_config")
+    )
+    module = SavedModule(
         name=short_name(saved.cls),
         known_class=_known_class(saved) if config is not None else None,
         observation_space=rebuild_space(saved.kwargs["observation_space"]),
         action_space=rebuild_space(saved.kwargs["action_space"]),
         model_config=config or {},
-        weights=read_state(weights_file),
+        weights=read_torch_file(weights_file) if from_torch else read_state(weights_file),
         weights_file=str(weights_file),
         constructor=saved_code(folder / CONSTRUCTOR_FILE),
         pickled_state=saved_code(weights_file) if weights_file.name.endswith(".pkl") else None,
     )
+    cls, catalog = name_of(saved.cls), saved.kwargs.get("catalog_class")
+    if config is not None and is_earlier_default(cls, catalog and name_of(catalog)):
+        return upgrade(module, cls, model_config_dict=old_style)
+    if old_style or ".tf." in cls:
+        raise UnsupportedError(
+            f"{module.name} in {folder} is written for an RLModule API that RLlib has since "
+            "dropped (TensorFlow, or the one before Ray 2.38). Load it with the Ray that wrote "
+            "it, or port the class and save it with the installed Ray."
+        )
+    version = ray_version(folder / "metadata.json")
+    return without_sac_critics(module) if version and release_of(version) < MIRRORED else module
 
 
 def saved_code(file: Location) -> SavedCode:

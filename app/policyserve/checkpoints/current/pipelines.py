@@ -5,6 +5,7 @@ from typing import Any
 
 from policyserve.checkpoints.current.files import read_constructor
 from policyserve.checkpoints.current.layout import CONSTRUCTOR_FILE, ENV_TO_MODULE, MODULE_TO_ENV
+from policyserve.checkpoints.current.unlisted_connectors import infer_connectors
 from policyserve.checkpoints.pickles import damaged, is_name, name_of
 from policyserve.checkpoints.saved_spaces import rebuild_space
 from policyserve.errors import UnsupportedError
@@ -69,9 +70,9 @@ class Pipelines:
         return not all(c.known for c in (*self.before_network, *self.after_network))
 
 
-def read_pipelines(folder: Location) -> Pipelines:
-    inward, spaces = _read_pipeline(folder / ENV_TO_MODULE)
-    outward, _ = _read_pipeline(folder / MODULE_TO_ENV)
+def read_pipelines(folder: Location, config: dict[str, Any]) -> Pipelines:
+    inward, spaces = _read_pipeline(folder / ENV_TO_MODULE, config)
+    outward, _ = _read_pipeline(folder / MODULE_TO_ENV, config)
     multi_agent = any(c.known and c.name == "AgentToModuleMapping" for c in inward)
     inward = _without_plumbing(inward, _INTO_NETWORK)
     outward = _without_plumbing(outward[::-1], _OUT_OF_NETWORK)[::-1]
@@ -98,17 +99,23 @@ def saved_connector(
     """`cls` is a class or a stand-in for one."""
     origin = name_of(cls) if is_name(cls) else f"{cls.__module__}:{cls.__qualname__}"
     name = origin.rpartition(":")[2].rpartition(".")[2]
+    folder = pipeline / name if pipeline else None
+    if origin == "ray.rllib.connectors.common.frame_stacking:_FrameStacking":  # its earlier name
+        name = "FrameStacking"
     known = origin.startswith("ray.rllib.connectors.") and name in _KNOWN
-    return SavedConnector(name, known, kwargs, position, pipeline / name if pipeline else None)
+    return SavedConnector(name, known, kwargs, position, folder)
 
 
-def _read_pipeline(folder: Location) -> tuple[list[SavedConnector], tuple[Space, Space]]:
+def _read_pipeline(
+    folder: Location, config: dict[str, Any]
+) -> tuple[list[SavedConnector], tuple[Space, Space]]:
     saved = read_constructor(folder)
-    if len(saved.args) != 2 or not isinstance(saved.kwargs.get("connectors"), list):
+    listed = saved.kwargs.get("connectors") if saved.kwargs else infer_connectors(folder, config)
+    if len(saved.args) != 2 or not isinstance(listed, list):
         raise damaged(folder / CONSTRUCTOR_FILE, "it does not hold a pipeline")
     connectors = [
         saved_connector(cls, kwargs, position, folder)
-        for position, (cls, _, kwargs) in enumerate(saved.kwargs["connectors"])
+        for position, (cls, _, kwargs) in enumerate(listed)
     ]
     return connectors, (rebuild_space(saved.args[0]), rebuild_space(saved.args[1]))
 

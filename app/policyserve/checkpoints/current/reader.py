@@ -20,7 +20,7 @@ from policyserve.checkpoints.current.pipelines import (
 )
 from policyserve.checkpoints.current.training import read_timestep, read_training
 from policyserve.checkpoints.current.user_code import UserConnectors, connector_states
-from policyserve.checkpoints.pickles import name_of
+from policyserve.checkpoints.pickles import name_of, reading
 from policyserve.errors import ActionError, CheckpointError, UnsupportedError
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.transforms import Transform, Turn
@@ -46,17 +46,18 @@ class CurrentCheckpoint(Checkpoint):
         self.module_ids = tuple(self._folders)
         self.env = self._training.env.overridden(options.env, options.env_config)
         folder = layout.connector_folder(offline=self._training.offline)
-        self._saved_pipelines = read_pipelines(folder) if folder else None
+        self._saved_pipelines = read_pipelines(folder, self._training.config) if folder else None
         self.multi_agent = len(self.module_ids) > 1 or bool(
             self._saved_pipelines and self._saved_pipelines.multi_agent
         )
 
     def summarize(self, module_id: str) -> ModuleSummary:
-        module = read_module(self._folders[module_id])
-        by_agent = chains.chains_by_agent(
-            self._pipelines(module), lambda connector, *_: (_NotRun(connector), None)
-        )
-        by_agent = chains.fitting(by_agent, module.observation_space, module.action_space)
+        with reading(self.location):
+            module = read_module(self._folders[module_id])
+            by_agent = chains.chains_by_agent(
+                self._pipelines(module), lambda connector, *_: (_NotRun(connector), None)
+            )
+            by_agent = chains.fitting(by_agent, module.observation_space, module.action_space)
         try:
             chain = chains.merge(by_agent)
         except UnsupportedError:  # only the mapping function, which is code, tells them apart
@@ -74,6 +75,11 @@ class CurrentCheckpoint(Checkpoint):
         if self._saved_pipelines is None or self._saved_pipelines.folder is None:
             raise CheckpointError(f"{self.location} does not say which agent uses which module.")
         file = self._saved_pipelines.folder / ENV_TO_MODULE / CONSTRUCTOR_FILE
+        if not read_constructor(file.parent).kwargs:
+            raise CheckpointError(
+                f"Ray {self.ray_version} did not save the policy_mapping_fn with the connectors. "
+                f"Give each agent one of {list(self.module_ids)} with --agent AGENT=MODULE."
+            )
         return load_agent_mapping(saved_code(file))
 
     def fixed_agents(self) -> dict[str, str] | None:
@@ -109,10 +115,11 @@ class CurrentCheckpoint(Checkpoint):
         )
 
     def _build(self, module_id: str, device: str, runtime: str) -> PolicyFunction:
-        saved = read_module(self._folders[module_id])
-        pipelines = self._pipelines(saved)
-        user_connectors = UserConnectors(pipelines, self._layout.root, module_id)
-        chain = self._chain(module_id, saved, pipelines, user_connectors)
+        with reading(self.location):
+            saved = read_module(self._folders[module_id])
+            pipelines = self._pipelines(saved)
+            user_connectors = UserConnectors(pipelines, self._layout.root, module_id)
+            chain = self._chain(module_id, saved, pipelines, user_connectors)
 
         from policyserve.rllib.assembly import assemble
 

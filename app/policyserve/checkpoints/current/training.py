@@ -1,6 +1,5 @@
 """What a checkpoint tells of the run that made it."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +13,10 @@ from policyserve.checkpoints.pickles import (
     damaged,
     is_name,
     name_of,
-    read_part,
     short_name,
 )
+from policyserve.checkpoints.releases import ray_version
 from policyserve.envs import EnvSpec
-from policyserve.errors import summarize
 from policyserve.storage import Location
 
 _STEPS = "num_env_steps_sampled_lifetime"
@@ -49,12 +47,12 @@ class Training:
 
 def read_training(layout: Layout) -> Training:
     if layout.root is None:
-        return Training(None, _ray_version(layout.modules / "metadata.json"), {})
+        return Training(None, ray_version(layout.modules / "metadata.json"), {})
     saved = read_constructor(layout.root)
     config = attributes(saved.args[0] if saved.args else saved.kwargs.get("config"))
     if not config:
         raise damaged(layout.root / CONSTRUCTOR_FILE, "it does not hold a config")
-    version = _ray_version(layout.root / "rllib_checkpoint.json")
+    version = ray_version(layout.root / "rllib_checkpoint.json")
     return Training(short_name(saved.cls), version, config)
 
 
@@ -68,12 +66,3 @@ def read_timestep(root: Location) -> int | None:
         stat = attributes(metrics).get(f"env_runners--{_STEPS}")
         counts.append(attributes(stat).get("lifetime_sum"))
     return max((int(count) for count in counts if isinstance(count, int | float)), default=None)
-
-
-def _ray_version(file: Location) -> str | None:
-    if not file.is_file():
-        return None
-    try:
-        return str(json.loads(read_part(file))["ray_version"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise damaged(file, summarize(error)) from error

@@ -5,7 +5,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from policyserve import nests, spaces
 from policyserve.checkpoints.legacy.refusals import RETRAIN, exploration_type
-from policyserve.checkpoints.legacy.saved import Release, SavedPolicy
+from policyserve.checkpoints.legacy.saved import SavedPolicy
+from policyserve.checkpoints.releases import Release
 from policyserve.errors import UnsupportedError
 from policyserve.policy.distributions import (
     Categorical,

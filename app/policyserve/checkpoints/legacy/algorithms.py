@@ -95,6 +95,11 @@ def _dqn(policy: SavedPolicy, catalog: Catalog, x: Tensor) -> Actor:
             "Train it again with noisy=False."
         )
     actions, atoms, sizes = int(catalog.action_space.n), config["num_atoms"], config["hiddens"]
+    if atoms > 1 and config["dueling"] and net.torch and policy.release < (1, 5):
+        raise UnsupportedError(
+            "it is a dueling distributional DQN, whose softmax this release's torch code took "
+            "across the batch, so that an action depended on its neighbours. Train it again."
+        )
     if sizes:
         width = [256, *config["model"]["fcnet_hiddens"]][-1]
         trunk = catalog.build(x, {**config["model"], "no_final_linear": True}, width)

@@ -1,17 +1,46 @@
 """Tell the older layouts apart."""
 
 from policyserve.checkpoints.base import Checkpoint, SourceOptions
+from policyserve.checkpoints.legacy import learner_folder
+from policyserve.checkpoints.legacy.early_modules import EarlyModuleCheckpoint
 from policyserve.checkpoints.legacy.policy_folders import holds_policies, read_policy_folders
 from policyserve.checkpoints.legacy.reader import OldStackCheckpoint
+from policyserve.checkpoints.legacy.saved import SavedRun
 from policyserve.checkpoints.legacy.single_file import find_single_file, read_single_file
 from policyserve.storage import Location
 
 
 def open_legacy(folder: Location, options: SourceOptions) -> Checkpoint | None:
-    if folder.name == "policies" and holds_policies(folder.parent):
-        folder = folder.parent
+    run = _read_run(folder, options)
+    if run is None:
+        return None
+    reader = OldStackCheckpoint if run.first().module is None else EarlyModuleCheckpoint
+    return reader(folder, run, options)
+
+
+def _read_run(folder: Location, options: SourceOptions) -> SavedRun | None:
+    if folder.name in ("policies", "learner", "module_state") and not holds_policies(folder):
+        root = folder.parent.parent if folder.name == "module_state" else folder.parent
+        if run := _read_root(root):
+            return run
+    if (folder / learner_folder.METADATA).is_file():
+        root = folder.parent.parent.parent
+        if root / learner_folder.MODULES / folder.name != folder or not _is_root(root):
+            return learner_folder.read_lone_module(folder, options)
+        if holds_policies(root):  # there, the preprocessor and the filter are the policy's
+            return read_policy_folders(root / "policies" / folder.name)
+        return learner_folder.read_learner_folder(root, only=folder.name)
+    return _read_root(folder)
+
+
+def _read_root(folder: Location) -> SavedRun | None:
     if holds_policies(folder):
-        return OldStackCheckpoint(folder, read_policy_folders(folder), options)
-    if file := find_single_file(folder):
-        return OldStackCheckpoint(folder, read_single_file(file), options)
-    return None
+        return read_policy_folders(folder)
+    if (folder / learner_folder.MODULES).is_dir():
+        return learner_folder.read_learner_folder(folder)
+    file = find_single_file(folder)
+    return file and read_single_file(file)
+
+
+def _is_root(folder: Location) -> bool:
+    return (folder / "algorithm_state.pkl").is_file()

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from policyserve import nests, spaces
 from policyserve.checkpoints.legacy.graph import Tensor
 from policyserve.checkpoints.legacy.layers import Layers
-from policyserve.checkpoints.legacy.saved import Release
+from policyserve.checkpoints.releases import Release
 from policyserve.errors import UnsupportedError
 from policyserve.policy.legacy import PREVIOUS_ACTION, PREVIOUS_REWARD
 from policyserve.policy.network import STATE_IN

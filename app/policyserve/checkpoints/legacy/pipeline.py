@@ -11,8 +11,8 @@ from policyserve.checkpoints.legacy.action_rules import has_sorted_keys
 from policyserve.checkpoints.legacy.models import flat_size
 from policyserve.checkpoints.legacy.refusals import RETRAIN
 from policyserve.checkpoints.legacy.saved import SavedPolicy
-from policyserve.checkpoints.legacy.serialized import array_from_text
 from policyserve.checkpoints.pickles import attributes
+from policyserve.checkpoints.serialized import filter_moments
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.nests import Array
 from policyserve.policy import legacy
@@ -45,6 +45,10 @@ class Observing:
     """Of what the network gets."""
     dtype: Any
     preprocessed: bool
+
+    @property
+    def space(self) -> Space:
+        return Box(0, 1, self.shape, self.dtype.type)
 
 
 def observing(policy: SavedPolicy, space: Space) -> Observing:
@@ -173,7 +177,7 @@ def _normalize(policy: SavedPolicy, shape: tuple[int, ...]) -> Normalize | None:
         statistics = statistics[0]
     if fields.get("no_preprocessor"):
         raise UnsupportedError(f"it filters observations without a preprocessor. {RETRAIN}")
-    count, mean, squares = _moments(attributes(statistics))
+    count, mean, squares = filter_moments(attributes(statistics))
     if count < 2:
         raise CheckpointError(
             f"its {wanted} has seen {count} observations, so it was saved before training or "
@@ -191,14 +195,3 @@ def _normalize(policy: SavedPolicy, shape: tuple[int, ...]) -> Normalize | None:
         scale if fields["destd"] else np.ones(shape),
         fields["clip"] and float(fields["clip"]),
     )
-
-
-def _moments(fields: dict[str, Any]) -> tuple[int, Array, Array]:
-    """The count, the mean and the sum of squared deviations, under any release's names."""
-
-    def field(*names: str) -> Any:
-        return fields[next((name for name in names if name in fields), names[0])]
-
-    arrays = field("mean_array", "_M"), field("sum_sq_diff_array", "std_array", "_S")
-    mean, squares = (array_from_text(a) if isinstance(a, str) else a for a in arrays)
-    return int(field("num_pushes", "_n")), np.asarray(mean, float), np.asarray(squares, float)

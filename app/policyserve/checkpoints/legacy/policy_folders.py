@@ -9,10 +9,9 @@ from policyserve.checkpoints.legacy.saved import (
     SavedRun,
     class_name,
     policy_from_state,
-    reading,
-    release_of,
 )
-from policyserve.checkpoints.pickles import attributes
+from policyserve.checkpoints.pickles import attributes, reading
+from policyserve.checkpoints.releases import release_of
 from policyserve.checkpoints.state_files import find_state, read_json, read_state
 from policyserve.errors import CheckpointError
 from policyserve.storage import Location

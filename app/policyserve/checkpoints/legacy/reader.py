@@ -21,8 +21,8 @@ from policyserve.checkpoints.legacy.algorithms import Actor, algorithm_of, build
 from policyserve.checkpoints.legacy.layers import Layers
 from policyserve.checkpoints.legacy.models import Catalog
 from policyserve.checkpoints.legacy.refusals import RETRAIN, check_config
-from policyserve.checkpoints.legacy.saved import SavedPolicy, SavedRun, explaining, reading
-from policyserve.checkpoints.pickles import parse_inert
+from policyserve.checkpoints.legacy.saved import SavedPolicy, SavedRun, explaining
+from policyserve.checkpoints.pickles import parse_inert, reading
 from policyserve.checkpoints.saved_spaces import rebuild_space
 from policyserve.errors import CheckpointError, InputError, UnsupportedError
 from policyserve.nests import Array
@@ -53,7 +53,7 @@ class OldStackCheckpoint(Checkpoint):
         self.module_ids = tuple(run.policies)
         self.multi_agent = self.module_ids != (DEFAULT_MODULE,)
         with reading(location):
-            first = run.policies[self.module_ids[0]]()
+            first = run.first()
             self.algorithm = run.algorithm or algorithm_of(first)
             saved_env = Training(None, None, first.config).env
         self.env = saved_env.overridden(options.env, options.env_config)
@@ -115,7 +115,7 @@ class OldStackCheckpoint(Checkpoint):
         policy = self._run.policies[module_id]()
         with explaining(self._subject(module_id)):
             check_config(policy.config)
-            observations, actions = self._spaces(policy, module_id)
+            observations, actions = self._spaces(policy)
             observing = pipeline.observing(policy, observations)
             net = Layers(policy.torch)
             catalog = Catalog(net, policy.release, observations, actions, observing.preprocessed)
@@ -137,7 +137,7 @@ class OldStackCheckpoint(Checkpoint):
     def _subject(self, module_id: str) -> str:
         return f"{module_id} of {self.location}" if self.multi_agent else str(self.location)
 
-    def _spaces(self, policy: SavedPolicy, module_id: str) -> tuple[Space, Space]:
+    def _spaces(self, policy: SavedPolicy) -> tuple[Space, Space]:
         saved = policy.observation_space, policy.action_space
         if saved[0] is not None and saved[1] is not None:
             return saved[0], saved[1]

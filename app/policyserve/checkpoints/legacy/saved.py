@@ -7,13 +7,23 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-from policyserve.checkpoints.legacy.serialized import env_space
-from policyserve.checkpoints.pickles import attributes, damaged, is_name, name_of
+from policyserve.checkpoints.pickles import attributes, is_name, name_of, reading
+from policyserve.checkpoints.releases import Release
 from policyserve.checkpoints.saved_spaces import rebuild_space
-from policyserve.errors import CheckpointError, PolicyServeError, summarize
+from policyserve.checkpoints.serialized import env_space
+from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.spaces import Space
 
-Release = tuple[int, int]
+_MODULE_FLAGS = ("_enable_rl_module_api", "_enable_new_api_stack", "enable_rl_module_and_learner")
+
+
+@dataclass(frozen=True)
+class EarlyModule:
+    """An RLModule, as its spec describes it. The classes are dotted paths."""
+
+    cls: str
+    catalog: str | None
+    model_config: dict[str, Any]
 
 
 @dataclass(kw_only=True)
@@ -31,6 +41,8 @@ class SavedPolicy:
     connectors: list[tuple[str, Any]] | None = None
     """Names and parameters; None if it ran without connectors."""
     timestep: int | None = None
+    module: EarlyModule | None = None
+    """None for a ModelV2."""
 
     @property
     def torch(self) -> bool:
@@ -43,6 +55,11 @@ class SavedRun:
     algorithm: str | None = None
     policies: Mapping[str, Callable[[], SavedPolicy]] = field(default_factory=dict)
     """Each is read when it is first wanted, since a league can hold hundreds."""
+
+    def first(self) -> SavedPolicy:
+        if not self.policies:
+            raise CheckpointError("This checkpoint holds no policy. Use another one.")
+        return next(iter(self.policies.values()))()
 
 
 def policy_from_state(
@@ -70,6 +87,7 @@ def policy_from_state(
         connectors=[(str(name), params) for _, side in pipelines.values() for name, params in side]
         if pipelines
         else None,
+        module=_early_module(config),
         timestep=int(timestep) if isinstance(timestep, Real) else None,
     )
 
@@ -79,30 +97,30 @@ def class_name(saved: Any) -> str:
     return re.split("[.:]", name_of(saved) if is_name(saved) else str(saved))[-1]
 
 
+def _early_module(config: dict[str, Any]) -> EarlyModule | None:
+    """From Ray 2.5 to 2.39 a Policy could hold an RLModule; in 2.6 and 2.7 PPO's did by default."""
+    if not any(config.get(flag) is True for flag in _MODULE_FLAGS):
+        return None
+    container = attributes(config.get("__marl_module_spec") or config.get("__multi_rl_module_spec"))
+    specs = container.get("module_specs")
+    spec = attributes(specs[config["__policy_id"]]) if specs else container
+    if "module_class" not in spec:
+        raise UnsupportedError(
+            "This checkpoint's RLModule is not described in it, as in the msgpack format. Give "
+            "the pickled checkpoint that it was converted from."
+        )
+    catalog = spec.get("catalog_class")
+    return EarlyModule(
+        name_of(spec["module_class"]), catalog and name_of(catalog), spec["model_config_dict"]
+    )
+
+
 def _space(saved: Any) -> Space | None:
     if saved is None:
         return None
     if isinstance(saved, dict):
         return env_space(saved)
     return rebuild_space(attributes(saved).get("original_space", saved))
-
-
-def release_of(version: str) -> Release:
-    numbers = re.match(r"(\d+)\.(\d+)", version)
-    if not numbers:
-        raise ValueError(f"{version!r} is not a Ray version")
-    return int(numbers[1]), int(numbers[2])
-
-
-@contextmanager
-def reading(where: object) -> Iterator[None]:
-    """A file that parses may still lack what RLlib always writes. That is damage too."""
-    try:
-        yield
-    except PolicyServeError:
-        raise
-    except Exception as error:
-        raise damaged(where, summarize(error)) from error
 
 
 @contextmanager

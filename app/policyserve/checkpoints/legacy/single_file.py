@@ -6,14 +6,12 @@ from functools import cache, partial
 from typing import Any
 
 from policyserve.checkpoints.legacy.saved import (
-    Release,
     SavedPolicy,
     SavedRun,
     policy_from_state,
-    reading,
-    release_of,
 )
-from policyserve.checkpoints.pickles import Inert, attributes, parse_inert, read_inert
+from policyserve.checkpoints.pickles import Inert, attributes, parse_inert, read_inert, reading
+from policyserve.checkpoints.releases import Release, release_of
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.storage import Location
 

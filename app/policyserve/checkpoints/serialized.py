@@ -47,3 +47,14 @@ def space_from_dict(form: dict[str, Any]) -> Space:
         case "dict":
             return Dict([(key, space_from_dict(part)) for key, part in form["spaces"].items()])
     raise unsupported_space(str(form["space"]).title())
+
+
+def filter_moments(fields: dict[str, Any]) -> tuple[int, Array, Array]:
+    """The count, the mean and the sum of squared deviations, under any release's names."""
+
+    def field(*names: str) -> Any:
+        return fields[next((name for name in names if name in fields), names[0])]
+
+    arrays = field("mean_array", "_M"), field("sum_sq_diff_array", "std_array", "_S")
+    mean, squares = (array_from_text(a) if isinstance(a, str) else a for a in arrays)
+    return int(field("num_pushes", "_n")), np.asarray(mean, float), np.asarray(squares, float)

@@ -1,0 +1,38 @@
+"""Compare a policy with what RLlib did, as tests/fixtures/make_fixtures.py recorded it."""
+
+import json
+
+import numpy as np
+
+import policyserve
+from policyserve import nests
+
+ENV = "fixtures.recording_envs:Recorder"
+
+
+def load_case(case, module="default_policy", **options):
+    """Ray 1 stored no spaces, so its cases get the env."""
+    if case.parent.name.startswith("1.") and "two_agents" not in case.name:
+        options = {"env": ENV} | options
+    return policyserve.load(case / "checkpoint", module_id=module, **options)
+
+
+def replay(case, load=load_case):
+    """Returns the names of the fields that were compared."""
+    compared, policies = set(), {}
+    for episode in json.loads((case / "expected.json").read_text())["episodes"]:
+        module, state = episode["module"], None
+        policy = policies[module] = policies.get(module) or load(case, module)
+        for t, recorded in enumerate(episode["steps"]):
+            extras = [name for name in ("value", "q_values") if name in recorded]
+            step = policy.act(
+                recorded["obs"], state=state, prev_reward=recorded["prev_reward"], include=extras
+            )
+            for field in ("action", *extras):
+                ours, theirs = (
+                    nests.leaves(nests.to_plain(x)) for x in (getattr(step, field), recorded[field])
+                )
+                np.testing.assert_allclose(ours, theirs, 1e-4, 1e-4, err_msg=f"{field} at step {t}")
+                compared.add(field)
+            state = step.state
+    return compared
