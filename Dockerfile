@@ -1,0 +1,63 @@
+# One image for the head, the workers and `docker run`. docs/operations.md has the commands.
+
+ARG BASE_IMAGE=python:3.11.14-slim-bookworm
+
+FROM ${BASE_IMAGE} AS build
+# cpu or cuda. The CUDA libraries come as wheels, so both start from the same base.
+ARG DEVICE=cpu
+# The index of torch's wheels for that device. pip's default index has only CUDA builds for x86.
+ARG TORCH_INDEX=
+
+RUN case "$DEVICE:$TORCH_INDEX" in cpu:?* | cuda:*) ;; *) \
+        echo "Pass --build-arg TORCH_INDEX=<PyTorch's CPU index>, or --build-arg DEVICE=cuda." >&2; \
+        exit 1 ;; \
+    esac \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /src
+
+# torch comes alone and first, so that a wrong index fails before it pulls gigabytes of CUDA.
+COPY constraints.txt ./
+RUN pip install --no-deps -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
+    && if grep -q '^cuda.* = None' /opt/venv/lib/*/site-packages/torch/version.py; \
+        then found=cpu; else found=cuda; fi \
+    && if [ "$found" != "$DEVICE" ]; then \
+        echo "TORCH_INDEX has a $found build of torch, and DEVICE is $DEVICE." >&2; exit 1; \
+    fi
+
+# The dependencies come before the source, so that a change of code does not install them again.
+COPY pyproject.toml ./
+RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+print(*project['dependencies'], *project['optional-dependencies']['minari'], sep='\n')" > needed.txt \
+    && pip install -c constraints.txt -r needed.txt
+
+COPY README.md LICENSE ./
+COPY app app
+RUN pip install --no-deps . && pip check
+
+# Both packages own the module `onnxruntime`, so only one may be installed.
+RUN if [ "$DEVICE" = cuda ]; then \
+        version=$(pip freeze | sed -n 's/^onnxruntime==//p') \
+        && pip uninstall -y onnxruntime \
+        && pip install -c constraints.txt "onnxruntime-gpu==$version"; \
+    fi
+
+
+FROM ${BASE_IMAGE}
+# KubeRay starts Ray through bash, and probes workers with wget and grep.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home policyserve
+COPY --from=build /opt/venv /opt/venv
+# ONNX Runtime finds the CUDA libraries that torch brought only through the system's loader.
+RUN find /opt/venv -type d -path '*/nvidia/*' -name lib > /etc/ld.so.conf.d/cuda-wheels.conf \
+    && ldconfig
+
+ENV PATH=/opt/venv/bin:$PATH PYTHONPATH=/app PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0
+# For your own modules, connectors and envs. Only /tmp is written to.
+WORKDIR /app
+USER 10001:10001
+EXPOSE 8000
+ENTRYPOINT ["policyserve"]
+CMD ["serve", "cartpole=demo", "--host", "0.0.0.0"]

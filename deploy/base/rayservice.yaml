@@ -1,0 +1,121 @@
+# Most changes here start a second cluster, which takes the traffic once it is ready.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: policyserve
+spec:
+  serveConfigV2: serve.yaml # kustomization.yaml puts the file's contents here
+  excludeHeadPodFromServeSvc: true
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    authOptions: { mode: token, secretName: policyserve-ray-token }
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2 # the first that reads label selectors
+      idleTimeoutSeconds: 120
+      securityContext: &container-security
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: { drop: [ALL] }
+      volumeMounts: &mounts
+        - { name: scratch, mountPath: /tmp }
+
+    headGroupSpec:
+      rayStartParams: { num-cpus: "0" } # no replica fits here
+      template:
+        metadata: &pod-metadata
+          labels: { app.kubernetes.io/part-of: policyserve }
+        spec:
+          securityContext: &pod-security
+            runAsNonRoot: true
+            runAsUser: 10001
+            runAsGroup: 10001
+            seccompProfile: { type: RuntimeDefault }
+          volumes: &volumes
+            - { name: scratch, emptyDir: {} }
+          containers:
+            - name: ray
+              image: policyserve
+              securityContext: *container-security
+              volumeMounts: *mounts
+              resources:
+                requests: { cpu: "1", memory: 4Gi }
+                limits: { memory: 4Gi }
+              ports:
+                - { name: gcs-server, containerPort: 6379 }
+                - { name: dashboard, containerPort: 8265 }
+                - { name: serve, containerPort: 8000 }
+                - { name: metrics, containerPort: 8080 }
+              env: &env
+                - name: POLICYSERVE_API_KEYS
+                  valueFrom:
+                    secretKeyRef: { name: policyserve-api-keys, key: keys }
+                # The fast modes, which every pod must agree on.
+                - { name: RAY_SERVE_ENABLE_HA_PROXY, value: "1" }
+                - { name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1" }
+                - { name: RAY_SERVE_HAPROXY_METRICS_ENABLED, value: "0" }
+                - { name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "536870912" }
+                - { name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1" }
+                - { name: RAY_SERVE_HAPROXY_NBTHREAD, value: "1" }
+              envFrom: &storage-credentials
+                - secretRef: { name: policyserve-storage, optional: true }
+
+    # serve.yaml picks a group by its `pool` label. Pods have no CPU limit, since throttling
+    # shows as latency; `num-cpus` is what Ray hands out.
+    workerGroupSpecs:
+      - groupName: serving
+        labels: { pool: serving }
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 16 # twice the most replicas of a policy, so that an update has room
+        rayStartParams: { num-cpus: "3" }
+        template:
+          metadata: *pod-metadata
+          spec:
+            automountServiceAccountToken: false
+            securityContext: *pod-security
+            volumes: *volumes
+            topologySpreadConstraints:
+              - topologyKey: kubernetes.io/hostname
+                maxSkew: 1
+                whenUnsatisfiable: ScheduleAnyway
+                labelSelector:
+                  matchLabels: { app.kubernetes.io/part-of: policyserve, ray.io/group: serving }
+                matchLabelKeys: [ray.io/cluster]
+            containers:
+              - name: ray
+                image: policyserve
+                securityContext: *container-security
+                volumeMounts: *mounts
+                resources:
+                  requests: { cpu: "3", memory: 6Gi }
+                  limits: { memory: 6Gi }
+                ports: &worker-ports
+                  - { name: serve, containerPort: 8000 }
+                  - { name: metrics, containerPort: 8080 }
+                env: *env
+                envFrom: *storage-credentials
+
+      - groupName: rollouts
+        labels: { pool: rollouts }
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 4 # times num-cpus is serve.yaml's max_workers
+        rayStartParams: { num-cpus: "4" }
+        template:
+          metadata: *pod-metadata
+          spec:
+            automountServiceAccountToken: false
+            securityContext: *pod-security
+            volumes: *volumes
+            containers:
+              - name: ray
+                image: policyserve
+                securityContext: *container-security
+                volumeMounts: *mounts
+                resources:
+                  requests: { cpu: "4", memory: 8Gi }
+                  limits: { memory: 8Gi }
+                ports: *worker-ports
+                env: *env
+                envFrom: *storage-credentials

@@ -1,0 +1,22 @@
+# As ../../base/serve.yaml, with the policy on GPUs. For jobs, copy `_jobs` from there.
+http_options: { host: 0.0.0.0, port: 8000, request_timeout_s: 600 }
+
+applications:
+  - name: _gateway
+    route_prefix: /
+    import_path: policyserve.serving:gateway
+    deployments:
+      - name: Gateway
+        num_replicas: 2
+        max_replicas_per_node: 1
+        ray_actor_options: { num_cpus: 0.1, label_selector: { pool: serving } }
+
+  - name: cartpole
+    route_prefix: /v1/policies/cartpole
+    import_path: policyserve.serving:policy
+    args: { source: demo, device: cuda }
+    deployments:
+      # Four replicas share a GPU. To outlive a pod, pay for two: add `max_replicas_per_node: 1`.
+      - name: Policy
+        autoscaling_config: { min_replicas: 2, max_replicas: 8, target_ongoing_requests: 64 }
+        ray_actor_options: { num_cpus: 1, num_gpus: 0.25, label_selector: { pool: gpu } }
