@@ -63,7 +63,7 @@ def policy_applications(config: Config) -> Iterator[Config]:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config, sort_keys=False)
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
@@ -72,6 +72,9 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         config = yaml.load(Path(path).expanduser().read_bytes(), _UniqueKeyLoader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {summarize(error)}") from None
     if not isinstance(config, dict):
@@ -115,6 +118,11 @@ def check_config(config: Config) -> None:
                 check_keys(value[key], sections[key], f"{where}.{key}")
             if model is serve_config.AutoscalingConfig:
                 parse(model, value, where)
+            elif isinstance(count := value.get("num_replicas"), str) and count != "auto":
+                raise InputError(
+                    f"{where}.num_replicas: expected auto or a number without quotes, "
+                    f"received {count!r}."
+                )
 
     check_keys(config, schema.ServeDeploySchema, "")
     parse(schema.ServeDeploySchema, config, "")
@@ -221,7 +229,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    line = key.start_mark.line + 1
-                    raise yaml.YAMLError(f"the key {key.value!r} is repeated on line {line}")
+                    problem = f"the key {key.value!r} is repeated"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)

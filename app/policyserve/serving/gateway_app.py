@@ -29,7 +29,7 @@ _RELAY_TIMEOUT_S = 60
 def build() -> serve.Application:
     ingress = serve.ingress()(Gateway)
     # With a default of its own, `reconfigure` also runs when a config drops its user_config.
-    options = REPLICA_OPTIONS | {"user_config": {"aliases": {}}}
+    options: dict[str, Any] = REPLICA_OPTIONS | {"user_config": {"aliases": {}}}
     return serve.deployment(ingress, name="Gateway", **options).bind()
 
 

@@ -14,6 +14,7 @@ from policyserve.errors import CheckpointError
 from policyserve.serving.arguments import PolicyArgs
 
 if TYPE_CHECKING:
+    from policyserve.checkpoints.base import Checkpoint
     from policyserve.policy.function import PolicyFunction
 
 HANDOVER_VARIABLE = "POLICYSERVE_PINNED_FOLDER"
@@ -84,7 +85,7 @@ def _handover_path(args: PolicyArgs) -> Path | None:
     return Path(folder, hashlib.sha256(args.model_dump_json().encode()).hexdigest())
 
 
-def _open(source: str, options: dict[str, Any]) -> Any:
+def _open(source: str, options: dict[str, Any]) -> "Checkpoint":
     from policyserve.checkpoints.base import SourceOptions
     from policyserve.checkpoints.sources import open_checkpoint
 

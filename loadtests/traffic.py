@@ -1,0 +1,130 @@
+"""Load for the fault run: episodes whose every answer is checked, and a flood."""
+
+import asyncio
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import gymnasium
+import numpy as np
+
+from policyserve import AsyncClient, Client, Policy, PolicyServeError, UnavailableError
+
+_PAUSE_S = 0.04
+_FLOOD_ROWS = 1024
+
+
+@dataclass
+class Tally:
+    seconds: list[float] = field(default_factory=list)
+    """Of each call that was answered, retries included."""
+    versions: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    wrong: list[str] = field(default_factory=list)
+
+
+class Players:
+    """Threads that play CartPole through the client, and replay each step on a local policy."""
+
+    def __init__(self, url: str, references: Mapping[str, Policy]) -> None:
+        self.tally = Tally()
+        self._url = url
+        self._references = references
+        self._stop = threading.Event()
+
+    @contextmanager
+    def playing(self, names: list[str]) -> Iterator[None]:
+        threads = [threading.Thread(target=self._play, args=pair) for pair in enumerate(names)]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+            if not all(thread.is_alive() for thread in threads):
+                raise SystemExit("A player crashed.")
+        finally:
+            self._stop.set()
+            for thread in threads:
+                thread.join()
+
+    def _play(self, seed: int, name: str) -> None:
+        env = gymnasium.make("CartPole-v1")
+        env.reset(seed=seed)
+        with Client(self._url) as client:
+            remote = client.policy(name)
+            while not self._stop.is_set():
+                try:
+                    self._episode(env, remote)
+                except PolicyServeError as error:
+                    self.tally.failures.append(f"{name}: {error}")
+
+    def _episode(self, env: gymnasium.Env, remote: Policy) -> None:
+        observation, _ = env.reset()
+        state = own_state = None
+        over = False
+        while not over and not self._stop.wait(_PAUSE_S):
+            start = time.perf_counter()
+            step = remote.act(observation, state=state, include=["probabilities"])
+            self.tally.seconds.append(time.perf_counter() - start)
+            self.tally.versions.append(step.version)
+            # The local policy keeps its own state, so a token that was mixed up would show.
+            own = self._references[step.version].act(
+                observation, state=own_state, include=["probabilities"]
+            )
+            tie = abs(own.probabilities[0] - 0.5) < 1e-5
+            close = np.allclose(step.probabilities, own.probabilities, rtol=0, atol=1e-5)
+            if not close or (step.action != own.action and not tie):
+                self.tally.wrong.append(f"{step} for {own}")
+            state, own_state = step.state, own.state
+            observation, _, terminated, truncated, _ = env.step(step.action)
+            over = terminated or truncated
+
+
+@dataclass
+class Flood:
+    capacity: float = 0.0
+    """Requests a second."""
+    outcomes: Counter[str] = field(default_factory=Counter)
+    refusal_seconds: list[float] = field(default_factory=list)
+
+
+async def flood(url: str, name: str, reference: Policy, factor: float, seconds: float) -> Flood:
+    """Measure the capacity for large batches, then send `factor` times that, without waiting."""
+    observations = np.random.default_rng(0).normal(size=(_FLOOD_ROWS, 4)).astype(np.float32)
+    expected = np.asarray(
+        reference.act_batch(observations, include=["probabilities"]).probabilities
+    )
+    result = Flood()
+    async with AsyncClient(url, retries=0) as client:
+        remote = await client.policy(name)
+
+        async def call() -> str:
+            start = time.perf_counter()
+            try:
+                steps = await remote.act_batch(observations, include=["probabilities"])
+            except UnavailableError:
+                result.refusal_seconds.append(time.perf_counter() - start)
+                return "refused"
+            except PolicyServeError:
+                return "failed"
+            right = np.allclose(steps.probabilities, expected, rtol=0, atol=1e-5)
+            return "answered" if right else "wrong"
+
+        async def calls_until(end: float) -> int:
+            count = 0
+            while time.perf_counter() < end:
+                count += await call() == "answered"
+            return count
+
+        start = time.perf_counter()
+        counts = await asyncio.gather(*(calls_until(start + 3) for _ in range(8)))
+        result.capacity = sum(counts) / (time.perf_counter() - start)
+
+        start, rate, calls = time.perf_counter(), factor * result.capacity, []
+        for number in range(int(rate * seconds)):
+            await asyncio.sleep(start + number / rate - time.perf_counter())
+            calls.append(asyncio.create_task(call()))
+        result.outcomes.update(await asyncio.gather(*calls))
+    return result

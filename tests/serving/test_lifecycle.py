@@ -1,0 +1,111 @@
+"""Servers of their own: starting, binding and stopping."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from policyserve.serving.modes import free_port
+from serving.servers import POLICYSERVE, Command, wait_until
+
+pytestmark = pytest.mark.cluster
+
+ADDRESS = "192.0.2.7"
+# A private network whose one interface leads nowhere. Ray takes the host name's address.
+WITH_AN_ADDRESS = f"""
+ip link set lo up && ip link add d0 type veth peer name d1 && ip addr add {ADDRESS}/24 dev d0 &&
+ip link set d0 up && hostname {ADDRESS} && exec env -u RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER "$@"
+"""
+ISOLATED = ["unshare", "--map-root-user", "--net", "--uts", "sh", "-c", WITH_AN_ADDRESS, "sh"]
+
+USER_MODULE = """
+from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+
+
+class AlwaysRight(DefaultPPOTorchRLModule):
+    def _forward(self, batch, **options):
+        outputs = super()._forward(batch, **options)
+        outputs["action_dist_inputs"][:, 1] += 100
+        return outputs
+"""
+
+
+def stops_cleanly(command, signal_number):
+    started = command.descendants()
+    assert len(started) > 5
+    assert command.stop(signal_number) == 0
+    assert "Traceback" not in command.output
+    assert not [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_the_demo_plays_prints_a_working_curl_line_and_stays_on_loopback(tmp_path):
+    isolated = sys.platform == "linux" and shutil.which("unshare") and shutil.which("nsenter")
+    if not isolated or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare, nsenter and ip, and the right to make a network namespace")
+    ask_ray = [sys.executable, "-c", "import ray; print(ray.util.get_node_ip_address())"]
+    assert subprocess.check_output([*ISOLATED, *ask_ray], text=True).split()[-1] == ADDRESS
+
+    with Command([*ISOLATED, *POLICYSERVE, "demo"], tmp_path, 8000) as demo:
+        output = demo.wait_for("Press Ctrl-C")
+        assert "return 500 of 500" in output
+        assert len(output.splitlines()) < 15
+        inside = ["nsenter", f"--target={demo.process.pid}", "--user", "--net"]
+        inside += ["--preserve-credentials", "sh", "-c"]
+        curl = re.search(r"curl .*", output)[0]
+        assert json.loads(subprocess.check_output([*inside, curl]))["action"] in (0, 1)
+
+        sockets = subprocess.check_output([*inside, "ss -Hltn"], text=True)
+        addresses = [line.split()[3] for line in sockets.splitlines()]
+        assert "127.0.0.1:8000" in addresses
+        # Ray offers no way to bind these: HAProxy's metrics, and each replica's gRPC port.
+        exposed = [address for address in addresses if "127.0.0.1" not in address]
+        assert len(exposed) <= 3, sockets
+        assert ADDRESS not in sockets
+        stops_cleanly(demo, signal.SIGINT)
+
+
+def test_without_haproxy_it_serves_code_from_the_current_folder_behind_keys(
+    tmp_path, untrained, monkeypatch
+):
+    (tmp_path / "my_module.py").write_text(USER_MODULE)
+    monkeypatch.syspath_prepend(tmp_path)
+    args = untrained(0, module_class=__import__("my_module").AlwaysRight)
+    port = free_port()
+    command = [*POLICYSERVE, "serve", os.path.relpath(args.source, tmp_path), "--port", port]
+    env = {"RAY_SERVE_ENABLE_HA_PROXY": "0", "POLICYSERVE_API_KEYS": "first-key, second-key"}
+    with Command([*command, "--assume-default-connectors"], tmp_path, port, env) as server:
+        assert "HAProxy is not in use" in server.wait_for("Press Ctrl-C")
+        assert not any(process.name() == "haproxy" for process in server.descendants())
+        route, body = "/v1/policies/default/act_batch", {"observations": [[-1] * 4, [1] * 4]}
+        assert server.http.post(route, json=body).status_code == 401
+        assert server.http.get("/metrics").status_code == 401
+        assert server.http.get("/readyz").status_code == 200
+        answer = server.http.post(route, json=body, headers={"Authorization": "Bearer second-key"})
+        assert answer.json()["actions"] == [1, 1]
+        stops_cleanly(server, signal.SIGTERM)
+
+
+def test_rays_own_command_runs_the_shipped_config(tmp_path):
+    port, shipped = free_port(), Path(__file__).parents[2] / "serve_config.yaml"
+    (tmp_path / shipped.name).write_text(shipped.read_text().replace("8000", str(port)))
+    command = [Path(sys.executable).with_name("serve"), "run", "--address=local", shipped.name]
+    with Command(command, tmp_path, port, {"RAY_USAGE_STATS_ENABLED": "0"}) as server:
+
+        def ready():
+            assert server.process.poll() is None, server.output
+            with suppress(httpx.TransportError):
+                return server.http.get("/readyz").is_success
+
+        wait_until(ready, 300)
+        body = {"observation": [0, 0, 0.1, 0.5]}
+        answer = server.http.post("/v1/policies/production/act", json=body, follow_redirects=True)
+        assert answer.json()["action"] == 1

@@ -1,0 +1,117 @@
+"""One running server, as its callers and its operator see it."""
+
+import json
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+
+import policyserve
+from serving.servers import total, wait_until
+
+pytestmark = pytest.mark.cluster
+
+ACT = "/v1/policies/cartpole/act"
+
+
+def test_the_gateway_lists_and_documents_the_policies(server):
+    assert server.http.get("/healthz").is_success
+    assert server.http.get("/readyz").is_success
+    [policy] = server.http.get("/v1/policies").json()["policies"]
+    assert policy == server.http.get("/v1/policies/cartpole").json()
+    assert server.http.post(ACT, json=policy["example_request"]).is_success
+    assert any(path.endswith("/act") for path in server.http.get("/openapi.json").json()["paths"])
+    unknown = server.http.post("/v1/policies/cartpole2/act", json={})
+    assert (unknown.status_code, unknown.json()["code"]) == (404, "unknown_policy")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_callers_at_once_each_get_their_own_answer(server, stream):
+    local = policyserve.load("demo")
+
+    def caller(seed):
+        with policyserve.Client(server.url, retries=0) as client:
+            remote = client.policy("cartpole", stream=stream)
+            for observation in np.random.default_rng(seed).normal(size=(30, 4)) / 10:
+                options = {"explore": seed % 2 == 0, "seed": seed, "include": ["probabilities"]}
+                got, want = remote.act(observation, **options), local.act(observation, **options)
+                assert got.action == want.action
+                assert np.allclose(got.probabilities, want.probabilities, atol=1e-5)
+                with pytest.raises(policyserve.InputError):
+                    remote.act(observation[:3])
+
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(caller, range(12)))
+
+
+def test_the_inference_protocol_reaches_a_replica_through_the_gateway(server):
+    observations = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
+    tensor = {"name": "observation", "shape": [50, 4], "datatype": "FP32"}
+    body = {"inputs": [tensor | {"data": observations.ravel().tolist()}]}
+    answer = server.http.post("/v2/models/cartpole/infer", json=body).raise_for_status().json()
+    assert answer["outputs"][0]["data"] == list(
+        policyserve.load("demo").act_batch(observations).actions
+    )
+
+
+def test_metrics_count_every_replica_at_the_gateway_and_on_the_node(server):
+    def counts():
+        return [
+            server.metric(f"policyserve_{name}", policy="cartpole", **labels)
+            for name, labels in [
+                ("requests_total", {"outcome": "ok"}),
+                ("requests_total", {"outcome": "invalid_input"}),
+                ("request_seconds_count", {}),
+                ("queue_wait_seconds_count", {}),
+                ("batch_size_sum", {}),
+                ("observations_out_of_range_total", {}),
+            ]
+        ]
+
+    def steady():
+        first = counts()
+        time.sleep(1.5)
+        return first == counts() and first
+
+    before = wait_until(steady)
+    bodies = [[0, 0, 0, 0]] * 90 + [[1e3, 0, 0, 0]] * 10 + [[0]] * 7
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda it: server.http.post(ACT, json={"observation": it}), bodies))
+    expected = np.add(before, [100, 7, 107, 100, 100, 10]).tolist()
+    wait_until(lambda: counts() == expected, what=expected)
+    version = policyserve.load("demo").version
+    assert server.metric("policyserve_policy_replicas", policy="cartpole", version=version) == 2
+
+    session = Path(re.search(r"Logs are in (\S+)/logs/serve", server.output)[1])
+    targets = json.loads((session.parent / "prom_metrics_service_discovery.json").read_text())
+
+    def on_node():
+        texts = [
+            httpx.get(f"http://{t}/metrics", trust_env=False).text for t in targets[0]["targets"]
+        ]
+        ours = "\n".join(
+            line
+            for text in texts
+            for line in text.splitlines()
+            if line.startswith("ray_policyserve")
+        )
+        name = "ray_policyserve_request_seconds_bucket"
+        replicas = set(re.findall(r'policy_replicas\{.*policy="cartpole".*replica="(\w+)"', ours))
+        return len(replicas) == 2 and total(ours, name, policy="cartpole", le="+Inf") == expected[2]
+
+    wait_until(on_node, what="Ray's metrics port")
+
+
+def test_a_failed_request_is_logged_under_its_id_without_its_observation(server):
+    problem = server.http.post(ACT, json={"observation": [0.123456789, "x"]}).json()
+    output = server.wait_for(problem["request_id"])
+    [line] = [line for line in output.splitlines() if problem["request_id"] in line]
+    assert json.loads(line).items() >= {"path": ACT, "code": "invalid_input"}.items()
+    folder = Path(re.search(r"Logs are in (\S+)\. ", output)[1])
+    logs = "".join(path.read_text() for path in folder.glob("*.log"))
+    assert problem["request_id"] in logs
+    assert "0.123456789" not in logs + output
