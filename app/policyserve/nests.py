@@ -1,14 +1,13 @@
 """Arrays nested in dicts and tuples, as observations and actions are.
 
-Leaves are ordered as RLlib orders them: by sorted key. Most nests are one bare array and sit on
-the path of every action, so that case never reaches dm-tree.
+Leaves are ordered as RLlib orders them: by sorted key. dm-tree does the same, but its checks cost
+more than a small network's forward pass, and these run on the path of every action.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import tree
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -16,24 +15,38 @@ Nest: TypeAlias = Any
 
 
 def leaves(nest: Nest) -> list[Any]:
-    return [nest] if type(nest) is np.ndarray else tree.flatten(nest)
+    if isinstance(nest, dict):
+        nest = [nest[key] for key in sorted(nest)]
+    elif not isinstance(nest, list | tuple):
+        return [nest]
+    return [leaf for part in nest for leaf in leaves(part)]
 
 
 def named_leaves(nest: Nest, prefix: str) -> dict[str, Any]:
     """The leaves under dotted names, such as `observation.sensors.0`."""
-    return {
-        ".".join([prefix, *map(str, path)]): leaf for path, leaf in tree.flatten_with_path(nest)
-    }
+    if not isinstance(nest, dict | list | tuple):
+        return {prefix: nest}
+    named: dict[str, Any] = {}
+    for key in sorted(nest) if isinstance(nest, dict) else range(len(nest)):
+        named |= named_leaves(nest[key], f"{prefix}.{key}")
+    return named
 
 
 def rebuild(template: Nest, flat: Sequence[Any]) -> Nest:
-    return flat[0] if type(template) is np.ndarray else tree.unflatten_as(template, flat)
+    """The inverse of `leaves`."""
+    remaining = iter(flat)
+    return map_leaves(lambda _: next(remaining), template)
 
 
 def map_leaves(function: Callable[..., Any], *nests: Nest) -> Nest:
-    if type(nests[0]) is np.ndarray:
-        return function(*nests)
-    return tree.map_structure(function, *nests, check_types=False)
+    first = nests[0]
+    if isinstance(first, dict):
+        mapped = {key: map_leaves(function, *[n[key] for n in nests]) for key in sorted(first)}
+        return {key: mapped[key] for key in first}
+    if isinstance(first, list | tuple):
+        parts = [map_leaves(function, *group) for group in zip(*nests, strict=True)]
+        return parts if isinstance(first, list) else tuple(parts)
+    return function(*nests)
 
 
 def take(nest: Nest, rows: int | slice | Array) -> Nest:

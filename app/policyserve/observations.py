@@ -4,7 +4,7 @@ A value outside a Box's bounds passes, because real envs produce those.
 """
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -80,9 +80,10 @@ def _first_leaf(space: Space, value: Any) -> tuple[Space, Any]:
 
 
 def _length(values: Any, field: str) -> int:
-    if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
+    is_list = isinstance(values, Sized) and getattr(values, "ndim", 1) > 0
+    if not is_list or isinstance(values, str | bytes | Mapping | set):
         raise _mismatch(field, "a list of observations", describe_value(values))
-    if not hasattr(values, "__len__") or not len(values):
+    if not len(values):
         raise _mismatch(field, "a list of at least one observation", describe_value(values))
     return len(values)
 
@@ -165,7 +166,7 @@ _FLOAT32_MAX = np.float64(np.finfo(np.float32).max)
 
 def _whole_range(space: Space) -> tuple[Any, Any]:
     if isinstance(space, Discrete):
-        return int(space.start), int(space.start + space.n - 1)
+        return int(space.start), int(space.start) + int(space.n) - 1
     if isinstance(space, MultiDiscrete):
         return space.start, space.start.astype(np.int64) + space.nvec - 1
     if isinstance(space, MultiBinary) or space.dtype == np.bool_:

@@ -130,7 +130,7 @@ def _leaf_examples(space: Space, count: int, rng: np.random.Generator) -> Array:
         values = low + rng.random(shape) * (high - low)
         return np.asarray(values if reach == 1 else values.round(), space.dtype)
     if isinstance(space, Discrete):
-        return np.asarray(space.start + rng.integers(space.n, size=shape), space.dtype)
+        return np.asarray(int(space.start) + rng.integers(int(space.n), size=shape), space.dtype)
     if isinstance(space, MultiDiscrete):
         return np.asarray(space.start + rng.integers(space.nvec, size=shape), space.dtype)
     if isinstance(space, MultiBinary):

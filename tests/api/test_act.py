@@ -163,6 +163,7 @@ def test_an_array_with_text_keys_in_either_byte_order(http):
         (array(shape=[5]), "expected 20 bytes"),
         (array(shape=[2**30] * 3), "received 16"),
         (array(shape=[0, *[2**30] * 5], data=b""), "array.shape"),
+        (array(shape=[2**30, 0], data=b""), "array.shape"),
         (array(shape=[-1]), "array.shape"),
         (array(shape=4), "array.shape"),
         (array(type="<U1"), "array.type"),

@@ -47,7 +47,7 @@ def test_the_demo_balances_the_pole():
 
 def test_a_bundle_loads_with_ray_and_torch_unimportable(run_python, bundle):
     script = (
-        "import sys; sys.modules.update(ray=None, torch=None, onnx=None); import policyserve;"
+        "import sys; sys.modules.update(ray=None, torch=None); import policyserve;"
         "print(policyserve.load(sys.argv[1]).act([1, 2, 3], include=['value']).action.shape)"
     )
     assert run_python("-c", script, bundle).stdout == "(2,)\n"

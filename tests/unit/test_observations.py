@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import tree
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from hypothesis import given
 from hypothesis import strategies as st
@@ -105,3 +106,11 @@ def test_a_bad_row_is_named():
         read_observations(PAIR, [0, 0])
     with pytest.raises(InputError, match="at least one"):
         read_observations(PAIR, [])
+
+
+@given(any_space)
+def test_leaves_are_in_the_order_of_rllibs_tree_library(space):
+    nest = spaces.structure(space)
+    assert nests.leaves(nest) == tree.flatten(nest)
+    numbers = list(range(len(tree.flatten(nest))))
+    assert nests.rebuild(nest, numbers) == tree.unflatten_as(nest, numbers)

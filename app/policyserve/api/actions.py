@@ -52,7 +52,7 @@ class Actions:
         if "observations" not in request or not _ACT_BATCH.issuperset(request):
             raise _wrong_fields("act_batch", request)
         rows = request["observations"]
-        if type(rows) is list or getattr(rows, "ndim", 0):  # before they are read one by one
+        if type(rows) is list or getattr(rows, "ndim", 0) > 0:  # before they are read one by one
             self._check_length(len(rows))
         if type(request.get("seeds")) is list:
             request["seeds"] = [_whole(seed) for seed in request["seeds"]]

@@ -138,8 +138,9 @@ def takes(model: type[BaseModel], binary_type: str = MSGPACK) -> dict[str, Any]:
 
 def gives(model: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
     """A policy route's `responses`."""
+    packed: dict[str, Any] = {MSGPACK: {}} if issubclass(model, _Answer) else {}
     return {
-        200: {"model": model},
+        200: {"model": model, "content": packed},
         307: {"model": AliasTable, "description": "The ID is an alias: repeat at `Location`."},
     }
 

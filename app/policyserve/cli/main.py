@@ -21,8 +21,6 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=metadata.version("policyserve"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        if not os.path.exists(os.path.join(os.path.dirname(__file__), f"{name}.py")):
-            continue
         command = import_module(f"policyserve.cli.{name}")
         summary = (command.__doc__ or "").partition("\n")[0]
         subparser = commands.add_parser(

@@ -25,6 +25,7 @@ _TYPES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"
 _DTYPES = {order + name: np.dtype(order + name) for order in "<>|" for name in _TYPES}
 _MAX_DIMENSIONS = 32
 _MAX_CONTAINERS = 2**20
+_MAX_EMPTY_ROWS = 2**16
 _SMALL = 1024
 
 
@@ -135,10 +136,10 @@ def _read_array(has_shape: Any, name: Any, shape: Any, data: Any) -> Any:
             f"array.data: expected {size} bytes for shape {tuple(shape)} of {dtype}, "
             f"received {len(data)}."
         )
-    try:
-        view = np.ndarray(shape, dtype, data)
-    except ValueError:  # empty, yet with sizes whose product overflows
-        raise _bad_array("shape", "one that an array can have", shape) from None
+    # No bytes stand behind an empty array's other sizes, yet listing its rows would allocate them.
+    if not size and math.prod(filter(None, shape)) > _MAX_EMPTY_ROWS:
+        raise _bad_array("shape", "modest sizes for an empty array", shape)
+    view = np.ndarray(shape, dtype, data)
     # A copy can be written to. A byte other than 0 or 1 would pass for either boolean.
     array = np.asarray(view.view(np.uint8) != 0) if dtype.kind == "b" else view.copy()
     return array if has_shape or shape else array.item()

@@ -19,8 +19,10 @@ class Network(Protocol):
     device: str
     initial_state: dict[str, Nest]
     """One episode's recurrent state; empty if there is none."""
-    extras: frozenset[str]
-    """Which of LOG_PROB, Q_VALUES and VALUE it can give."""
+
+    @property
+    def extras(self) -> frozenset[str]:
+        """Which of LOG_PROB, Q_VALUES and VALUE it can give."""
 
     def run(
         self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from policyserve import nests, spaces
 from policyserve.errors import ActionError
@@ -201,8 +201,7 @@ class AddPrevious(Transform):
 
     @property
     def _width(self) -> int:
-        assert isinstance(self.action_space, Discrete | MultiBinary)
-        return int(np.prod(self.action_space.n))
+        return sum(_choices(self.action_space)) or int(np.prod(self.action_space.shape or ()))
 
     def _previous_actions(self, turn: Turn) -> Array:
         if turn.history is None or turn.history.actions is None:
@@ -237,6 +236,8 @@ class _BoxActionMap(RowMap):
     def _convert_box(self, values: Array, box: Box) -> Array: ...
 
     def convert(self, values: Nest) -> Nest:
+        if isinstance(self.space, Box):
+            return self._convert_box(values, self.space)
         return nests.map_leaves(
             lambda leaf, part: self._convert_box(leaf, part) if isinstance(part, Box) else leaf,
             values,
@@ -249,9 +250,9 @@ class Unsquash(_BoxActionMap):
     name = "unsquash"
 
     def _convert_box(self, values: Array, box: Box) -> Array:
-        if not box.is_bounded():
+        if not (box.bounded_below.all() and box.bounded_above.all()):
             return values
-        if np.issubdtype(box.low.dtype, np.integer):
+        if box.low.dtype.kind in "iu":
             return np.asarray(box.low + values)
         if box.dtype not in (np.float32, np.float64):
             return values

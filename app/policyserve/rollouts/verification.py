@@ -85,7 +85,8 @@ def verify(
     reference = checkpoint.play_in_rllib(checkpoint.env.make, seeds, max_steps)
     chosen = checkpoint.module_ids if module_id is None else [module_id]
     policies = {m: Policy(checkpoint.build(m, device=device, runtime=runtime)) for m in chosen}
-    agreed, largest, runtimes = 0, 0.0, {}
+    agreed, largest = 0, 0.0
+    runtimes: dict[str, str] = {}
 
     def result(played_episodes: int, disagreement: Disagreement | None) -> Verification:
         return Verification(
