@@ -29,7 +29,6 @@ def server(tmp_path_factory):
     flags = {
         "RAY_OVERRIDE_RESOURCES": '{"GPU": 1}',  # logical: placement needs no device
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
-        "RAY_AUTH_SKIP_METRICS": "1",
     }
     with Server(config, tmp_path_factory.mktemp("server"), flags) as server:
         yield server

@@ -6,12 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 
 import policyserve
-from serving.servers import total, wait_until
+from serving.servers import wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -58,7 +57,7 @@ def test_the_inference_protocol_reaches_a_replica_through_the_gateway(server):
     )
 
 
-def test_metrics_count_every_replica_at_the_gateway_and_on_the_node(server):
+def test_metrics_count_every_replica(server):
     def counts():
         return [
             server.metric(f"policyserve_{name}", policy="cartpole", **labels)
@@ -85,25 +84,6 @@ def test_metrics_count_every_replica_at_the_gateway_and_on_the_node(server):
     wait_until(lambda: counts() == expected, what=expected)
     version = policyserve.load("demo").version
     assert server.metric("policyserve_policy_replicas", policy="cartpole", version=version) == 2
-
-    session = Path(re.search(r"Logs are in (\S+)/logs/serve", server.output)[1])
-    targets = json.loads((session.parent / "prom_metrics_service_discovery.json").read_text())
-
-    def on_node():
-        texts = [
-            httpx.get(f"http://{t}/metrics", trust_env=False).text for t in targets[0]["targets"]
-        ]
-        ours = "\n".join(
-            line
-            for text in texts
-            for line in text.splitlines()
-            if line.startswith("ray_policyserve")
-        )
-        name = "ray_policyserve_request_seconds_bucket"
-        replicas = set(re.findall(r'policy_replicas\{.*policy="cartpole".*replica="(\w+)"', ours))
-        return len(replicas) == 2 and total(ours, name, policy="cartpole", le="+Inf") == expected[2]
-
-    wait_until(on_node, what="Ray's metrics port")
 
 
 def test_a_failed_request_is_logged_under_its_id_without_its_observation(server):

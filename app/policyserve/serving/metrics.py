@@ -52,6 +52,15 @@ JOB_BACKLOG = _define("job_backlog_shards", "gauge", "Shards of unfinished jobs 
 JOB_STEPS = _define("job_steps_total", "counter", "Env steps that jobs have played.")
 JOB_BYTES = _define("job_bytes_total", "counter", "Bytes that jobs have written.")
 
+WATCHED_OUTCOMES = (
+    "ok",
+    "unavailable",
+    "action_failed",
+    "internal_error",
+    "state_version_mismatch",
+)
+"""The outcomes of requests that the alert rules read."""
+
 
 class Histogram:
     __slots__ = ("bounds", "counts", "sum")

@@ -41,9 +41,9 @@ def uses_haproxy() -> bool:
     )
 
 
-def set_local_flags(scratch: Path, *, loopback_node: bool = True) -> None:
-    """Set the flags of a private cluster on this machine. The user's own settings win."""
-    flags = FAST_MODES | {
+def local_flags(scratch: Path) -> dict[str, str]:
+    """For a node that shares its machine with others, and keeps its files in `scratch`."""
+    flags = {
         "RAY_USAGE_STATS_ENABLED": "0",
         # Idle workers that nothing would use cost seconds at the start.
         "RAY_enable_worker_prestart": "0",
@@ -57,7 +57,12 @@ def set_local_flags(scratch: Path, *, loopback_node: bool = True) -> None:
     flags |= {f"RAY_SERVE_HAPROXY_{k}": str(scratch / name) for k, name in _HAPROXY_FILES.items()}
     # Fixed by default, so that a second server on this machine would collide with the first.
     side_ports = ("FALLBACK_PROXY_HTTP_PORT", "HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT")
-    flags |= {f"RAY_SERVE_{name}": str(free_port()) for name in side_ports}
+    return flags | {f"RAY_SERVE_{name}": str(free_port()) for name in side_ports}
+
+
+def set_local_flags(scratch: Path, *, loopback_node: bool = True) -> None:
+    """Set the flags of a private cluster on this machine. The user's own settings win."""
+    flags = FAST_MODES | local_flags(scratch)
     if not uses_haproxy():
         os.environ["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
         flags["RAY_SERVE_ENABLE_DIRECT_INGRESS"] = "0"

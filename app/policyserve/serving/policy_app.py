@@ -48,7 +48,7 @@ class Policy:
             context.replica_tag, self._app.policy_description, pinned.source
         )
         # A counter that first appears at 1 shows Prometheus no increase.
-        for outcome in ("ok", "unavailable", "action_failed", "internal_error"):
+        for outcome in metrics.WATCHED_OUTCOMES:
             self._meter.count(metrics.REQUESTS, 0, outcome=outcome)
         self._meter.set(
             metrics.REPLICAS,
