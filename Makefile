@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 CHECKPOINT ?= examples/cartpole
 
 .PHONY: install demo test lint bench constraints
@@ -10,22 +11,27 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "policyserve needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.extra-%: $(VENV)/.installed
+	$(INSTALL) --editable '.[$*]'
+	@touch $@
 
 demo: install
 	$(BIN)/policyserve demo
 
-test: install
+test: $(VENV)/.extra-dev
 	$(BIN)/pytest $(ARGS)
 
-lint: install
+lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install
+bench: $(VENV)/.extra-bench
 	$(BIN)/python loadtests/bench.py $(CHECKPOINT) $(ARGS)
 
 # Pins what is installed now. torch loses its local suffix, so that each machine gets its own build.

@@ -24,6 +24,17 @@ def test_neither_ray_nor_torch_is_imported(run_python, code):
     assert done.stdout.strip() == "[]", done.stderr
 
 
+@pytest.mark.parametrize(
+    ("library", "importers"), [("serve", {"serving"}), ("rllib", {"rllib", "demo_policy"})]
+)
+def test_each_of_rays_libraries_has_its_own_layer(library, importers):
+    """import-linter sees `ray` as one package."""
+    statement = re.compile(rf"^\s*(from|import) ray(\.| import ){library}\b", re.MULTILINE)
+    package = ROOT / "app" / "policyserve"
+    found = [path for path in package.rglob("*.py") if statement.search(path.read_text())]
+    assert {path.relative_to(package).parts[0] for path in found} == importers
+
+
 def test_every_public_name_exists():
     assert all(
         getattr(policyserve, name).__module__.startswith("policyserve.")

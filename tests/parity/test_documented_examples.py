@@ -1,0 +1,41 @@
+"""The commands and code of the README and the pages on acting, run as a reader would."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/policies.md", pytest.param("docs/migrating.md", marks=pytest.mark.cluster)],
+)
+def test_python_examples(run_python, clone, page):
+    examples = blocks(page, "python")
+    assert examples
+    done = run_python("-c", "\n".join(examples), cwd=clone)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/bundles.md"])
+def test_commands(run_python, clone, page):
+    lines = [shlex.split(line, comments=True) for line in "".join(blocks(page, "sh")).splitlines()]
+    commands = [words for words in lines if words[0] == "policyserve"]
+    assert commands
+    for words in commands:
+        finite = ["--print-config"] if words[1] == "serve" else []
+        done = run_python("-m", *words, *finite, cwd=clone)
+        assert done.returncode == 0 and done.stdout, (words, done.stderr)
