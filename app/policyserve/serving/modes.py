@@ -48,6 +48,8 @@ def local_flags(scratch: Path) -> dict[str, str]:
         # Idle workers that nothing would use cost seconds at the start.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # At Ray's default of 15, any other busy process on the machine starves the replicas.
+        "RAY_worker_niceness": "0",
         # Many replicas that start at once on few cores would be killed, and started again.
         "RAY_worker_register_timeout_seconds": "600",
         # The default of 30 s is for load balancers on other machines.
