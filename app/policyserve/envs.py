@@ -128,6 +128,13 @@ def is_multi_agent(env: Any) -> bool:
     return "MultiAgentEnv" in names or hasattr(core, "possible_agents")
 
 
+def agents_of(env: Any) -> list[str] | None:
+    """Empty for a single-agent env; None where a multi-agent one does not list them."""
+    if not is_multi_agent(env):
+        return []
+    return [str(agent) for agent in getattr(innermost(env), "possible_agents", None) or ()] or None
+
+
 def spaces_of(env: Any, agent: Any = None) -> tuple[Any, Any]:
     """The observation and action spaces, or one agent's. None where the env declares none."""
 

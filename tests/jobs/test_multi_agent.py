@@ -92,6 +92,12 @@ def test_assigned_agents_stand_in_for_a_mapping(tmp_path):
         run(tmp_path / "some", "Table", policies=[Lineup(MODULES, None, {"north": "first"})])
 
 
+@pytest.mark.parametrize(("env", "message"), [("Table", "'north', 'east'"), ("Walk", "one agent")])
+def test_an_assignment_to_an_agent_that_the_env_lacks_is_refused(tmp_path, env, message):
+    with pytest.raises(InputError, match=f"--agent nroth=rest: .*{message}"):
+        run(tmp_path, env, policies=[Lineup(MODULES, seat, {"nroth": "rest"})])
+
+
 def test_a_mapping_by_episode_hash_is_the_same_in_every_process(run_python):
     code = (
         "from policyserve.rollouts.lineup import Lineup;"

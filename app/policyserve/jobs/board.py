@@ -7,6 +7,7 @@ import secrets
 import threading
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -68,7 +69,7 @@ class JobBoard:
         if REQUEST not in names or (ticket := self._ticket(job_id)) is None:
             raise NotFoundError(f"id: expected a job from /v1/jobs, received {job_id[:80]!r}.")
         folder, status, request = self.folder(job_id), _status(names), ticket.request
-        done, outcome = 0, {}
+        done, outcome = 0, dict[str, Any]()
         if status == "succeeded":
             done, outcome = request.episodes, folder.read_json(SUMMARY) or {}
         elif SPEC in names and (spec := folder.spec()):
@@ -82,7 +83,9 @@ class JobBoard:
             progress=Progress(episodes_done=done * count, episodes=request.episodes * count),
             uri=str(folder),
             error=folder.read_json(FAILURE) if status == "failed" else None,
-            **{name: outcome.get(name) for name in ("results", "comparisons", "notes", "dataset")},
+            # Not the summary's, which is out of date once the storage has moved.
+            dataset=folder.dataset(request.record) if status == "succeeded" else None,
+            **{name: outcome.get(name) for name in ("results", "comparisons", "notes")},
         )
 
     def newest(self, limit: int, offset: int) -> list[Job]:

@@ -81,14 +81,15 @@ def missing_shards(folder: JobFolder, spec: JobSpec) -> list[int]:
 
 
 def finish(
-    folder: JobFolder, spec: JobSpec, film: Callable[[Summary], Clips] = lambda _: {}
+    folder: JobFolder, spec: JobSpec, film: Callable[[Summary], Clips] | None = None
 ) -> Summary:
     """The summary is written last, since it marks the job as succeeded."""
     summary = summarize_job(spec, ledger.read_episodes(folder, spec), folder)
     if spec.minari is not None:
         totals = {"total_episodes": spec.episodes, "total_steps": summary["results"][0]["steps"]}
         folder.write_json(f"{MINARI_DATA}/metadata.json", spec.minari | totals)
-    folder.write(REPORT, render_report(spec, summary, film(summary)).encode())
+    clips = film(summary) if film else {}
+    folder.write(REPORT, render_report(spec, summary, clips).encode())
     folder.write_json(SUMMARY, summary)
     folder.sweep()
     return summary

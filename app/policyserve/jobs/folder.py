@@ -13,7 +13,7 @@ from pyarrow import fs
 from pydantic import ValidationError
 
 from policyserve.errors import InputError, StorageError
-from policyserve.jobs.spec import FORMAT_VERSION, JobSpec, Terms
+from policyserve.jobs.spec import FORMAT_VERSION, Format, JobSpec, Terms
 from policyserve.storage import Location
 
 T = TypeVar("T")
@@ -48,6 +48,9 @@ class JobFolder:
 
     def patient(self) -> "JobFolder":
         return replace(self, patience_s=OUTAGE_PATIENCE_S if self.location.scheme else 0.0)
+
+    def dataset(self, record: Format | None) -> str | None:
+        return str(self.location / DATASET_FOLDERS[record]) if record else None
 
     def names(self, subfolder: str = "", *, recursive: bool = False) -> set[str]:
         """Paths from the subfolder."""

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 from policyserve.errors import JobError
 from policyserve.jobs.folder import DATASET_FOLDERS, EPISODES, JobFolder, shard_file
 from policyserve.jobs.spec import JobSpec
+from policyserve.rollouts.datasets import VERSION_STAMP
 from policyserve.rollouts.episodes import Episode
 
 _FIELDS = [
@@ -31,7 +32,7 @@ def encode_shard(spec: JobSpec, played: Sequence[list[Episode]], files: list[str
         for e in sorted(episodes, key=lambda episode: episode.index)
     ]
     fields = [*_FIELDS, _AGENT_RETURNS] if spec.multi_agent else _FIELDS
-    schema = pa.schema(fields, {_FILES_KEY: json.dumps(files)})
+    schema = pa.schema(fields, {_FILES_KEY: json.dumps(files), **VERSION_STAMP})
     columns = [list(column) for column in zip(*rows, strict=True)][: len(fields)]
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table(columns, schema=schema), sink, compression="zstd")

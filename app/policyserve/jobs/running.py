@@ -38,7 +38,7 @@ def run_job(
         _play(order, spec, folder.patient(), workers, progress)
         if not video and {SUMMARY, REPORT} <= folder.names():  # its report may have clips
             return summarize_job(spec, read_episodes(folder, spec), folder)
-        film = partial(film_extremes, order, spec) if video else lambda _: {}
+        film = partial(film_extremes, order, spec) if video else None
         return driver.finish(folder.patient(), spec, film)
     except PolicyServeError as error:
         with suppress(StorageError):

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from policyserve.jobs import statistics
-from policyserve.jobs.folder import DATASET_FOLDERS, JobFolder
+from policyserve.jobs.folder import JobFolder
 from policyserve.jobs.results import Comparison, Result, Summary
 from policyserve.jobs.spec import JobSpec, PolicySpec
 
@@ -27,7 +27,7 @@ def summarize_job(spec: JobSpec, episodes: pa.Table, folder: JobFolder) -> Summa
         max_steps=spec.step_cap,
         repeatable=spec.repeatable,
         uri=str(folder),
-        dataset=str(folder.location / DATASET_FOLDERS[spec.record]) if spec.record else None,
+        dataset=folder.dataset(spec.record),
     )
 
 

@@ -92,7 +92,7 @@ def actions_for_envs(outcome: Outcome, count: int) -> list[Any]:
     """Copies, since envs change the action that they are given."""
     actions = outcome.actions
     if type(actions) is np.ndarray:
-        return actions.tolist() if actions.ndim == 1 else list(actions.copy())  # type: ignore[no-any-return]
+        return actions.tolist() if actions.ndim == 1 else list(actions.copy())
     actions = nests.map_leaves(np.array, actions)
     return [row_of(actions, row) for row in range(count)]
 

@@ -95,6 +95,14 @@ class Lineup:
             if actor.cannot_explore:
                 raise UnsupportedError(f"--explore: {actor.cannot_explore}")
 
+    def check_assigned(self, env: Any) -> None:
+        """A mistyped agent would be left to the saved mapping without a word."""
+        known = envs.agents_of(env)
+        for agent, module in self.assigned.items():
+            if known is not None and agent not in known:
+                found = f"has the agents {known}" if known else "has one agent, with no ID"
+                raise InputError(f"--agent {agent}={module}: the env {found}.")
+
     def sole_module(self) -> str:
         """The one that plays a single-agent env."""
         if self.solo is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +57,7 @@ class EnvPool:
     def grow(self, count: int) -> None:
         while len(self.envs) < count:
             call = self._begin()
-            self._doing = lambda call=call: Position(call)  # type: ignore[misc]
+            self._doing = partial(Position, call)
             try:
                 env = self._make()
             finally:
@@ -118,7 +119,7 @@ class EnvPool:
     def close(self) -> None:
         while self.envs:
             call = self._calls = self._calls + 1
-            self._doing = lambda call=call: Position(call)  # type: ignore[misc]
+            self._doing = partial(Position, call)
             with suppress(Exception):
                 self.envs.pop().close()
         self._doing = None

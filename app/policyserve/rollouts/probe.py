@@ -71,6 +71,8 @@ def probe(
     """Also raises whatever shows that a policy does not fit the env."""
     make_alike(pool, 1)
     first = pool.envs[0]
+    for lineup in lineups:
+        lineup.check_assigned(first)
 
     def play(lineup: Lineup, count: int, steps: int) -> None:
         play_episodes(

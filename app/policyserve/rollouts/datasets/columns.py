@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from policyserve.nests import Array, Nest
+from policyserve.rollouts.datasets import VERSION_STAMP
 from policyserve.rollouts.step_log import CHUNK_BYTES, StepLog, joined
 
 
@@ -16,7 +17,7 @@ def write_columns(log: StepLog, path: Path) -> None:
     first = next(tables)
     with pq.ParquetWriter(
         path,
-        first.schema,
+        first.schema.with_metadata(VERSION_STAMP),
         compression="zstd",
         # Both cost more time than they save on columns of measurements.
         use_dictionary=["agent_id"],

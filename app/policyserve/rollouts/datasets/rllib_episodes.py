@@ -6,10 +6,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from policyserve.rllib.episode_codec import COLUMN, encode_episode
+from policyserve.rollouts.datasets import VERSION_STAMP
 from policyserve.rollouts.datasets.trajectories import trajectories
 from policyserve.rollouts.step_log import CHUNK_BYTES, StepLog
 
-_SCHEMA = pa.schema([(COLUMN, pa.binary())])
+_SCHEMA = pa.schema([(COLUMN, pa.binary())], VERSION_STAMP)
 _EXTRAS = ("action_logp", "actions_for_env", "action_probabilities", "q_values")
 
 
