@@ -1,23 +1,19 @@
 """Workers on Ray, and RLlib itself as the reader of what they record."""
 
 import json
-import re
 import shutil
 import sys
-from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
 import policyserve
 from jobs import toy_envs
+from jobs.documents import blocks
 from jobs.toy_jobs import data_of, dialler, returns, run, walker
 from policyserve.rollouts.lineup import Lineup
 
 pytestmark = pytest.mark.cluster
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture(scope="module")
@@ -117,25 +113,16 @@ def test_an_agent_mapping_reaches_the_workers(cluster, tmp_path):
 
 @pytest.mark.parametrize("kind", ["columns", "episodes"])
 def test_behaviour_cloning_learns_cartpole_from_a_recording(cluster, tmp_path, kind):
-    from ray.rllib.algorithms.bc import BCConfig
-
     recording = policyserve.rollout(
         "demo", out=tmp_path / "data", format=kind, episodes=16, explore=True
     )
-    env = gym.make("CartPole-v1")
-    algorithm = untrained(
-        BCConfig()
-        .environment(observation_space=env.observation_space, action_space=env.action_space)
-        .offline_data(
-            input_=[recording["dataset"]],
-            input_read_episodes=kind == "episodes",
-            input_read_batch_size=2 if kind == "episodes" else 256,
-            map_batches_kwargs={"concurrency": 1},
-            dataset_num_iters_per_learner=100,
-        )
-        .rl_module(model_config={"fcnet_hiddens": [32]})
-        .training(train_batch_size_per_learner=256, lr=0.01)
-    )
+    (example,) = blocks("datasets.md", "python", "BCConfig")
+    example = example.replace("/abs/path/data/cartpole/steps", recording["dataset"])
+    exec(example.removesuffix("config.build_algo().train()\n"), names := {})
+    config = names["config"].offline_data(map_batches_kwargs={"concurrency": 1})
+    if kind == "episodes":
+        config.offline_data(input_read_episodes=True, input_read_batch_size=2)
+    algorithm = untrained(config)
     algorithm.save_checkpoint(str(tmp_path / "before"))
     algorithm.train()
     sources = [tmp_path / "before", save(algorithm, tmp_path / "after")]
@@ -168,8 +155,7 @@ def test_a_mujoco_env_is_played_as_rllib_plays_it(cluster, tmp_path):
 
 
 def test_the_worked_example_builds_its_table(cluster, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "datasets.md").read_text(), re.DOTALL)
-    env_code, training, table_code = blocks[-3:]
+    env_code, training, table_code = blocks("datasets.md", "python", "import")[-3:]
     (tmp_path / "shop.py").write_text(env_code)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,48 +1,25 @@
-"""`/v1/jobs` and the client, with the real board, scheduler and worker, and threads for Serve."""
+"""`/v1/jobs` and the client."""
 
-import threading
+import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
 import policyserve
-from api.toy_policies import serving
+from jobs.thread_server import jobs_server, served_demo
 from jobs.toy_jobs import data_of
-from policyserve.api.app import App
-from policyserve.api.jobs import job_routes
-from policyserve.checkpoints.sources import locate
-from policyserve.jobs.board import JobBoard
-from policyserve.jobs.scheduler import Scheduler
-from policyserve.jobs.tickets import ServedSource
-from policyserve.jobs.worker import JobWorker
-from policyserve.storage import Location
 from serving.servers import wait_until
 
 ENVS = {"walk": "jobs.toy_envs:Walk", "slow": "jobs.toy_envs:Slow", "swing": "Pendulum-v1"}
-
-
-class ThreadCrew:
-    capacity = 1
-
-    def __init__(self, root):
-        self.worker, self.threads = JobWorker(root), ThreadPoolExecutor(1)
-        self.closing = threading.Event()
-
-    def prepare(self, job_id):
-        return self.threads.submit(self.worker.prepare, job_id, self.closing.is_set)
-
-    def play(self, job_id, shard):
-        return self.threads.submit(self.worker.play, job_id, shard, self.closing.is_set)
+STORED_JOBS = Path(__file__).parent / "stored_server_jobs_v1"
 
 
 @pytest.fixture(scope="module")
 def served():
-    version = policyserve.load("demo").version
-    demo = ServedSource(
-        location=str(locate("demo")), module_id="default_policy", options={}, version=version
-    )
+    demo = served_demo()
     stale = demo.model_copy(update={"version": "0" * 16})
     return {"a": demo, "b": demo, "stale": stale, "loading": None}
 
@@ -51,18 +28,11 @@ def served():
 def start(tmp_path, served):
     @contextmanager
     def server():
-        root = Location.parse(tmp_path / "jobs")
-        board, crew = JobBoard(root, ENVS, lambda: served), ThreadCrew(root)
-        app = App("/v1/jobs", keys=[])
-        app.include_router(job_routes(board))
-        scheduler = Scheduler(board, crew)
-        try:
-            with serving(app) as url, httpx.Client(base_url=url, trust_env=False) as http:
-                yield policyserve.Client(url, retries=0).jobs, http
-        finally:
-            scheduler.close()
-            crew.closing.set()
-            crew.threads.shutdown()
+        with (
+            jobs_server(tmp_path / "jobs", ENVS, served) as url,
+            httpx.Client(base_url=url, trust_env=False) as http,
+        ):
+            yield policyserve.Client(url, retries=0).jobs, http
 
     return server
 
@@ -168,3 +138,18 @@ def test_storage_that_is_away_is_a_503(start, tmp_path):
     with start() as (_, http):
         (tmp_path / "jobs").touch()
         assert http.post("/v1/jobs", json={"policies": ["a"], "episodes": 1}).status_code == 503
+
+
+def test_jobs_that_a_server_stored_in_format_1_are_listed_and_carried_on(start, tmp_path):
+    """The fixture must never be made anew. It names a bundle of format 1 by a relative path."""
+    shutil.copytree(STORED_JOBS, tmp_path / "jobs")
+    with chdir(STORED_JOBS.parents[1]), start() as (jobs, _):
+        queued, cancelled, failed, succeeded = jobs.list()
+        assert (cancelled["status"], failed["error"]["code"]) == ("cancelled", "bad_env")
+        assert "<h2>Ranking" in jobs.report(succeeded)
+        assert succeeded["dataset"] == str(tmp_path / "jobs" / succeeded["id"] / "steps")
+        again = jobs.wait(queued, timeout=60)
+    then, now = (job["results"][0]["returns"] for job in (succeeded, again))
+    assert now == pytest.approx(then)
+    then, now = (data_of(job["uri"])[0] for job in (succeeded, again))
+    assert [row["actions"] for row in now] == [row["actions"] for row in then]

@@ -253,3 +253,16 @@ class Pole(CartPoleEnv):
     def __init__(self, env_config):
         super().__init__()
         self.length = env_config["length"]
+
+
+class Stroll(Walk):
+    """With the spaces of the DQN in tests/bundles/format-1."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (3,), np.float32), Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0][:3], {}
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation[:3], *rest
