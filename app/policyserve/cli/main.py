@@ -1,6 +1,7 @@
 """The entry point. Commands import what is heavy inside `run`, so that `--help` is instant."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -33,6 +34,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII terminal must not lose a result
+        sys.stdout.reconfigure(errors="backslashreplace")
     # As with `python -m`, the user's env and module code can sit in the current folder.
     sys.path.append(os.getcwd())
     logger = logging.getLogger("policyserve")

@@ -63,7 +63,7 @@ def policy_applications(config: Config) -> Iterator[Config]:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(config, sort_keys=False)
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
@@ -115,7 +115,7 @@ def check_config(config: Config) -> None:
         elif isinstance(value, dict):
             refuse_unknown_keys(value, model.model_fields, where)
             for key in sections.keys() & value.keys():
-                check_keys(value[key], sections[key], f"{where}.{key}")
+                check_keys(value[key], sections[key], f"{where}.{key}".lstrip("."))
             if model is serve_config.AutoscalingConfig:
                 parse(model, value, where)
             elif isinstance(count := value.get("num_replicas"), str) and count != "auto":
