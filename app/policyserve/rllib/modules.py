@@ -4,7 +4,7 @@ RLlib's own restore builds an empty base class when an import fails, and ignores
 """
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,9 @@ class ModuleRecipe:
         """`inference_only` gives the variant that EnvRunners act with."""
         name = self.cls.__name__
         kwargs = dict(self.kwargs)
-        if inference_only and "inference_only" in kwargs:
+        # Only a module built by hand keeps a dataclass, which RLlib's slim variants cannot read.
+        by_hand = is_dataclass(kwargs.get("model_config"))
+        if inference_only and "inference_only" in kwargs and not by_hand:
             kwargs["inference_only"] = True
         try:
             with hushed(), seeded(seed):
