@@ -12,6 +12,7 @@ from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.policy.network import LOGITS, Q_VALUES, STATE_IN, STATE_OUT, VALUE
 
+THREADS_VARIABLE = "POLICYSERVE_THREADS"
 _CUDA = "CUDAExecutionProvider"
 
 
@@ -63,8 +64,8 @@ class OnnxNetwork:
         self.device = device
         self.graphs = graphs
         self.initial_state = initial_state
-        self._act = _Session(graphs.act, device)
-        self._value: _Session | None = None
+        # A thread pool slows small networks down, and rollout workers each want a core.
+        self.use_threads(_threads_from_environment())
         self._state_names = list(nests.named_leaves(initial_state, STATE_IN))
         self._gives_q_values = self._act.outputs[0] == Q_VALUES
         self.extras = frozenset(
@@ -73,6 +74,11 @@ class OnnxNetwork:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.graphs, self.initial_state, self.device)
+
+    def use_threads(self, count: int) -> None:
+        self.threads = count
+        self._act = _Session(self.graphs.act, self.device, count)
+        self._value: _Session | None = None
 
     def run(
         self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
@@ -88,17 +94,27 @@ class OnnxNetwork:
             outputs[STATE_OUT] = nests.rebuild(self.initial_state, state)
         if want_value:
             assert self.graphs.value is not None
-            self._value = self._value or _Session(self.graphs.value, self.device)
+            self._value = self._value or _Session(self.graphs.value, self.device, self.threads)
             outputs[VALUE] = self._value.run(named)[0]
         return outputs
 
 
+def _threads_from_environment() -> int:
+    given = os.environ.get(THREADS_VARIABLE, "").strip() or "1"
+    if not given.isdecimal() or int(given) < 1:
+        raise InputError(
+            f"{THREADS_VARIABLE}: expected a whole number above 0, received {given!r}."
+        )
+    return int(given)
+
+
 class _Session:
-    def __init__(self, model: bytes, device: str) -> None:
+    def __init__(self, model: bytes, device: str, threads: int) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # failures reach us as exceptions
-        # A thread pool slows small networks down, and replicas and workers each want a core.
-        options.intra_op_num_threads = int(os.environ.get("POLICYSERVE_THREADS") or 1)
+        options.intra_op_num_threads = threads
+        # An idle thread that spins would take a core from the server's event loop.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         providers: list[Any] = ["CPUExecutionProvider"]
         if device != "cpu":
             # TF32 keeps ten bits of a float, which moves actions by more than we allow.

@@ -16,6 +16,7 @@ from policyserve.serving.directory import Introduction
 from policyserve.serving.pinning import PinnedPolicy, pin
 from policyserve.serving.replicas import REPLICA_OPTIONS, start_replica, without_routes
 from policyserve.serving.reporting import start_reporting
+from policyserve.serving.threads import spread_over_cores
 
 logger = logging.getLogger("policyserve")
 
@@ -33,6 +34,9 @@ class Policy:
         start_replica()
         context = serve.get_replica_context()
         function = pinned.load(_choose_device(args.device), args.runtime)
+        spread_over_cores(
+            function, ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+        )
         for note in function.notes:
             logger.warning(note)
         self._hung_after_s = max(_HUNG_AFTER_S, 2 * args.deadline_s)
