@@ -117,3 +117,10 @@ def test_what_minari_cannot_read_is_refused(tmp_path, options, message):
     pytest.importorskip("minari")
     with pytest.raises(InputError, match=message):
         run(tmp_path, record="minari", **options)
+
+
+@pytest.mark.parametrize("kind", ["columns", "episodes"])
+def test_every_parquet_file_names_its_format_version(tmp_path, kind):
+    run(tmp_path, record=kind, episodes=2)
+    stamps = [pq.read_schema(path).metadata for path in tmp_path.glob("*/*.parquet")]
+    assert [stamp[b"policyserve.format_version"] for stamp in stamps] == [b"1"] * 4

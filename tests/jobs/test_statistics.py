@@ -15,7 +15,7 @@ from scipy import stats
 from jobs.toy_jobs import returns, run, walker
 from policyserve.jobs import statistics
 from policyserve.jobs.report import Axis
-from policyserve.jobs.wording import short_names
+from policyserve.jobs.wording import labels, short_names
 
 
 def test_scores_agree_with_scipy(tmp_path):
@@ -89,6 +89,11 @@ def test_names_lose_only_what_they_share():
     names = ["runs/a/checkpoint", "runs/b/checkpoint"]
     assert list(short_names(names).values()) == ["a", "b"]
     assert list(short_names(["runs/a", "runs/a/b"]).values()) == ["a", "a/b"]
+
+
+def test_a_long_name_gives_way_to_its_rank():
+    trial = "PPO_CartPole-v1_4b94f_00001_1_lr=0.003/checkpoint_000001"
+    assert labels(["baseline", trial]) == {"baseline": "baseline", trial: "#2"}
 
 
 def test_the_report_stands_alone_and_escapes_what_it_is_given(tmp_path):

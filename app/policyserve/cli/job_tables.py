@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 from policyserve.jobs.results import Summary
 from policyserve.jobs.summary import ranked
-from policyserve.jobs.wording import interval, number, percent, short_names, verdict
+from policyserve.jobs.wording import interval, labels, number, percent, short_names, verdict
 
 
 def print_summary(summary: Summary) -> None:
     results, comparisons = ranked(summary["results"]), summary["comparisons"]
     first, last_seed = results[0], summary["seed"] + results[0]["episodes"] - 1
-    short = short_names([result["policy"] for result in results])
+    names = [result["policy"] for result in results]
+    short, label = short_names(names), labels(names)
+    if comparisons and label != short:
+        short = {name: f"#{rank} {short[name]}" for rank, name in enumerate(names, 1)}
     print(
         f"{summary['env']}, seeds {summary['seed']} to {last_seed}, "
         f"{'sampled' if first['explore'] else 'greedy'} actions, "
@@ -35,7 +38,7 @@ def print_summary(summary: Summary) -> None:
     _print_table(
         ["agent", "mean"],
         [
-            [f"{short[r['policy']]}: {agent}" if comparisons else agent, number(mean)]
+            [f"{label[r['policy']]}: {agent}" if comparisons else agent, number(mean)]
             for r in results
             for agent, mean in (r["mean_agent_returns"] or {}).items()
         ],
@@ -46,7 +49,7 @@ def print_summary(summary: Summary) -> None:
         [pairing, "difference", coverage, "P(improvement)", "verdict"],
         [
             [
-                f"{short[c['policy']]} vs {short[c['baseline']]}",
+                f"{label[c['policy']]} vs {label[c['baseline']]}",
                 number(c["difference"]),
                 interval(c["confidence_interval"]),
                 percent(c["probability_of_improvement"]),

@@ -78,7 +78,9 @@ def render_report(spec: JobSpec, summary: Summary, clips: Clips) -> str:
     )
     for name in ("number", "interval", "percent", "verdict"):
         environment.filters[name] = getattr(wording, name)
-    environment.filters["short"] = wording.short_names([r["policy"] for r in results]).__getitem__
+    names = [result["policy"] for result in results]
+    environment.filters["short"] = wording.short_names(names).__getitem__
+    environment.filters["label"] = wording.labels(names).__getitem__
     means = [x for r in results for x in r["confidence_interval"] or [r["mean_return"]]]
     gaps = [x for c in comparisons for x in c["confidence_interval"] or [c["difference"]]]
     return environment.get_template("report.html.jinja").render(

@@ -2,6 +2,8 @@
 
 from policyserve.jobs.results import Comparison
 
+_LONGEST_LABEL = 24
+
 
 def number(value: float | None) -> str:
     """About four significant digits, with an exponent only at the extremes."""
@@ -36,3 +38,12 @@ def short_names(names: list[str]) -> dict[str, str]:
         while len(paths) > 1 and all(any(p[rest]) and p[end] == paths[0][end] for p in paths):
             paths = [path[rest] for path in paths]
     return {name: "/".join(path) for name, path in zip(names, paths, strict=True)}
+
+
+def labels(ranked_names: list[str]) -> dict[str, str]:
+    """For use below the ranking. A long name, such as a Tune trial's, gives way to its rank."""
+    short = short_names(ranked_names)
+    return {
+        name: short[name] if len(short[name]) <= _LONGEST_LABEL else f"#{rank}"
+        for rank, name in enumerate(ranked_names, 1)
+    }
