@@ -15,6 +15,7 @@ from policyserve.errors import EnvError, InputError, PolicyServeError, summarize
 
 _HOW_TO_NAME = "Name it with --env: a Gymnasium ID, module:Class or module:factory_function."
 _CONFIG_WORDS = ("conf", "cfg", "ctx", "context")
+_FORGETFUL_FAMILIES = ("gymnasium.envs.classic_control.", "gymnasium.envs.mujoco.")
 
 
 class EnvConfig(dict[str, Any]):
@@ -118,6 +119,13 @@ def name_of(env: Any) -> str:
 def innermost(env: Any) -> Any:
     env = env.env if isinstance(env, OldGymAdapter) else env
     return getattr(env, "unwrapped", env)
+
+
+def forgets_at_reset(env: Any) -> bool:
+    """Known only of some of Gymnasium's own envs. Any other may count episodes, or learn."""
+    while type(env) in (gymnasium.wrappers.TimeLimit, gymnasium.wrappers.OrderEnforcing):
+        env = env.env
+    return type(env).__module__.startswith(_FORGETFUL_FAMILIES)
 
 
 def is_multi_agent(env: Any) -> bool:

@@ -10,8 +10,10 @@ import pytest
 import policyserve
 from jobs import toy_envs
 from jobs.documents import blocks
-from jobs.toy_jobs import data_of, dialler, returns, run, walker
+from jobs.toy_jobs import data_of, returns, run, walker
+from policyserve.rollouts.datasets.columns import write_columns
 from policyserve.rollouts.lineup import Lineup
+from policyserve.rollouts.step_log import StepLog
 
 pytestmark = pytest.mark.cluster
 
@@ -136,9 +138,11 @@ def test_behaviour_cloning_learns_cartpole_from_a_recording(cluster, tmp_path, k
 def test_ray_data_reads_images_in_their_shape(cluster, tmp_path):
     import ray
 
-    summary = run(tmp_path, "Panel", policies=[dialler()], record="columns", episodes=1)
-    (row,) = ray.data.read_parquet(summary["dataset"]).take(1)
-    assert np.asarray(row["obs"]["camera"]).shape == (3, 2, 3)
+    log, frames = StepLog(), np.arange(36, dtype=np.uint8).reshape(2, 3, 2, 3)
+    log.append({"eps_id": np.zeros(2, int), "obs": frames})
+    write_columns(log, tmp_path / "steps.parquet")
+    batch = ray.data.read_parquet(str(tmp_path)).take_batch(2)
+    np.testing.assert_array_equal(batch["obs"], frames, strict=True)
 
 
 def test_a_mujoco_env_is_played_as_rllib_plays_it(cluster, tmp_path):

@@ -11,7 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jobs import toy_envs
-from jobs.toy_jobs import dialler, play_by_hand, return_by_hand, returns, rows_in, run, walker
+from jobs.toy_jobs import (
+    data_of,
+    dialler,
+    play_by_hand,
+    return_by_hand,
+    returns,
+    rows_in,
+    run,
+    walker,
+)
 from policyserve import EnvError
 from policyserve.envs import EnvSpec
 from policyserve.jobs import planning
@@ -176,3 +185,13 @@ def test_every_policy_is_checked_against_the_env(tmp_path):
 def test_a_gymnasium_class_takes_its_config_as_keywords():
     env = EnvSpec("gymnasium.envs.classic_control:PendulumEnv", {"g": 1.5}).make()
     assert env.g == 1.5
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "jobs.toy_envs:tiring_pole"])
+def test_a_shard_does_not_depend_on_those_played_before_it(tmp_path, env):
+    """Gymnasium's own envs are kept from shard to shard, unless a wrapper might remember."""
+    run(tmp_path, env, record="columns")
+    whole = data_of(tmp_path)
+    (tmp_path / "episodes" / "00007.parquet").unlink()
+    run(tmp_path, env, record="columns")
+    assert data_of(tmp_path) == whole

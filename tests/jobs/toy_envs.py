@@ -1,5 +1,6 @@
 """Envs with CartPole's spaces, each with one habit that real envs have."""
 
+import itertools
 import os
 import random
 import signal
@@ -120,6 +121,13 @@ def wrapped_singleton():
 
 def doubled_rewards(config):
     return gym.wrappers.TransformReward(Walk(config), lambda reward: 2 * reward)
+
+
+def tiring_pole():
+    """It changes after more steps than the probe plays."""
+    steps = itertools.count()
+    env = gym.make("CartPole-v1", max_episode_steps=5)
+    return gym.wrappers.TransformReward(env, lambda _: float(next(steps) < 30))
 
 
 class Faulty(Walk):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from policyserve import envs
 from policyserve.errors import JobError, StorageError, summarize
 from policyserve.jobs import ledger
 from policyserve.jobs.folder import DATASET_FOLDERS, JobFolder, shard_file
@@ -133,7 +134,8 @@ class ShardPlayer:
             while logs:
                 logs.popitem()[1].close()
             play(1)
-        pool.close()  # so that no shard depends on which ones its worker played before
+        if not all(map(envs.forgets_at_reset, pool.envs)):
+            pool.close()  # so that no shard depends on which ones its worker played before
         return episodes
 
     def _store(self, shard: int, logs: dict[str, StepLog]) -> tuple[list[str], int]:

@@ -46,6 +46,7 @@ class EnvPool:
         self.envs: list[Any] = []
         self.stopping = False
         self._make = make
+        self._cores: dict[int, Any] = {}
         self._calls = 0
         self._doing: Callable[[], Position] | None = None
 
@@ -62,12 +63,13 @@ class EnvPool:
                 env = self._make()
             finally:
                 self._doing = None
-            if any(envs.innermost(env) is envs.innermost(other) for other in self.envs):
+            if id(core := envs.innermost(env)) in self._cores:
                 raise SharedEnvError(
                     "The env factory returned the same env object twice, so episodes would "
                     "overwrite each other's state. Make it build a new env at every call."
                 )
             self.envs.append(env)
+            self._cores[id(core)] = core
 
     def reset(self, env: Any, seed: int) -> Any:
         call = self._begin()
@@ -117,6 +119,7 @@ class EnvPool:
         )
 
     def close(self) -> None:
+        self._cores.clear()
         while self.envs:
             call = self._calls = self._calls + 1
             self._doing = partial(Position, call)
