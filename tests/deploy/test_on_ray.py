@@ -1,0 +1,168 @@
+"""The manifests' Serve configs and job on real Ray, watched by a real Prometheus."""
+
+import copy
+import json
+import math
+import re
+import shlex
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+import policyserve
+from deploy.manifests import groups_of, ray_object
+from deploy.prometheus import alert_queries, dashboard_queries, pod_monitor_relabelings, prometheus
+from deploy.ray_cluster import API_KEY, RayCluster
+from policyserve.serving.arguments import PolicyArgs
+from policyserve.serving.config import policy_application
+from serving.servers import application, wait_until
+
+pytestmark = [
+    pytest.mark.cluster,
+    pytest.mark.skipif(sys.platform != "linux", reason="HAProxy mode needs Linux"),
+]
+
+OBSERVATION = [0, 0, 0.1, 0.5]
+
+
+def serve_config(overlay):
+    return yaml.safe_load(ray_object(overlay)["spec"]["serveConfigV2"])
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    config = serve_config("base")
+    application(config, "_jobs")["args"]["storage"] = str(tmp_path_factory.mktemp("jobs"))
+    return config
+
+
+@pytest.fixture(scope="module")
+def cluster(config):
+    """With one rollout pod, as if the autoscaler had already added it."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, RayCluster(Path(folder)) as cluster:
+        for group in groups_of(ray_object("base")).values():
+            for _ in range(group.get("replicas") or 1):
+                cluster.start_pod(group)
+        cluster.deploy(config)
+        wait_until(lambda: get(cluster, "/readyz") == 200, 120, "/readyz")
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def watchers(cluster, tmp_path_factory):
+    """One Prometheus that scrapes the nodes as the PodMonitor says, and one on the gateway."""
+    as_pod_monitor = {
+        "authorization": {"credentials": cluster.token},
+        "metric_relabel_configs": pod_monitor_relabelings(),
+    }
+    with_key = {"authorization": {"credentials": API_KEY}}
+    with (
+        prometheus(tmp_path_factory.mktemp("n"), cluster.metrics_ports, **as_pod_monitor) as nodes,
+        prometheus(tmp_path_factory.mktemp("g"), [cluster.port], **with_key) as gateway,
+    ):
+        yield nodes, gateway
+
+
+@pytest.fixture
+def client(cluster):
+    with policyserve.Client(cluster.url, api_key=API_KEY) as client:
+        yield client
+
+
+def get(cluster, path, port=None):
+    with suppress(httpx.TransportError):
+        url = f"http://127.0.0.1:{port or cluster.port}{path}"
+        return httpx.get(url, timeout=60, trust_env=False).status_code
+
+
+def alerts(server):
+    """How quick a test machine is says nothing about the rules."""
+    return {alert for alert in server.alerts() if alert[0] != "PolicySlow"}
+
+
+def test_replicas_spread_over_the_serving_pods(cluster):
+    for deployment in (("cartpole", "Policy"), ("_gateway", "Gateway")):
+        assert [group for group, _ in set(cluster.placement(*deployment))] == ["serving"] * 2
+    assert [group for group, _ in cluster.placement("_jobs", "RolloutDriver")] == ["serving"]
+    assert cluster.placement("_jobs", "RolloutWorker") == []
+
+
+def test_probes_need_no_key_and_all_else_does(cluster):
+    for path in ("/-/healthz", "/healthz", "/readyz"):
+        assert get(cluster, path) == 200
+    for path in ("/v1/policies", "/v1/policies/cartpole", "/v1/jobs", "/metrics"):
+        assert get(cluster, path) == 401
+    assert {get(cluster, "/metrics", port) for port in cluster.metrics_ports} == {401}
+
+
+def test_a_job_plays_on_the_rollout_pod(cluster, client):
+    job = client.jobs.wait(client.jobs.submit("cartpole", episodes=2, max_steps=50), timeout=300)
+    assert job["results"][0]["returns"] == [50, 50]
+    assert {group for group, _ in cluster.placement("_jobs", "RolloutWorker")} == {"rollouts"}
+
+
+def test_prometheus_counts_every_replica_and_answers_every_query(watchers, client):
+    ok = 'policyserve_requests_total{policy="cartpole", outcome="ok"}'
+    nodes, _ = watchers
+    # Seen at zero first, so that there is a rate.
+    wait_until(lambda: [it.values(ok) for it in watchers] == [[0, 0], [0]], 120, "first scrapes")
+    policy = client.policy("production")
+    assert {policy.act(OBSERVATION).action for _ in range(100)} == {1}
+    for server in watchers:
+        wait_until(lambda it=server: sum(it.values(ok)) == 100, 120, "all requests to count")
+        assert server.values('sum(policyserve_policy_replicas{policy="cartpole"})') == [2]
+        for query in dashboard_queries():
+            wait_until(lambda it=server, query=query: finite(it.values(query)), 30, query)
+        # A quiet alert proves little: one that reads a misspelt metric is quiet too.
+        for query in alert_queries().values():
+            for selector in re.findall(r"policyserve_\w+(?:\{.*?\})?", query):
+                wait_until(lambda it=server, selector=selector: it.values(selector), 30, selector)
+        wait_until(lambda it=server: not alerts(it), 60, "no alerts")
+    assert all(nodes.values(ok)), "both replicas should have had requests"
+
+
+def finite(values):
+    return values and all(map(math.isfinite, values))
+
+
+def test_a_broken_policy_raises_alerts_until_it_is_removed(cluster, config, watchers, tmp_path):
+    changed = copy.deepcopy(config)
+    changed["applications"].append(policy_application("broken", PolicyArgs(source=str(tmp_path))))
+    cluster.submit(changed)
+    expected = {("PolicyUpdateFailed", "broken"), ("PolicyNotReady", "broken")}
+    wait_until(lambda: all(alerts(it) == expected for it in watchers), 180, expected)
+    cluster.submit(config)
+    wait_until(lambda: not any(alerts(it) for it in watchers), 90, "the alerts to end")
+
+
+def test_the_batch_evaluations_entrypoint_runs_as_a_ray_job(cluster, tmp_path):
+    words = shlex.split(ray_object("overlays/batch-evaluation")["spec"]["entrypoint"])
+    words[2] = "demo"
+    for flag, value in {"--out": tmp_path, "--episodes": 4, "--workers": 2}.items():
+        words[words.index(flag) + 1] = str(value)
+    answer = cluster.dashboard.post("/api/jobs/", json={"entrypoint": shlex.join(words)})
+    path = f"/api/jobs/{answer.raise_for_status().json()['submission_id']}"
+    wait_until(lambda: cluster.dashboard.get(path).json()["end_time"], 300, "the job to end")
+    job = cluster.dashboard.get(path).json()
+    assert job["status"] == "SUCCEEDED", job["message"]
+    assert job["driver_info"], "it should have used this cluster"
+    assert json.loads((tmp_path / "summary.json").read_text())["results"][0]["episodes"] == 4
+
+
+def test_the_gpu_overlay_packs_its_replicas_on_the_gpu_pod(cluster, client):
+    """Last, since it replaces the config. The GPU is logical, so the policy stays on the CPU."""
+    cluster.start_pod(groups_of(ray_object("overlays/gpu"))["gpu"])
+    config = serve_config("overlays/gpu")
+    application(config, "cartpole")["args"]["device"] = "cpu"
+    cluster.deploy(config)
+
+    def groups():
+        return [group for group, _ in cluster.placement("cartpole", "Policy")]
+
+    wait_until(lambda: groups() == ["gpu", "gpu"], 300, "replicas on the GPU pod")
+    assert client.policy("cartpole").act(OBSERVATION).action == 1
