@@ -1,13 +1,13 @@
 """Against a real S3 server."""
 
 import threading
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
 
 import policyserve
+from jobs.thread_server import jobs_server, served_demo
 from jobs.toy_jobs import data_of, run
 from policyserve.jobs import folder
 from s3_server import BUCKET, running_s3
@@ -72,8 +72,10 @@ def test_storage_that_cannot_be_used_is_found_before_any_work(
     assert switch.read_text() == ""
 
 
-def test_a_job_outlasts_an_outage_or_resumes_after_it(s3, fault, undisturbed, monkeypatch):
-    """One job gives up while the server is away; another waits for it."""
+def test_a_job_outlasts_an_outage_or_resumes_after_it(
+    s3, fault, undisturbed, monkeypatch, tmp_path
+):
+    """One job waits for the store, one gives up and is run again, and a server's carries on."""
     config, switch = fault("wait")
     errors = {}
 
@@ -84,17 +86,27 @@ def test_a_job_outlasts_an_outage_or_resumes_after_it(s3, fault, undisturbed, mo
             errors[name] = error
 
     jobs = {name: threading.Thread(target=play, args=[name]) for name in ("hasty", "patient")}
-    for count, (name, patience_s) in enumerate([("hasty", 0), ("patient", 200)], 1):
+    for count, (name, patience_s) in enumerate([("patient", 200), ("hasty", 0)], 1):
         monkeypatch.setattr(folder, "OUTAGE_PATIENCE_S", patience_s)
         jobs[name].start()
-        wait_until(lambda count=count: len(Path(switch).read_text()) == count)
-    s3.stop()
-    switch.unlink()
-    jobs["hasty"].join()
-    s3.start()
+        wait_until(lambda count=count: len(switch.read_text()) == count)
+    served = {"demo": served_demo().model_copy(update={"options": {"env_config": config}})}
+    with jobs_server(f"s3://{BUCKET}/server", {"faulty": "jobs.toy_envs:Faulty"}, served) as url:
+        client = policyserve.Client(url, retries=0).jobs
+        job = client.submit("demo", episodes=24, env="faulty", **RECORDING)
+        wait_until(lambda: len(switch.read_text()) == 3)
+        s3.stop()
+        switch.unlink()
+        jobs["hasty"].join()
+        with pytest.raises(policyserve.UnavailableError, match="out of reach"):
+            client.get(job)
+        s3.start()
+        client.wait(job, timeout=120)
     jobs["patient"].join()
     assert list(errors) == ["hasty"]
     assert isinstance(errors.pop("hasty"), policyserve.JobError)
     play("hasty")
     assert not errors
     assert data_in(s3, "hasty") == data_in(s3, "patient") == undisturbed
+    policyserve.rollout("demo", env="jobs.toy_envs:Walk", episodes=24, explore=True, out=tmp_path)
+    assert data_in(s3, f"server/{job['id']}") == data_of(tmp_path)

@@ -21,7 +21,7 @@ _FIELDS = [
     ("ending", pa.string()),
 ]
 _AGENT_RETURNS = ("agent_returns", pa.map_(pa.string(), pa.float64()))
-_FILES_KEY = b"policyserve.files"
+_FILES_KEY = "policyserve.files"
 
 
 def encode_shard(spec: JobSpec, played: Sequence[list[Episode]], files: list[str]) -> bytes:
@@ -57,7 +57,7 @@ def sound_shards(folder: JobFolder, spec: JobSpec) -> list[int]:
         shard
         for shard in listed_shards(folder, spec)
         if (table := _read(folder, shard)) is not None
-        and present.issuperset(json.loads(table.schema.metadata[_FILES_KEY]))
+        and present.issuperset(json.loads(table.schema.metadata[_FILES_KEY.encode()]))
     ]
 
 
@@ -78,4 +78,4 @@ def _read(folder: JobFolder, shard: int) -> pa.Table | None:
         table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
     except (OSError, pa.ArrowException):
         return None
-    return table if _FILES_KEY in (table.schema.metadata or {}) else None
+    return table if _FILES_KEY.encode() in (table.schema.metadata or {}) else None
