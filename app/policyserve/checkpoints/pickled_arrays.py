@@ -21,7 +21,7 @@ def make_dtype(code: Any, *_: Any) -> np.dtype[Any]:
 
 
 def set_dtype_state(dtype: np.dtype[Any], state: Any) -> None:
-    """Only the byte order of numbers is taken. Records stay raw bytes, and times lose their unit."""
+    """Only the byte order of numbers is taken. Records stay raw bytes; times lose their unit."""
     if dtype.kind in "iufc" and state[1] == ">" and dtype.itemsize > 1 and not dtype.isbuiltin:
         dtype.__setstate__((3, ">", None, None, None, -1, -1, 0))
 

@@ -209,6 +209,7 @@ _ALLOWED: dict[tuple[str, str], Callable[..., Any]] = {
     ("builtins", "set"): set,
     ("builtins", "frozenset"): frozenset,
     ("builtins", "complex"): complex,
+    ("builtins", "bytes"): lambda: b"",  # how protocol 2 writes empty bytes
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("copyreg", "_reconstructor"): _reconstructor,
     ("_codecs", "encode"): lambda text, _encoding: text.encode("latin-1"),

@@ -1,4 +1,4 @@
-"""Transforms and action rules that only RLlib's old API stack has."""
+"""Transforms and action rules that only RLlib's old API stack, or an earlier release, has."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,6 +62,21 @@ class NormalizeAsFloat(Normalize):
 
     def convert(self, values: Array) -> Array:
         return super().convert(values.astype(np.float64)).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class NormalizeParts(RowMap):
+    """A filter on a Dict or Tuple: one for each part in sorted key order, None if discrete."""
+
+    name = "normalize_parts"
+    parts: tuple[Normalize | None, ...]
+
+    def convert(self, values: Nest) -> Nest:
+        pairs = zip(self.parts, nests.leaves(values), strict=True)
+        return nests.rebuild(values, [part.convert(leaf) if part else leaf for part, leaf in pairs])
+
+    def describe(self) -> str:
+        return "normalize each Box with its trained mean and deviation"
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,6 +35,7 @@ _OLD_DEFAULTS = {
 }
 _ALGORITHM_OPTIONS = ("twin_q", "dueling", "double_q", "num_atoms", "v_min", "v_max", "epsilon")
 _SAC_CRITICS = re.compile(r"(target_)?qf")
+_FILTERS_64 = [(width, [4, 4], 2) for width in (32, 64, 128, 256)]
 _CLIP_BUFFER = "log_std_clip_param_const"
 
 
@@ -63,12 +64,26 @@ def upgrade(saved: SavedModule, cls: str, *, model_config_dict: bool) -> SavedMo
         weights = {_as_bc_names_it(key): value for key, value in weights.items()}
     module = f"ray.rllib.algorithms.{algorithm}.torch.default_{algorithm}_torch_rl_module"
     known_class = f"{module}:Default{algorithm.upper()}TorchRLModule"
-    return without_sac_critics(
-        replace(saved, known_class=known_class, model_config=config, weights=weights)
-    )
+    return adjust(replace(saved, known_class=known_class, model_config=config, weights=weights))
 
 
-def without_sac_critics(saved: SavedModule) -> SavedModule:
+def adjust(saved: SavedModule) -> SavedModule:
+    """For what also changed after the classes got today's names."""
+    return _without_sac_critics(_with_its_default_filters(saved))
+
+
+def _with_its_default_filters(saved: SavedModule) -> SavedModule:
+    """The default is not saved, and that for 64x64 images has since been halved."""
+    shape = saved.observation_space.shape or ()
+    if saved.model_config.get("conv_filters") or len(shape) != 3 or shape[:2] != (64, 64):
+        return saved
+    widths = [len(weight) for weight in saved.weights.values() if np.ndim(weight) == 4]
+    if widths[:4] != [width for width, *_ in _FILTERS_64]:
+        return saved
+    return replace(saved, model_config=saved.model_config | {"conv_filters": _FILTERS_64})
+
+
+def _without_sac_critics(saved: SavedModule) -> SavedModule:
     """SAC's and CQL's critics were of another build in earlier releases. Acting needs none."""
     if not re.search("Default(SAC|CQL)", saved.known_class or ""):
         return saved

@@ -3,11 +3,7 @@
 from typing import Any
 
 from policyserve.checkpoints.base import DEFAULT_MODULE
-from policyserve.checkpoints.current.earlier_modules import (
-    is_earlier_default,
-    upgrade,
-    without_sac_critics,
-)
+from policyserve.checkpoints.current.earlier_modules import adjust, is_earlier_default, upgrade
 from policyserve.checkpoints.current.files import (
     Constructor,
     read_constructor,
@@ -84,7 +80,7 @@ def read_module(folder: Location) -> SavedModule:
             "it, or port the class and save it with the installed Ray."
         )
     version = ray_version(folder / "metadata.json")
-    return without_sac_critics(module) if version and release_of(version) < MIRRORED else module
+    return adjust(module) if version and release_of(version) < MIRRORED else module
 
 
 def saved_code(file: Location) -> SavedCode:

@@ -42,6 +42,8 @@ _ALGORITHM_OF_KEYS = {
 _INNER_CRITICS = (
     r"_value_branch|^(cnns|one_hot|flatten)\."  # the latter repeat `cnn_0.` and its kin
 )
+# A TensorFlow graph saves the target network too, under numbered copies of the model's names.
+_TARGET_NETWORK = r"_\d+/(kernel|recurrent_kernel|bias)$|/log_std_\d+$"
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ def _policy_gradient(policy: SavedPolicy, catalog: Catalog, x: Tensor) -> Actor:
     untrained = algorithm_of(policy) == "PG" or policy.config.get("beta") == 0
     if untrained or policy.config.get("use_critic") is False:
         model = replace(model, value=None)
+    if algorithm_of(policy) == "APPO" and policy.config["framework"] == "tf":
+        return Actor(model, rule, _TARGET_NETWORK)
     return Actor(model, rule, _INNER_CRITICS if policy.torch else "")
 
 
@@ -130,7 +134,7 @@ def _dqn(policy: SavedPolicy, catalog: Catalog, x: Tensor) -> Actor:
     net.recipe.append(bool(config["dueling"]))
     kind = trunk.kind + ", then " + ("dueling " if config["dueling"] else "") + "Q-values"
     model = Model(kind, net.reduce("ReduceSum", q, 1, keep=False))
-    unused = _INNER_CRITICS if net.torch else r"_\d+/(kernel|bias)$"  # the target network
+    unused = _INNER_CRITICS if net.torch else _TARGET_NETWORK
     return Actor(model, epsilon_greedy(policy), unused, gives_q_values=True)
 
 

@@ -207,7 +207,8 @@ def _checked(name: str, array: Any, shape: tuple[int, ...]) -> Array:
     if array.shape != shape:
         raise UnsupportedError(
             f"its weight {name} has the shape {array.shape}, where its config and spaces call for "
-            f"{shape}. If you gave an env, check it and its config. Otherwise: {_WEIGHTS_DO_NOT_FIT}"
+            f"{shape}. If you gave an env, check it and its config. Otherwise: "
+            + _WEIGHTS_DO_NOT_FIT
         )
     if not np.isfinite(array).all():
         raise CheckpointError(

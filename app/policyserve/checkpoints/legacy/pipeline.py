@@ -190,7 +190,9 @@ def _normalize(policy: SavedPolicy, shape: tuple[int, ...]) -> Normalize | None:
         )
     early = "no_preprocessor" not in fields  # that is, before Ray 1.10
     scale = np.sqrt(squares / (count - 1)) + (1e-8 if early else 1e-6)
-    return (legacy.NormalizeAsFloat if early else Normalize)(
+    # A TensorFlow graph casts to the observation's type when it is fed, whatever the filter gave.
+    as_float = early and policy.config["framework"] != "tf"
+    return (legacy.NormalizeAsFloat if as_float else Normalize)(
         mean if fields["demean"] else np.zeros(shape),
         scale if fields["destd"] else np.ones(shape),
         fields["clip"] and float(fields["clip"]),

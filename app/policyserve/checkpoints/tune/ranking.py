@@ -85,7 +85,7 @@ def _score(report: Report, metric: str) -> tuple[str, float] | None:
 
 
 def _is_score(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < math.inf
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
 
 
 def _names(report: Report, metric: str) -> list[str]:
