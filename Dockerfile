@@ -5,25 +5,25 @@ ARG BASE_IMAGE=python:3.11.14-slim-bookworm
 FROM ${BASE_IMAGE} AS build
 # cpu or cuda. The CUDA libraries come as wheels, so both start from the same base.
 ARG DEVICE=cpu
-# The index of torch's wheels for that device. pip's default index has only CUDA builds for x86.
+# Optional. pip's default index has a CUDA build of torch, which runs on a CPU too but brings
+# gigabytes of libraries. PyTorch's CPU index leaves them out.
 ARG TORCH_INDEX=
 
-RUN case "$DEVICE:$TORCH_INDEX" in cpu:?* | cuda:*) ;; *) \
-        echo "Pass --build-arg TORCH_INDEX=<PyTorch's CPU index>, or --build-arg DEVICE=cuda." >&2; \
-        exit 1 ;; \
-    esac \
+RUN case "$DEVICE" in cpu | cuda) ;; *) echo "DEVICE must be cpu or cuda." >&2; exit 1 ;; esac \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /src
 
-# torch comes alone and first, so that a wrong index fails before it pulls gigabytes of CUDA.
+# torch comes alone and first, so that the wrong build fails before it pulls those libraries.
 COPY constraints.txt ./
 RUN pip install --no-deps -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
     && if grep -q '^cuda.* = None' /opt/venv/lib/*/site-packages/torch/version.py; \
         then found=cpu; else found=cuda; fi \
-    && if [ "$found" != "$DEVICE" ]; then \
-        echo "TORCH_INDEX has a $found build of torch, and DEVICE is $DEVICE." >&2; exit 1; \
-    fi
+    && case "$DEVICE:$found:$TORCH_INDEX" in \
+        cpu:cpu:* | cuda:cuda:*) ;; \
+        cpu:cuda:) echo "This image will be large. TORCH_INDEX makes it smaller." ;; \
+        *) echo "The index has a $found build of torch, and DEVICE is $DEVICE." >&2; exit 1 ;; \
+    esac
 
 # The dependencies come before the source, so that a change of code does not install them again.
 COPY pyproject.toml ./
@@ -44,10 +44,11 @@ RUN if [ "$DEVICE" = cuda ]; then \
 
 
 FROM ${BASE_IMAGE}
-# KubeRay starts Ray through bash, and probes workers with wget and grep.
+# KubeRay probes workers with wget and grep. It may start Ray in a login shell, which resets PATH.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates wget \
     && rm -rf /var/lib/apt/lists/* \
+    && echo 'export PATH=/opt/venv/bin:$PATH' > /etc/profile.d/policyserve.sh \
     && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home policyserve
 COPY --from=build /opt/venv /opt/venv
 # ONNX Runtime finds the CUDA libraries that torch brought only through the system's loader.
