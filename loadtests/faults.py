@@ -266,7 +266,10 @@ def run(rig: Rig, names: list[str]) -> bool:
                 1000 * statistics.quantiles(tally.seconds, n=100)[-1],
                 1000 * max(tally.seconds),
             )
-            print(f"  {len(tally.failures)} failed, {len(tally.wrong)} wrong: {story}", file=sys.stderr)
+            print(
+                f"  {len(tally.failures)} failed, {len(tally.wrong)} wrong: {story}",
+                file=sys.stderr,
+            )
             table.add_row(name, *(f"{number:,.0f}" for number in numbers), story)
     Console(width=200).print(table)
     return passed
