@@ -15,6 +15,15 @@ from serving.servers import wait_until
 
 API_KEY = "test-key"
 BIN = Path(sys.executable).parent
+# The flag that keeps Ray on loopback also makes `ray start` refuse to add a worker.
+RAY_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda address=None: "127.0.0.1"
+main()
+"""
 
 
 class RayCluster(ExitStack):
@@ -22,8 +31,8 @@ class RayCluster(ExitStack):
         """`folder` must have a short path, since sockets go in it."""
         super().__init__()
         self.token = secrets.token_hex()
-        self.port, self._gcs_port, self._dashboard_port = (free_port() for _ in range(3))
-        self.url = f"http://127.0.0.1:{self.port}"
+        self._head_port, self._gcs_port, self._dashboard_port = (free_port() for _ in range(3))
+        self._http_ports = {}
         self.metrics_ports = []
         self._folder = folder
         self.dashboard = self.enter_context(
@@ -34,6 +43,15 @@ class RayCluster(ExitStack):
                 trust_env=False,
             )
         )
+
+    @property
+    def port(self):
+        """Of a serving pod's proxy, which is where the Kubernetes Service sends callers."""
+        return self._http_ports["serving"]
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
 
     def start_pod(self, group):
         """A node with the group's parameters, labels, GPUs and environment."""
@@ -58,17 +76,20 @@ class RayCluster(ExitStack):
             options |= {"port": self._gcs_port, "dashboard-port": self._dashboard_port}
             options |= {"ray-client-server-port": free_port(), "labels": "group=headgroup"}
             role = ["--head", "--no-monitor"]
+        self._http_ports[name] = free_port()
         env = {k: v for k, v in os.environ.items() if not k.startswith(("POLICYSERVE_", "RAY_"))}
         env |= local_flags(scratch) | {
             "PATH": f"{BIN}{os.pathsep}{env['PATH']}",
+            "PYTHONUNBUFFERED": "1",
             "RAY_TMPDIR": str(self._folder),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": self.token,
+            "RAY_SERVE_WORKER_PROXY_HTTP_PORT": str(self._http_ports[name]),
             "RAY_metrics_report_interval_ms": "2000",
         }
         env |= {variable["name"]: variable.get("value", API_KEY) for variable in container["env"]}
-        command = [BIN / "ray", "start", "--block", *role]
+        command = [sys.executable, "-c", RAY_ON_LOOPBACK, "start", "--block", *role]
         command += [f"--{key}={value}" for key, value in options.items()]
         log = scratch / "log"
         self.enter_context(
@@ -76,7 +97,7 @@ class RayCluster(ExitStack):
         )
 
     def submit(self, config):
-        local = config["http_options"] | {"host": "127.0.0.1", "port": self.port}
+        local = config["http_options"] | {"host": "127.0.0.1", "port": self._head_port}
         answer = self.dashboard.put(
             "/api/serve/applications/", json=config | {"http_options": local}
         )

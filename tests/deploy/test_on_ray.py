@@ -7,6 +7,7 @@ import re
 import shlex
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -112,7 +113,8 @@ def test_prometheus_counts_every_replica_and_answers_every_query(watchers, clien
     # Seen at zero first, so that there is a rate.
     wait_until(lambda: [it.values(ok) for it in watchers] == [[0, 0], [0]], 120, "first scrapes")
     policy = client.policy("production")
-    assert {policy.act(OBSERVATION).action for _ in range(100)} == {1}
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: policy.act(OBSERVATION).action, range(100))) == {1}
     for server in watchers:
         wait_until(lambda it=server: sum(it.values(ok)) == 100, 120, "all requests to count")
         assert server.values('sum(policyserve_policy_replicas{policy="cartpole"})') == [2]
