@@ -23,7 +23,7 @@ def make_dtype(code: Any, *_: Any) -> np.dtype[Any]:
 def set_dtype_state(dtype: np.dtype[Any], state: Any) -> None:
     """Only the byte order of numbers is taken. Records stay raw bytes; times lose their unit."""
     if dtype.kind in "iufc" and state[1] == ">" and dtype.itemsize > 1 and not dtype.isbuiltin:
-        dtype.__setstate__((3, ">", None, None, None, -1, -1, 0))
+        dtype.__setstate__((3, ">", None, None, None, -1, -1, 0))  # type: ignore[attr-defined]
 
 
 def empty_array(*_: Any) -> Array:
@@ -43,7 +43,7 @@ def set_array_state(array: Array, state: Any) -> None:
     if len(data) != length or min(shape, default=0) < 0:
         raise ValueError("an array's contents do not fit its shape")
     np.broadcast_to(0, shape)  # refuses too many axes, and huge ones beside an empty one
-    array.__setstate__((1, tuple(shape), dtype, bool(by_column), data))
+    array.__setstate__((1, tuple(shape), dtype, bool(by_column), data))  # type: ignore[arg-type]
 
 
 def array_from_buffer(

@@ -28,7 +28,8 @@ def env_space(form: dict[str, Any]) -> Space:
     """From RLlib's `space_to_dict`: the env's space, where a preprocessor has replaced it."""
     if "original_space" in form:
         return env_space(form["original_space"])
-    return space_from_dict(form["space"])
+    # Ray 2.1 and 2.2 wrote the original space bare.
+    return space_from_dict(form if isinstance(form["space"], str) else form["space"])
 
 
 def space_from_dict(form: dict[str, Any]) -> Space:

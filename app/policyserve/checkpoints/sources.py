@@ -90,7 +90,7 @@ def _open_folder(folder: Location, options: SourceOptions) -> Checkpoint | None:
         if checkpoint := open_legacy(folder, options):
             return checkpoint
         layout = find_layout(folder)
-        return layout and CurrentCheckpoint(layout, options)
+        return CurrentCheckpoint(layout, options) if layout else None
 
 
 def _open_candidate(location: Location, options: SourceOptions) -> Checkpoint:

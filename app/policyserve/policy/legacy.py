@@ -12,6 +12,7 @@ from policyserve.policy.distributions import Distribution, Gaussian, draw_normal
 from policyserve.policy.memory import Lookback
 from policyserve.policy.noise import Noise
 from policyserve.policy.transforms import (
+    OBSERVATIONS,
     Clip,
     Flatten,
     Normalize,
@@ -77,6 +78,20 @@ class NormalizeParts(RowMap):
 
     def describe(self) -> str:
         return "normalize each Box with its trained mean and deviation"
+
+
+@dataclass(frozen=True, eq=False)
+class AsFloat(Transform):
+    """Before Ray 2.38 the default RLModules cast their input themselves."""
+
+    name = "as_float"
+
+    def apply(self, turn: Turn) -> None:
+        fed: Nest = turn.inputs.get(OBSERVATIONS, turn.observations)
+        turn.inputs[OBSERVATIONS] = fed.astype(np.float32)
+
+    def describe(self) -> str:
+        return "cast to float32"
 
 
 @dataclass(frozen=True, eq=False)

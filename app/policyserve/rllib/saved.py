@@ -54,6 +54,8 @@ class SavedModule:
     pickled_state: SavedCode | None
     actor_only: bool = False
     """The weights are only those that acting needs."""
+    needs_floats: bool = False
+    """It took integers, which the installed class does not."""
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from policyserve.errors import UnsupportedError
+from policyserve.policy.legacy import AsFloat
+from policyserve.policy.transforms import Transform
 from policyserve.rllib.saved import SavedModule
 
 _CLASS = re.compile(
@@ -20,7 +22,7 @@ _CLASS = re.compile(
 _CATALOG = re.compile(r"ray\.rllib\.algorithms\.(\w+)\.\1(_rainbow)?_catalog[.:]\w+Catalog")
 _TARGET_NETWORKS = re.compile(r"_?(old|target)_|qf(_twin)?_target")
 # The options that the installed catalog has too, with the defaults of the old MODEL_DEFAULTS.
-_OLD_DEFAULTS = {
+_OLD_DEFAULTS: dict[str, Any] = {
     "fcnet_hiddens": [256, 256],
     "fcnet_activation": "tanh",
     "conv_filters": None,
@@ -35,7 +37,7 @@ _OLD_DEFAULTS = {
 }
 _ALGORITHM_OPTIONS = ("twin_q", "dueling", "double_q", "num_atoms", "v_min", "v_max", "epsilon")
 _SAC_CRITICS = re.compile(r"(target_)?qf")
-_FILTERS_64 = [(width, [4, 4], 2) for width in (32, 64, 128, 256)]
+_FILTERS_64: list[tuple[int, list[int], int]] = [(width, [4, 4], 2) for width in (32, 64, 128, 256)]
 _CLIP_BUFFER = "log_std_clip_param_const"
 
 
@@ -56,7 +58,7 @@ def upgrade(saved: SavedModule, cls: str, *, model_config_dict: bool) -> SavedMo
     if algorithm == "dqn":
         weights = _centre_advantages(weights, config, saved)
     # The installed heads keep their limit on the log deviation among the weights.
-    limit = np.float32([config.get("log_std_clip_param", 20.0)])
+    limit = np.array([config.get("log_std_clip_param", 20.0)], np.float32)
     for head in {key.partition(".")[0] for key in weights if ".net.mlp." in key}:
         if f"{head}.net.mlp.0.weight" in weights and "encoder" not in head:
             weights.setdefault(f"{head}.{_CLIP_BUFFER}", limit)
@@ -64,7 +66,15 @@ def upgrade(saved: SavedModule, cls: str, *, model_config_dict: bool) -> SavedMo
         weights = {_as_bc_names_it(key): value for key, value in weights.items()}
     module = f"ray.rllib.algorithms.{algorithm}.torch.default_{algorithm}_torch_rl_module"
     known_class = f"{module}:Default{algorithm.upper()}TorchRLModule"
+    space = saved.observation_space
+    if model_config_dict and isinstance(space, Box) and space.low.dtype.kind != "f":
+        saved = replace(saved, needs_floats=True)
     return adjust(replace(saved, known_class=known_class, model_config=config, weights=weights))
+
+
+def input_casts(saved: SavedModule) -> list[Transform]:
+    """These come last before the network."""
+    return [AsFloat()] if saved.needs_floats else []
 
 
 def adjust(saved: SavedModule) -> SavedModule:
@@ -78,7 +88,7 @@ def _with_its_default_filters(saved: SavedModule) -> SavedModule:
     if saved.model_config.get("conv_filters") or len(shape) != 3 or shape[:2] != (64, 64):
         return saved
     widths = [len(weight) for weight in saved.weights.values() if np.ndim(weight) == 4]
-    if widths[:4] != [width for width, *_ in _FILTERS_64]:
+    if widths[:4] != [width for width, _, _ in _FILTERS_64]:
         return saved
     return replace(saved, model_config=saved.model_config | {"conv_filters": _FILTERS_64})
 

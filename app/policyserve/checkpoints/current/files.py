@@ -23,7 +23,11 @@ def read_constructor(folder: Location) -> Constructor:
     match read_inert(file):
         case {"class": cls, "ctor_args_and_kwargs": (tuple() | list() as args, dict() as kwargs)}:
             if len(args) == 1 and short_name(args[0]).endswith("RLModuleConfig"):
-                return Constructor(cls, (), _as_keywords(attributes(args[0])))
+                # Ray 2.38 saved the config object too, beside the keywords that replaced it.
+                replaced = "model_config" in kwargs
+                return Constructor(
+                    cls, (), kwargs if replaced else _as_keywords(attributes(args[0]))
+                )
             return Constructor(cls, tuple(args), kwargs)
     raise damaged(file, "it does not hold a class and its arguments")
 

@@ -9,6 +9,7 @@ from policyserve import spaces
 from policyserve.checkpoints.base import AgentMapping, Checkpoint, ModuleSummary, SourceOptions
 from policyserve.checkpoints.current import chains
 from policyserve.checkpoints.current.chains import Chain
+from policyserve.checkpoints.current.earlier_modules import input_casts
 from policyserve.checkpoints.current.files import read_constructor
 from policyserve.checkpoints.current.layout import CONSTRUCTOR_FILE, ENV_TO_MODULE, Layout
 from policyserve.checkpoints.current.modules import find_modules, read_module, saved_code
@@ -129,7 +130,7 @@ class CurrentCheckpoint(Checkpoint):
                 saved,
                 observation_space=chain.observation_space,
                 action_space=chain.action_space,
-                input_transforms=chain.before_network,
+                input_transforms=chain.before_network + input_casts(saved),
                 action_transforms=chain.after_network,
                 algorithm=self.algorithm,
                 timestep=self._timestep,

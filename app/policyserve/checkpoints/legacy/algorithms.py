@@ -123,7 +123,7 @@ def _dqn(policy: SavedPolicy, catalog: Catalog, x: Tensor) -> Actor:
     if config["dueling"]:
         # Torch's last layer here has varied by release: absent without hiddens, or of one unit.
         last = attributes(policy.weights).get("value_module.V._model.0.bias")
-        units = 1 if np.shape(last) == (1,) else atoms
+        units = 1 if getattr(last, "shape", None) == (1,) else atoms
         state = head("value_module", "V", units, always=not net.torch or last is not None)
         state = net.reshape(state, state.shape[0] // units, units)
         q = net.op("Add", net.op("Sub", q, net.reduce("ReduceMean", q, 0)), state)
@@ -158,7 +158,14 @@ def _sac(policy: SavedPolicy, catalog: Catalog, x: Tensor) -> Actor:
     return Actor(replace(model, value=None), rule, critics if policy.torch else ".")
 
 
-_SAC_MODEL_DEFAULTS = {"conv_activation": "relu", "vf_share_layers": True}
+_SAC_MODEL_DEFAULTS = {
+    "fcnet_hiddens": [256, 256],
+    "fcnet_activation": "tanh",
+    "post_fcnet_hiddens": [],
+    "post_fcnet_activation": "relu",
+    "conv_activation": "relu",
+    "vf_share_layers": True,
+}
 
 
 def _ddpg(policy: SavedPolicy, catalog: Catalog, x: Tensor) -> Actor:

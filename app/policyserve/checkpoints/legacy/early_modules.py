@@ -1,10 +1,10 @@
 """RLModules from before RLlib saved its connectors. They run as the installed Ray's classes."""
 
 from policyserve.checkpoints.base import ModuleSummary
-from policyserve.checkpoints.current.earlier_modules import is_earlier_default, upgrade
+from policyserve.checkpoints.current.earlier_modules import input_casts, is_earlier_default, upgrade
 from policyserve.checkpoints.legacy import pipeline
 from policyserve.checkpoints.legacy.reader import OldStackCheckpoint
-from policyserve.checkpoints.legacy.refusals import check_config
+from policyserve.checkpoints.legacy.refusals import RETRAIN, check_config
 from policyserve.checkpoints.legacy.saved import class_name, explaining
 from policyserve.errors import ActionError, CheckpointError, UnsupportedError
 from policyserve.policy.function import PolicyFunction
@@ -52,6 +52,11 @@ class EarlyModuleCheckpoint(OldStackCheckpoint):
         with explaining(where):
             module, config = policy.module, policy.config
             assert module is not None
+            if policy.release < (2, 6):
+                raise UnsupportedError(
+                    f"it is an RLModule of Ray {self.ray_version}, where that API was a preview "
+                    f"with other networks. {RETRAIN}"
+                )
             if not is_earlier_default(module.cls, module.catalog):
                 raise UnsupportedError(
                     f"it is a {class_name(module.cls)} with the catalog {module.catalog}, written "
@@ -77,8 +82,9 @@ class EarlyModuleCheckpoint(OldStackCheckpoint):
                 constructor=SavedCode(where, b""),
                 pickled_state=None,
             )
+            saved = upgrade(saved, module.cls, model_config_dict=True)
             return (
-                upgrade(saved, module.cls, model_config_dict=True),
-                observing.transforms,
+                saved,
+                observing.transforms + input_casts(saved),
                 pipeline.action_transforms(policy, actions),
             )

@@ -40,9 +40,10 @@ class _Layer:
 class Layers(Graph):
     """Each method takes the layer's torch name and its Keras name."""
 
-    def __init__(self, torch: bool) -> None:
+    def __init__(self, torch: bool, *, trained_swish: bool) -> None:
+        """`trained_swish` is for the releases whose torch swish had a slope among the weights."""
         super().__init__()
-        self.torch = torch
+        self.torch, self._trained_swish = torch, trained_swish
         self.recipe: list[Any] = []
         """What determines the outputs, besides the weights; it is part of the policy's version."""
         self._ordered: list[_Layer] = []
@@ -55,7 +56,7 @@ class Layers(Graph):
         shape = (units, *x.shape) if self.torch else (*x.shape, units)
         parameters = self._kernel_and_bias(torch, keras, shape, units)[: 1 + bias]
         y = self.op("Gemm", x, *(p.constant for p in parameters), shape=(units,), transB=self.torch)
-        return self.activate(self._record(y, parameters), activation)
+        return self._activate(self._record(y, parameters), activation, torch)
 
     def conv(
         self, x: Tensor, spec: Sequence[Any], same: bool, activation: Any, torch: str, keras: str
@@ -86,7 +87,7 @@ class Layers(Graph):
             strides=stride,
             pads=before + after,
         )
-        return self.activate(self._record(y, parameters), activation)
+        return self._activate(self._record(y, parameters), activation, torch)
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor, name: str) -> tuple[Tensor, Tensor]:
         """One step: the next h, which is also the output, and the next c."""
@@ -124,13 +125,18 @@ class Layers(Graph):
         zeros = self.op("Pad", self.columns(x, 0, 0), pads, shape=(size,))
         return self.join(x, self.op("Add", zeros, constant))
 
-    def activate(self, x: Tensor, activation: Any) -> Tensor:
+    def _activate(self, x: Tensor, activation: Any, torch: str) -> Tensor:
         name = activation.lower() if isinstance(activation, str) else activation
         self.recipe.append(name or "linear")
         if name in (None, "linear"):
             return x
         if name in ("swish", "silu"):
-            return self.op("Mul", x, self.op("Sigmoid", x))
+            container, _, index = torch.rpartition(".")
+            gate = x
+            if self._trained_swish:
+                slope = self._parameter(f"{container}.{int(index) + 1}._beta", ())
+                gate = self._record(self.op("Mul", x, slope.constant), [slope])
+            return self.op("Mul", x, self.op("Sigmoid", gate))
         if isinstance(name, str) and name in _ACTIVATIONS:
             return self.op(_ACTIVATIONS[name], x)
         raise UnsupportedError(

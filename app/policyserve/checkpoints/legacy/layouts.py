@@ -39,7 +39,7 @@ def _read_root(folder: Location) -> SavedRun | None:
     if (folder / learner_folder.MODULES).is_dir():
         return learner_folder.read_learner_folder(folder)
     file = find_single_file(folder)
-    return file and read_single_file(file)
+    return read_single_file(file) if file else None
 
 
 def _is_root(folder: Location) -> bool:

@@ -19,7 +19,7 @@ from policyserve.spaces import Space
 Config = Mapping[str, Any]
 
 # RLlib writes its choice into the config, but not into every copy that gets saved.
-_DEFAULT_FILTERS = {
+_DEFAULT_FILTERS: dict[tuple[int, int], list[Any]] = {
     (10, 10): [[16, 5, 2], [32, 5, 2]],
     (42, 42): [[16, 4, 2], [32, 4, 2], [256, 11, 1]],
     (84, 84): [[16, 8, 4], [32, 4, 2], [256, 11, 1]],
@@ -83,9 +83,10 @@ class Catalog:
     def _fully_connected(self, x: Tensor, config: Config, outputs: int | None) -> Model:
         net, x = self.net, self.net.flatten(x)
         sizes = [*config["fcnet_hiddens"], *config.get("post_fcnet_hiddens", ())]
-        activation = config.get(
-            "fcnet_activation" if config["fcnet_hiddens"] else "post_fcnet_activation"
-        )
+        if config["fcnet_hiddens"]:
+            activation = config["fcnet_activation"]
+        else:
+            activation = config.get("post_fcnet_activation")
         log_std = None
         if config.get("free_log_std") and outputs:
             outputs //= 2
@@ -127,7 +128,7 @@ class Catalog:
                 )
             return y
 
-        if headless:
+        if outputs and headless:
             last = filters[-1] if post else [outputs, *filters[-1][1:]]
             y = features = convs([*filters[:-1], last], "_convs", "conv", "conv_out")
             for i, size in enumerate([*post[:-1], outputs] if post else []):
@@ -190,6 +191,11 @@ class Catalog:
                 inputs.append((1, index, "one_hot", columns))
             else:
                 inputs.append((2, index, "flatten", columns))
+        if net.torch and self.release < (2, 1) and any(kind != "cnn" for _, _, kind, _ in inputs):
+            raise UnsupportedError(
+                "its model has a branch for each part of the observation, and Ray before 2.1 left "
+                "the weights of those torch branches out of the checkpoint. Train it again."
+            )
         keys = ("fcnet_hiddens", "fcnet_activation", "conv_filters", "conv_activation")
         branch_config = {key: config[key] for key in keys}
         features = {}

@@ -99,11 +99,12 @@ def action_transforms(policy: SavedPolicy, space: Space) -> list[Transform]:
         unsquash, clip = "NormalizeActionsConnector" in names, "ClipActionsConnector" in names
         if unsquash and clip and not all(box.is_bounded() for box in boxes):
             return [legacy.UnsquashThenClip(space)]
-    elif policy.release < (1, 5):
-        unsquash = unsquash and isinstance(space, Box)
-        if unsquash and not (boxes[0].is_bounded() and boxes[0].low.dtype.kind == "f"):
+    elif policy.release < (1, 13):
+        in_wrapper = policy.release < (1, 5)
+        unsquash = unsquash and (isinstance(space, Box) or not in_wrapper)
+        if unsquash and not all(box.is_bounded() and box.low.dtype.kind == "f" for box in boxes):
             raise UnsupportedError(f"it normalizes actions that have no float bounds. {RETRAIN}")
-        if unsquash and clip:
+        if unsquash and clip and in_wrapper:
             return [legacy.ClipThenUnsquash(space)]
     return [Unsquash(space)] if unsquash else [Clip(space)] if clip else []
 

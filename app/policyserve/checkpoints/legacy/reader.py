@@ -92,7 +92,8 @@ class OldStackCheckpoint(Checkpoint):
         outputs = {Q_VALUES if actor.gives_q_values else LOGITS: model.output}
         outputs |= {f"{STATE_OUT}.{name}": tensor for name, tensor in state.items()}
         graphs = Graphs(
-            net.export(outputs), model.value and net.export({VALUE: net.reshape(model.value)})
+            net.export(outputs),
+            net.export({VALUE: net.reshape(model.value)}) if model.value else None,
         )
         initial_state = {name: np.zeros(t.shape, np.float32) for name, t in state.items()}
         spaces = [catalog.observation_space, catalog.action_space]
@@ -117,7 +118,8 @@ class OldStackCheckpoint(Checkpoint):
             check_config(policy.config)
             observations, actions = self._spaces(policy)
             observing = pipeline.observing(policy, observations)
-            net = Layers(policy.torch)
+            slopes = policy.torch and any(str(name).endswith("._beta") for name in policy.weights)
+            net = Layers(policy.torch, trained_swish=slopes)
             catalog = Catalog(net, policy.release, observations, actions, observing.preprocessed)
             if not has_sorted_keys(observations) and (
                 catalog.needs_branches() or algorithm_of(policy) == "SAC"

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from policyserve.checkpoints.pickles import attributes, is_name, name_of, reading
 from policyserve.checkpoints.releases import Release
@@ -88,7 +89,7 @@ def policy_from_state(
         if pipelines
         else None,
         module=_early_module(config),
-        timestep=int(timestep) if isinstance(timestep, Real) else None,
+        timestep=int(timestep) if isinstance(timestep, int | float | np.number) else None,
     )
 
 
