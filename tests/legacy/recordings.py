@@ -1,6 +1,8 @@
 """Compare a policy with what RLlib did, as tests/fixtures/make_fixtures.py recorded it."""
 
 import json
+import tarfile
+from pathlib import Path
 
 import numpy as np
 
@@ -8,6 +10,15 @@ import policyserve
 from policyserve import nests
 
 ENV = "fixtures.recording_envs:Recorder"
+ARCHIVES = Path(__file__).parents[1] / "fixtures"
+
+
+def case_names():
+    names = []
+    for file in ARCHIVES.glob("*.tar.xz"):
+        with tarfile.open(file) as archive:
+            names += [n.rpartition("/")[0] for n in archive.getnames() if "expected.json" in n]
+    return sorted(names)
 
 
 def load_case(case, module="default_policy", **options):
@@ -15,6 +26,11 @@ def load_case(case, module="default_policy", **options):
     if case.parent.name.startswith("1.") and "two_agents" not in case.name:
         options = {"env": ENV} | options
     return policyserve.load(case / "checkpoint", module_id=module, **options)
+
+
+def load_quickly(case, module):
+    """Capturing an RLModule as ONNX takes seconds, so only the exported ones go through that."""
+    return load_case(case, module, runtime="auto" if case.name.startswith("old") else "torch")
 
 
 def replay(case, load=load_case):

@@ -1,0 +1,40 @@
+import functools
+import logging
+import shutil
+import tarfile
+
+import pytest
+
+from legacy.recordings import ARCHIVES
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """From a name such as `2.9.3/old-torch-ppo` to that case's folder."""
+    root = tmp_path_factory.mktemp("recorded")
+
+    @functools.cache
+    def unpack(release):
+        with tarfile.open(ARCHIVES / f"{release}.tar.xz") as archive:
+            archive.extractall(root, filter="data")
+
+    def find(name):
+        unpack(name.partition("/")[0])
+        assert (root / name).is_dir(), name
+        return root / name
+
+    return find
+
+
+@pytest.fixture
+def copied(recorded, tmp_path):
+    """The same, in a folder that the test may change."""
+    return lambda name: shutil.copytree(recorded(name), tmp_path / name)
+
+
+@pytest.fixture(autouse=True)
+def own_log_handlers(monkeypatch):
+    """The command line's handler would outlive the test whose stream it writes to."""
+    logger = logging.getLogger("policyserve")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)

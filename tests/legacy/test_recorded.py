@@ -1,0 +1,80 @@
+"""Checkpoints that earlier releases wrote act as they did in those releases."""
+
+import shutil
+from fnmatch import fnmatch
+
+import pytest
+
+import policyserve
+from legacy.recordings import ENV, case_names, load_quickly, replay
+from policyserve import UnsupportedError
+
+CASES = case_names()
+REFUSED = {
+    "*-ppo_attention": "attention net",
+    "*-dqn_noisy": "noisy layers",
+    "1.3.0/*-pg": "an algorithm that its config does not tell",
+    "1.3.0/old-torch-dqn_atoms": "dueling distributional DQN",
+    "1.8.0/*-ppo_half_bounded": "no float bounds",
+    "1.8.0/*-ppo_integers": "no float bounds",
+    "1.8.0/*-ppo_camera": "it has no weight",
+    "1.8.0/*-ppo_no_preprocessor": "it has no weight",
+    **{
+        f"{release}/old-torch-{case}": "left the weights of those torch branches out"
+        for release in ("1.13.0", "2.0.1")
+        for case in ("*_matrix", "ppo_camera", "ppo_no_preprocessor")
+    },
+    **{
+        f"{release}/new-torch-ppo_{case}": "trained with connectors"
+        for release in ("2.10.0", "2.20.0", "2.31.0")
+        for case in ("filter*", "flatten*", "frames", "previous", "two_agents_filter")
+    },
+}
+
+
+def refusal(name):
+    return next((why for pattern, why in REFUSED.items() if fnmatch(name, pattern)), None)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not refusal(name)])
+def test_it_acts_as_rllib_did(recorded, name):
+    assert "action" in replay(recorded(name), load_quickly)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if refusal(name)])
+def test_it_is_refused_by_name(recorded, name):
+    with pytest.raises(UnsupportedError, match=refusal(name)):
+        replay(recorded(name))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(name for name in CASES if name.startswith(("1.3.0", "2.9.3")) and not refusal(name)),
+        "2.2.0/old-tf2-td3",
+        "1.13.0/old-torch-ppo_swish",
+        "2.7.2/hybrid-torch-ppo_vision",
+        "2.10.0/new-torch-ppo_two_agents",
+        "2.35.0/new-torch-ppo_previous",
+        "2.40.0/new-torch-ppo_filter_parts",
+        "2.40.0/new-torch-dqn_atoms",
+    ],
+)
+def test_its_bundle_acts_as_rllib_did(recorded, tmp_path, name):
+    needs_env = name.startswith("1.") and "two_agents" not in name
+    policyserve.export(recorded(name) / "checkpoint", out=tmp_path, env=ENV if needs_env else None)
+    assert "action" in replay(recorded(name), lambda _, m: policyserve.load(tmp_path, module_id=m))
+
+
+@pytest.mark.parametrize(
+    "name", ["old-torch-ppo_filter", "old-tf-sac", "old-torch-ppo_lstm_box_msgpack"]
+)
+def test_a_policy_folder_is_enough(recorded, tmp_path, name):
+    case = recorded(f"2.9.3/{name}")
+    alone = shutil.copytree(case / "checkpoint/policies/default_policy", tmp_path / "alone")
+    assert "action" in replay(case, lambda *_: policyserve.load(alone))
+
+
+def test_a_policy_folder_picks_its_policy(recorded):
+    case = recorded("2.9.3/old-torch-ppo_two_agents")
+    assert "value" in replay(case, lambda _, m: policyserve.load(case / "checkpoint/policies" / m))
