@@ -21,7 +21,9 @@ pytestmark = pytest.mark.cluster
 
 ADDRESS = "192.0.2.7"
 # A private network whose one interface leads nowhere. Ray takes the host name's address.
+# The limit on open files is that of some container runtimes, and too low for HAProxy's defaults.
 WITH_AN_ADDRESS = f"""
+ulimit -n 1024 &&
 ip link set lo up && ip link add d0 type veth peer name d1 && ip addr add {ADDRESS}/24 dev d0 &&
 ip link set d0 up && hostname {ADDRESS} && exec env -u RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER "$@"
 """

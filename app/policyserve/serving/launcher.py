@@ -68,7 +68,13 @@ class LocalServer:
         from policyserve.serving import controller
 
         _check_resources(prepared)
-        controller.deploy(prepared)
+        try:
+            controller.deploy(prepared)
+        except Exception as error:
+            raise ServerError(
+                f"Ray Serve did not start: {_last_error(str(error))} "
+                f"(logs are in {controller.log_folder()})."
+            ) from error
         names, remind_at = {app["name"] for app in prepared["applications"]}, _later()
         while True:
             time.sleep(_POLL_S)

@@ -20,6 +20,7 @@ FAST_MODES = {
 }
 """For every process of a cluster that serves policies, on Linux."""
 
+_FILES_FOR_HAPROXY = 16384  # enough for Serve's default number of connections
 _HAPROXY_FILES = {
     "CONFIG_FILE_LOC": "haproxy.cfg",
     "SOCKET_PATH": "admin",
@@ -56,6 +57,13 @@ def local_flags(scratch: Path) -> dict[str, str]:
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "5",
         "RAY_SERVE_HAPROXY_NBTHREAD": str(min(4, max(1, (os.cpu_count() or 1) // 4))),
     }
+    if sys.platform == "linux":
+        import resource
+
+        # HAProxy does not start unless it may open about three files a connection.
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        if 0 < most_files < _FILES_FOR_HAPROXY:
+            flags["RAY_SERVE_HAPROXY_MAXCONN"] = str(most_files // 4)
     flags |= {f"RAY_SERVE_HAPROXY_{k}": str(scratch / name) for k, name in _HAPROXY_FILES.items()}
     # Fixed by default, so that a second server on this machine would collide with the first.
     side_ports = ("FALLBACK_PROXY_HTTP_PORT", "HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT")
