@@ -1,3 +1,4 @@
+import logging
 import os
 import subprocess
 import sys
@@ -41,3 +42,11 @@ def run_python():
         )
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def own_log_handlers(monkeypatch):
+    """The command line's handler would outlive the test whose stream it writes to."""
+    logger = logging.getLogger("policyserve")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)

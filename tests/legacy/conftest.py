@@ -1,5 +1,4 @@
 import functools
-import logging
 import shutil
 import tarfile
 
@@ -30,11 +29,3 @@ def recorded(tmp_path_factory):
 def copied(recorded, tmp_path):
     """The same, in a folder that the test may change."""
     return lambda name: shutil.copytree(recorded(name), tmp_path / name)
-
-
-@pytest.fixture(autouse=True)
-def own_log_handlers(monkeypatch):
-    """The command line's handler would outlive the test whose stream it writes to."""
-    logger = logging.getLogger("policyserve")
-    monkeypatch.setattr(logger, "handlers", [])
-    monkeypatch.setattr(logger, "propagate", True)

@@ -39,7 +39,7 @@ def check_minari_can_hold(multi_agent: bool, max_steps: int) -> None:
 
 def check_minari_installed() -> None:
     if find_spec("minari") is None:
-        raise InputError("The minari format needs Minari: pip install 'policyserve[minari]'.")
+        raise InputError("The minari format needs Minari: pip install minari.")
 
 
 def write_minari(log: StepLog, folder: Path, actor: Actor) -> None:
