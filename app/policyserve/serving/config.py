@@ -140,6 +140,8 @@ def check_config(config: Config) -> None:
 
 def check_jobs(config: Config) -> None:
     """Raise if jobs could not write their results, or find an env that they are offered."""
+    import gymnasium
+
     from policyserve.envs import EnvSpec
     from policyserve.jobs.folder import check_writable
     from policyserve.storage import Location
@@ -148,7 +150,10 @@ def check_jobs(config: Config) -> None:
         if _builder(application) == JOBS and not application.get("runtime_env"):
             args = JobsArgs(**application["args"])
             for env in args.envs.values():
-                EnvSpec(env).maker()
+                make = EnvSpec(env).maker()
+                # Only making it tells a misspelt ID from one that leaves out its version.
+                if ":" not in env and env not in gymnasium.registry:
+                    make().close()
             check_writable(Location.parse(args.storage))
 
 
