@@ -95,7 +95,7 @@ def test_replicas_spread_over_the_serving_pods(cluster):
 
 def test_probes_need_no_key_and_all_else_does(cluster):
     for path in ("/-/healthz", "/healthz", "/readyz"):
-        assert get(cluster, path) == 200
+        wait_until(lambda path=path: get(cluster, path) == 200, 30, path)  # gateways learn apart
     for path in ("/v1/policies", "/v1/policies/cartpole", "/v1/jobs", "/metrics"):
         assert get(cluster, path) == 401
     assert {get(cluster, "/metrics", port) for port in cluster.metrics_ports} == {401}
