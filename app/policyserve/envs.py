@@ -1,11 +1,15 @@
 """Make the env that a name stands for: a Gymnasium ID, or `module:name`."""
 
 import copy
+import difflib
+import hashlib
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -44,7 +48,7 @@ class EnvSpec:
     def maker(self) -> "EnvMaker":
         if self.name is None:
             raise EnvError(f"The checkpoint names no env that can be imported. {_HOW_TO_NAME}")
-        return EnvMaker(self, _resolve(self.name))
+        return EnvMaker(self, _resolve(self.name), _hash_source(self.name))
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class EnvMaker:
 
     spec: EnvSpec
     factory: Callable[[EnvConfig, dict[str, Any]], Any]
+    code: str
+    """A hash of the file that `module:name` names; empty for a plain ID."""
 
     def __call__(self, *, rendering: bool = False) -> Any:
         name, config = self.spec.name, dict(self.spec.config)
@@ -182,10 +188,26 @@ def _resolve(name: str) -> Callable[[EnvConfig, dict[str, Any]], Any]:
     return partial(_from_registry, name, gymnasium.registry.get(attribute, attribute))
 
 
+def _hash_source(name: str) -> str:
+    module_name = name.rpartition(":")[0]
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    # A script that defines its env is edited for many other reasons.
+    if module_name == "__main__" or not file or not Path(file).is_file():
+        return ""
+    return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
 def _from_registry(name: str, entry: Any, config: EnvConfig, keywords: dict[str, Any]) -> Any:
     try:
         return gymnasium.make(entry, disable_env_checker=True, **{**config, **keywords})
     except gymnasium.error.UnregisteredEnv as error:
+        module_name, _, attribute = name.rpartition(":")
+        if module_name:
+            close = difflib.get_close_matches(attribute, dir(sys.modules[module_name]), n=1)
+            raise EnvError(
+                f"{module_name} has no class or function {attribute!r}, and registers no such "
+                f"ID. {f'Did you mean {module_name}:{close[0]}?' if close else _HOW_TO_NAME}"
+            ) from error
         raise EnvError(
             f"No env is known as {name!r} here; a name given to tune.register_env exists only "
             f"in the training script. {_HOW_TO_NAME} (Gymnasium says: {error})"

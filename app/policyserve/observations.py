@@ -30,6 +30,12 @@ def read_observations(space: Space, values: Any, field: str = "observations") ->
         count = _length(_first_leaf(space, values)[1], field)
         return _read(space, values, field, count), count
     count = _length(values, field)
+    is_pair = isinstance(values, list | tuple) and count == 2
+    if is_pair and isinstance(values[1], Mapping) and not isinstance(space, Dict):
+        raise InputError(
+            f"{field}: expected a list of observations, received what looks like reset()'s "
+            "(observations, info). Send only the observations."
+        )
     if not isinstance(space, Dict | Tuple):
         try:
             return _read(space, values, field, count), count

@@ -16,6 +16,7 @@ from pyarrow import ArrowException, fs
 from policyserve.errors import StorageError, summarize
 
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
+_MISTYPED_URI = re.compile(r"(s3|gs|gcs):[/\\]*(.*)", re.IGNORECASE)
 _SCHEME_OF_FILESYSTEM = {"local": "", "s3": "s3", "gcs": "gs"}
 _REMEDIES = {
     "": "Check the path and its permissions.",
@@ -41,6 +42,11 @@ class Location:
     @classmethod
     def parse(cls, where: str | os.PathLike[str]) -> "Location":
         text = os.fspath(where)
+        if (slip := _MISTYPED_URI.match(text)) and not is_uri(text):
+            raise StorageError(
+                f"{text} is no URI. Did you mean {slip[1]}://{slip[2]}? pathlib drops the second "
+                "slash, so keep a URI in a str."
+            )
         if not (uri := _URI.match(text)):
             return cls(fs.LocalFileSystem(), Path(text).expanduser().resolve().as_posix())
         scheme = {"gcs": "gs"}.get(uri[1].lower(), uri[1].lower())

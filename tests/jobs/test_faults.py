@@ -1,6 +1,7 @@
 """Whatever goes wrong, the cause is named, finished shards stay, and a rerun ends the job."""
 
 import json
+import os
 import shutil
 import threading
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from jobs.toy_jobs import data_of, returns, rows_in, run, walker
-from policyserve import InputError, JobError, StorageError
+from policyserve import EnvError, InputError, JobError, StorageError
 
 STORED_JOB = Path(__file__).parent / "stored_job_v1"
 
@@ -29,7 +30,7 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
-        ("raise", "ValueError: the reactor melted"),
+        ("raise", r"ValueError: the reactor melted \(toy_envs.py, line \d+\)"),
         ("exit", "SystemExit: 3"),
         ("nan", r"observation\[0\]: expected a finite number.*nan"),
         ("shape", r"expected numbers of shape \(4,\)"),
@@ -84,15 +85,38 @@ def test_an_env_that_spins_is_stopped(tmp_path, fault):
     assert set(threading.enumerate()) <= before
 
 
-@pytest.mark.parametrize("damage", ["steps", "episodes", "garbled"])
+@pytest.mark.parametrize("damage", ["steps", "episodes", "garbled", "cut"])
 def test_a_shard_that_lost_a_file_is_played_again(tmp_path, undisturbed, damage):
     run(tmp_path, record="columns", explore=True)
     if damage == "garbled":
         (tmp_path / "episodes" / "00003.parquet").write_bytes(b"PAR1")
+    elif damage == "cut":
+        os.truncate(tmp_path / "steps" / "00003.parquet", 100)
     else:
         (tmp_path / damage / "00003.parquet").unlink()
     run(tmp_path, record="columns", explore=True)
     assert data_of(tmp_path) == undisturbed
+
+
+def test_an_edit_of_the_env_is_never_silent(tmp_path, monkeypatch):
+    source, out = tmp_path / "edited_env.py", tmp_path / "out"
+    source.write_text("from jobs.toy_envs import Walk\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not run(out, "edited_env:Walk")["notes"]
+
+    source.write_text("from jobs.toy_envs import Walk\nWIND = 2\n")
+    with pytest.raises(InputError, match=r"finished job.*has changed"):
+        run(out, "edited_env:Walk")
+    (out / "episodes" / "00003.parquet").unlink()
+    for _ in range(2):
+        assert "2 versions" in run(out, "edited_env:Walk")["notes"][0]
+
+
+def test_a_mistyped_env_or_uri_is_named(tmp_path):
+    with pytest.raises(EnvError, match=r"Did you mean jobs\.toy_envs:Walk\?"):
+        run(tmp_path, "walk")
+    with pytest.raises(StorageError, match=r"Did you mean s3://bucket/job\?"):
+        run(Path("s3://bucket/job"))
 
 
 def test_two_drivers_at_once_only_repeat_work(tmp_path, undisturbed):

@@ -3,10 +3,12 @@
 import json
 import random
 import tempfile
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,6 +27,7 @@ from policyserve import EnvError
 from policyserve.envs import EnvSpec
 from policyserve.jobs import planning
 from policyserve.jobs.spec import plan_shards
+from policyserve.rollouts.lineup import Lineup
 
 
 def spec_in(out):
@@ -72,7 +75,15 @@ def test_sampled_actions_follow_their_recorded_probabilities(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "env", ["NumpyGlobal", "PythonGlobal", "SeedsTheGlobal", "SeldomGlobal", "SharesState"]
+    "env",
+    [
+        "NumpyGlobal",
+        "PythonGlobal",
+        "SeedsTheGlobal",
+        "SeldomGlobal",
+        "SharesState",
+        "SharesRareGoal",
+    ],
 )
 def test_envs_that_would_disturb_each_other_still_give_true_episodes(tmp_path, env):
     summary = run(tmp_path, env)
@@ -190,8 +201,20 @@ def test_a_gymnasium_class_takes_its_config_as_keywords():
 @pytest.mark.parametrize("env", ["CartPole-v1", "jobs.toy_envs:tiring_pole"])
 def test_a_shard_does_not_depend_on_those_played_before_it(tmp_path, env):
     """Gymnasium's own envs are kept from shard to shard, unless a wrapper might remember."""
-    run(tmp_path, env, record="columns")
+    options = {"record": "columns", "envs_per_worker": 1}
+    run(tmp_path, env, **options)
     whole = data_of(tmp_path)
     (tmp_path / "episodes" / "00007.parquet").unlink()
-    run(tmp_path, env, record="columns")
+    run(tmp_path, env, **options)
     assert data_of(tmp_path) == whole
+
+
+def test_wider_action_bounds_than_in_training_are_pointed_out(caplog):
+    def pendulum(bound):
+        return SimpleNamespace(action_space=Box(-bound, bound, (1,)))
+
+    lineup = Lineup.alone("default_policy", pendulum(2))
+    lineup.warn_of_unused_actions(pendulum(2))
+    assert not caplog.messages
+    lineup.warn_of_unused_actions(pendulum(5))
+    assert "keeps to its trained" in caplog.text

@@ -73,6 +73,20 @@ class SharesState(Walk):
         self.position = self.shared
 
 
+class SharesRareGoal(Walk):
+    """Seeds 0 and 1 draw the same goal, and it counts only at the end."""
+
+    goal = 0
+
+    def reset(self, *, seed=None, options=None):
+        SharesRareGoal.goal = seed % 5 == 4
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        observation, reward, ended, cut, info = super().step(action)
+        return observation, reward + (ended or cut) * self.goal, ended, cut, info
+
+
 class RandomLayout(Walk):
     def __init__(self, config=None):
         super().__init__(config)

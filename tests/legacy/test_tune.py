@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import pickle
 import shutil
 
@@ -141,6 +142,25 @@ def test_half_a_line_and_a_csv_log(add_trial, experiment):
     (trial / "result.json").unlink()
     (trial / "progress.csv").write_text(f"training_iteration,{NEW}\n1,4.0\n2,nan\n")
     assert ranking(experiment) == [("csv", 1, 4), ("killed", 1, 3)]
+
+
+def test_a_cut_log_never_changes_the_choice_unseen(add_trial, experiment, caplog):
+    add_trial("a", [1, 5])
+    trial = add_trial("b", [3, 9])
+    os.truncate(trial / "result.json", 130)
+    policyserve.load(experiment)
+    assert "Passed over 1 whose" in caplog.text and "b/checkpoint_000001" in caplog.text
+
+    (trial / "progress.csv").write_text(f"{NEW},training_iteration\n3,1\n9,2\n1")
+    assert ranking(experiment) == [("b", 2, 9), ("a", 2, 5), ("b", 1, 3), ("a", 1, 1)]
+
+
+@pytest.mark.parametrize("name", ["other.zip", "model.onnx", "a/checkpoint_000000/old_state.pkl"])
+def test_a_stray_file_does_not_stand_for_its_neighbours(add_trial, experiment, name):
+    add_trial("a", [1])
+    (experiment / name).write_bytes(b"another policy")
+    with pytest.raises(CheckpointError, match="is a file"):
+        policyserve.load(experiment / name)
 
 
 def test_inspect_prints_the_ranking(add_trial, experiment, capsys):

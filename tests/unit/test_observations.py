@@ -114,3 +114,8 @@ def test_leaves_are_in_the_order_of_rllibs_tree_library(space):
     assert nests.leaves(nest) == tree.flatten(nest)
     numbers = list(range(len(tree.flatten(nest))))
     assert nests.rebuild(nest, numbers) == tree.unflatten_as(nest, numbers)
+
+
+def test_a_vector_envs_whole_reset_is_recognised():
+    with pytest.raises(InputError, match=r"reset\(\)'s \(observations, info\)"):
+        read_observations(Box(-1, 1, (4,)), (np.zeros((3, 4)), {}))

@@ -72,3 +72,9 @@ def test_no_saved_policy_holds_a_path_of_the_machine_that_made_it():
     assert saved
     private = re.compile(rb"/(home|root|Users|work)/\w")
     assert [name for name in saved if private.search((ROOT / name).read_bytes())] == []
+
+
+def test_a_checkpoint_without_torch_points_to_a_bundle(run_python):
+    code = "import sys; sys.modules['torch'] = None; import policyserve as p; p.load(sys.argv[1])"
+    done = run_python("-c", code, ROOT / "examples" / "cartpole")
+    assert re.search(r"CheckpointError: .* needs torch.*export a bundle", done.stderr)

@@ -86,7 +86,15 @@ class Checkpoint(ABC):
         kind, _, index = str(device).partition(":")
         if not (str(device) in ("auto", "cpu", "cuda") or (kind == "cuda" and index.isdigit())):
             raise InputError(f"device: expected auto, cpu, cuda or cuda:N, received {device!r}.")
-        return self._build(self.choose_module(module_id), str(device), runtime)
+        try:
+            return self._build(self.choose_module(module_id), str(device), runtime)
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] not in ("ray", "torch"):
+                raise
+            raise CheckpointError(
+                f"{self.location} needs {error.name}, which is not installed here. Install it, or "
+                "export a bundle where it is."
+            ) from error
 
     def choose_module(self, module_id: str | None) -> str:
         if module_id is None and len(self.module_ids) == 1:

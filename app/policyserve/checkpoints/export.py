@@ -34,6 +34,8 @@ def export(
         metric=metric,
         mode=mode,
     )
+    if not (isinstance(out, str | os.PathLike) and os.fspath(out)):
+        raise InputError(f"out (--out): expected a folder or a URI, received {out!r}.")
     folder = Location.parse(out)
     checkpoint = open_checkpoint(source, options)
     chosen = checkpoint.module_ids if module_id is None else [checkpoint.choose_module(module_id)]

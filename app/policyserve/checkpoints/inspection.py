@@ -92,6 +92,7 @@ def _describe_ranking(ranking: Ranking) -> dict[str, Any]:
             for candidate in ranking.candidates
         ],
         "failed_trials": ranking.failed_trials,
+        "unreported": ranking.unreported,
     }
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,19 @@ logger = logging.getLogger("policyserve")
 
 DEMO = "demo"
 _DEMO_FOLDER = Path(__file__).parent.parent / "demo_policy"
+# Any other file is no part of what its folder holds, and would stand for the wrong policy.
+_PART_OF_ITS_FOLDER = re.compile(
+    r"(rllib_checkpoint|metadata|manifest|result|experiment_state-.*)\.json|progress\.csv"
+    r"|((algorithm|policy|module)_state|class_and_ctor_args|tuner)\.(pkl|pt|msgpack|msgpck)"
+    r"|checkpoint-\d+(\.tune_metadata)?"
+)
 
 
 def open_checkpoint(source: Any, options: SourceOptions | None = None) -> Checkpoint:
     """A Tune folder gives its best checkpoint, and the choice is logged."""
     checkpoint, ranking = open_ranked(source, options)
     if ranking:
-        logger.info(ranking.describe_choice())
+        logger.warning(ranking.describe_choice())  # Python shows nothing below this level
     return checkpoint
 
 
@@ -49,6 +56,11 @@ def open_ranked(
     options = options or SourceOptions()
     location = locate(source)
     if location.is_file():
+        if not _PART_OF_ITS_FOLDER.fullmatch(location.name):
+            raise CheckpointError(
+                f"{location} is a file, and a checkpoint or bundle is a folder. Give that folder, "
+                "after unpacking it if this is an archive."
+            )
         location = location.parent
     if not location.is_dir():
         raise CheckpointError(f"{location} does not exist. Give the folder of a checkpoint.")
@@ -102,6 +114,11 @@ def _open_candidate(location: Location, options: SourceOptions) -> Checkpoint:
 
 
 def _not_a_checkpoint(location: Location) -> CheckpointError:
+    if (location / "rllib_checkpoint.json").is_file():
+        return CheckpointError(
+            f"{location} has no weights: none of learner_group/, learner/ or policies/ holds "
+            "them. Copy the whole checkpoint folder again."
+        )
     inside = ", ".join(f.name for f in (location.folders() + location.files())[:6]) or "nothing"
     return CheckpointError(
         f"{location} is not an RLlib checkpoint: it holds {inside}. Give the folder that has "

@@ -16,7 +16,7 @@ from policyserve.checkpoints.pickles import (
     read_part,
     short_name,
 )
-from policyserve.errors import summarize
+from policyserve.errors import PolicyServeError, summarize
 from policyserve.storage import Location
 
 _DTYPES = {
@@ -36,6 +36,8 @@ def read_torch_file(file: Location) -> dict[str, Any]:
     try:
         state = _read_archive(data) if data.startswith(b"PK") else parse_inert(data, str(file))
         return dict(state.items())
+    except PolicyServeError:
+        raise
     except Exception as error:
         raise damaged(file, summarize(error)) from error
 

@@ -88,6 +88,8 @@ def _ranking_lines(ranking: dict[str, Any]) -> Iterator[str]:
         yield f"  and {hidden} more, which --json lists"
     if ranking["failed_trials"]:
         yield f"  failed, and passed over: {', '.join(ranking['failed_trials'])}"
+    for checkpoint in ranking["unreported"][:_RANKS_SHOWN]:
+        yield f"  passed over for a damaged or missing log or state file: {checkpoint}"
 
 
 def _field(label: str, text: str) -> str:

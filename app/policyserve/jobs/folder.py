@@ -52,12 +52,15 @@ class JobFolder:
     def dataset(self, record: Format | None) -> str | None:
         return str(self.location / DATASET_FOLDERS[record]) if record else None
 
-    def names(self, subfolder: str = "", *, recursive: bool = False) -> set[str]:
-        """Paths from the subfolder."""
+    def names(self, subfolder: str = "") -> set[str]:
+        return set(self.sizes(subfolder))
+
+    def sizes(self, subfolder: str = "", *, recursive: bool = False) -> dict[str, int]:
+        """By path from the subfolder."""
         where = self.location / subfolder if subfolder else self.location
         selector = fs.FileSelector(where.path, allow_not_found=True, recursive=recursive)
         found = self._retrying(where, "list", lambda: where.filesystem.get_file_info(selector))
-        return {info.path.removeprefix(where.path).lstrip("/") for info in found}
+        return {info.path.removeprefix(where.path).lstrip("/"): info.size for info in found}
 
     def read(self, name: str) -> bytes | None:
         where = self.location / name

@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
-from policyserve.errors import JobError, PolicyServeError, StorageError
+from policyserve.errors import InputError, JobError, PolicyServeError, StorageError
 from policyserve.jobs import driver
 from policyserve.jobs.filming import film_extremes
 from policyserve.jobs.folder import CANCELLED, REPORT, SUMMARY, JobFolder, check_writable
-from policyserve.jobs.ledger import read_episodes
+from policyserve.jobs.ledger import env_codes, read_episodes
 from policyserve.jobs.planning import Order, plan
 from policyserve.jobs.progress import JobProgress
 from policyserve.jobs.results import Summary
@@ -27,6 +27,8 @@ def run_job(
     """`kept` says whether the folder outlives the call, so that the job could be resumed."""
     spec = folder.spec_for(order.terms())
     check_writable(folder.location)
+    if spec and SUMMARY in folder.names():
+        _refuse_stale_results(order, spec, folder)
     try:
         spec = spec or folder.claim(plan(order))
     except JobError as error:
@@ -45,6 +47,19 @@ def run_job(
             driver.record_failure(folder, error)
         resume = f" Finished shards are kept in {folder}; the same command resumes the job."
         raise JobError(f"{error}{resume if kept else ''}") from error
+
+
+def _refuse_stale_results(order: Order, spec: JobSpec, folder: JobFolder) -> None:
+    """An unfinished job may go on after its env was mended, and its notes say so."""
+    try:
+        played_with = env_codes(read_episodes(folder, spec))
+    except JobError:  # it has lost a shard, and is unfinished again
+        return
+    if played_with and order.make_env.code not in played_with:
+        raise InputError(
+            f"{folder} holds a finished job, and the source of {spec.env.name} has changed since. "
+            "It was left as it is: choose another --out."
+        )
 
 
 def _play(order: Order, spec: JobSpec, folder: JobFolder, workers: int, shown: bool) -> None:

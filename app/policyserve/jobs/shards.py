@@ -67,7 +67,7 @@ class ShardPlayer:
         try:
             with global_rng.preserved():
                 played = watched(work, pool, self._order.settings.step_timeout_s, should_stop)
-            files, size = self._store(shard, logs) if spec.record else ([], 0)
+            files = self._store(shard, logs) if spec.record else {}
         except BaseException as error:
             self._pool = EnvPool(self._order.make_env)  # a thread that hangs may hold the old one
             if isinstance(error, OSError):
@@ -79,11 +79,12 @@ class ShardPlayer:
         finally:
             for log in list(logs.values()):
                 log.close()
-        encoded = ledger.encode_shard(spec, played, files)
+        encoded = ledger.encode_shard(spec, played, files, self._order.make_env.code)
         steps = sum(episode.length for episodes in played for episode in episodes)
         if spec.record:
             ledger.commit_shard(self._folder, shard, encoded)
-        return ShardReport(steps, size + len(encoded), None if spec.record else encoded)
+        size = sum(files.values()) + len(encoded)
+        return ShardReport(steps, size, None if spec.record else encoded)
 
     def close(self) -> None:
         if self._pool.envs:
@@ -138,7 +139,7 @@ class ShardPlayer:
             pool.close()  # so that no shard depends on which ones its worker played before
         return episodes
 
-    def _store(self, shard: int, logs: dict[str, StepLog]) -> tuple[list[str], int]:
+    def _store(self, shard: int, logs: dict[str, StepLog]) -> dict[str, int]:
         with tempfile.TemporaryDirectory(prefix="policyserve-") as scratch:
             for module, log in logs.items():
                 self._write(Path(scratch), shard, module, log)
@@ -147,7 +148,7 @@ class ShardPlayer:
             self._check_folder()
             for name, path in zip(names, paths, strict=True):
                 self._folder.write(name, path)
-            return names, sum(path.stat().st_size for path in paths)
+            return {name: path.stat().st_size for name, path in zip(names, paths, strict=True)}
 
     def _write(self, scratch: Path, shard: int, module: str, log: StepLog) -> None:
         spec, actors = self._spec, self._order.entrants[0].lineup.actors

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 import pyarrow as pa
 
-from policyserve.jobs import statistics
+from policyserve.jobs import ledger, statistics
 from policyserve.jobs.folder import JobFolder
 from policyserve.jobs.results import Comparison, Result, Summary
 from policyserve.jobs.spec import JobSpec, PolicySpec
@@ -21,7 +21,7 @@ def summarize_job(spec: JobSpec, episodes: pa.Table, folder: JobFolder) -> Summa
     return Summary(
         results=results,
         comparisons=_compare(results, paired=spec.repeatable),
-        notes=_notes(spec, results),
+        notes=_notes(spec, results, len(ledger.env_codes(episodes))),
         env=spec.env.name,
         seed=spec.seed,
         max_steps=spec.step_cap,
@@ -92,8 +92,13 @@ def _compare(results: list[Result], paired: bool) -> list[Comparison]:
     return comparisons
 
 
-def _notes(spec: JobSpec, results: list[Result]) -> list[str]:
+def _notes(spec: JobSpec, results: list[Result], env_versions: int) -> list[str]:
     notes = []
+    if env_versions > 1:
+        notes.append(
+            f"The env's source file changed while the job was unfinished, so {env_versions} "
+            "versions of it played these episodes. If the change alters episodes, start a new job."
+        )
     if not spec.repeatable:
         notes.append(
             "The env is not repeatable: one seed gave two different episodes, even with the "

@@ -1,5 +1,6 @@
 """Who acts in an episode: one policy, or a checkpoint's modules and the agents they play."""
 
+import logging
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.noise import mix
 from policyserve.spaces import Space
+
+logger = logging.getLogger("policyserve")
 
 _HOW_TO_MAP = "Say which module plays each agent with --agent AGENT=MODULE."
 
@@ -136,6 +139,9 @@ class Lineup:
     def check_fits(self, module: str, env: Any, agent: Any = None) -> None:
         actor = self.actors[module]
         whose = "The env's" if agent is None else f"The agent {agent!r}, played by {module!r}: its"
+        remedy = "Check --env and --env-config"
+        if agent is not None:
+            remedy += ", and which module plays this agent (--agent, --module-id)"
         trained = actor.observation_space, actor.action_space
         for kind, expected, found in zip(
             ("observation", "action"), trained, envs.spaces_of(env, agent), strict=True
@@ -143,7 +149,7 @@ class Lineup:
             if found is not None and not _fits(kind, expected, found):
                 raise EnvError(
                     f"{whose} {kind} space is {spaces.shorthand(found)}, but the policy was "
-                    f"trained on {spaces.shorthand(expected)}. Check --env and --env-config."
+                    f"trained on {spaces.shorthand(expected)}. {remedy}."
                 )
         if actor.agents and agent is None and len(actor.agents) > 1:
             raise EnvError(
@@ -154,6 +160,14 @@ class Lineup:
             raise EnvError(
                 f"The module {module!r} has statistics for the agents {list(actor.agents)}, and "
                 f"none for {agent!r}. Check --env and --agent."
+            )
+
+    def warn_of_unused_actions(self, env: Any) -> None:
+        trained, offered = self.actors[self.sole_module()].action_space, envs.spaces_of(env)[1]
+        if offered is not None and not _fits("action", offered, trained):
+            logger.warning(
+                "The env takes actions in %s, but the policy keeps to its trained %s.",
+                *map(spaces.shorthand, (offered, trained)),
             )
 
 

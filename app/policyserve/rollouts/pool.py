@@ -1,8 +1,10 @@
 """Every call into the user's envs, so that a fault always has a seed and a step."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +29,14 @@ class EnvFault(JobError):
     def at(cls, seed: int, step: int | None, what: str) -> "EnvFault":
         where = "reset (step 0)" if step is None else f"step {step}"
         return cls(f"In the episode with seed {seed}, at {where}, {what.rstrip('.')}.")
+
+    @classmethod
+    def raised(cls, seed: int, step: int | None, error: BaseException) -> "EnvFault":
+        """Names the last line of the user's own code, where it has one."""
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        return cls.at(seed, step, f"the env raised {summarize(error).rstrip('.')}{place}")
 
 
 class Stopped(Exception):
@@ -79,7 +89,7 @@ class EnvPool:
         except (Exception, SystemExit) as error:
             if isinstance(error, TypeError) and "keyword argument 'seed'" in str(error):
                 raise EnvError(f"The env's reset takes no seed. {_OLD_GYM}") from error
-            raise EnvFault.at(seed, None, f"the env raised {summarize(error)}") from error
+            raise EnvFault.raised(seed, None, error) from error
         finally:
             self._doing = None
         if not (isinstance(result, tuple) and len(result) == 2):
@@ -107,7 +117,7 @@ class EnvPool:
         except (Exception, SystemExit) as error:
             _, seed, step = doing()
             assert seed is not None
-            raise EnvFault.at(seed, step, f"the env raised {summarize(error)}") from error
+            raise EnvFault.raised(seed, step, error) from error
         finally:
             self._doing = None
         with suppress(TypeError, ValueError):

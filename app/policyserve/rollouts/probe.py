@@ -1,13 +1,14 @@
 """Find out, before any work, whether an env repeats itself and can be stepped beside its like.
 
-Two episodes are played one after the other and taped. Their actions are then fed to the env
-again, without the policy, whose rounding varies with the batch: first side by side, and if that
-goes differently or draws from a global generator, one at a time.
+Two episodes are played one after the other and taped. Their actions are then fed to the env again,
+without the policy, whose rounding varies with the batch: first side by side and amid another env's
+resets, and if that goes differently or draws from a global generator, one at a time.
 """
 
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from policyserve.rollouts.playing import make_alike, play_episodes
 from policyserve.rollouts.pool import EnvFault, EnvPool, SharedEnvError
 
 _MOST_STEPS = 1000
+_MOST_RESETS = 16
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,18 @@ def probe(
     tapes = pool.tapes = []
     play(lineups[0], min(2, len(seeds)), min(max_steps or _MOST_STEPS, _MOST_STEPS))
     pool.tapes = None
+    if not envs.is_multi_agent(first):
+        for lineup in lineups:
+            lineup.warn_of_unused_actions(first)
     # Whatever the env, the policy or the agent mapping drew since the last episode was seeded.
     after = global_rng.snapshot()
     global_rng.seed(tapes[-1].seed)
-    side_by_side = has_twin and after == global_rng.snapshot() and _repeats(pool, tapes)
+    side_by_side = (
+        has_twin
+        and after == global_rng.snapshot()
+        and _repeats(pool, tapes)
+        and (envs.forgets_at_reset(first) or _ignores_resets(pool, tapes[0], seeds[2:]))
+    )
     return Findings(
         side_by_side=side_by_side,
         repeatable=side_by_side or all(_repeats(pool, [tape]) for tape in tapes),
@@ -116,7 +126,27 @@ def _add_twin(pool: EnvPool) -> bool:
     return True
 
 
-def _repeats(pool: EnvPool, tapes: list[_Tape]) -> bool:
+def _ignores_resets(pool: EnvPool, tape: _Tape, seeds: range) -> bool:
+    """Two seeds may happen to draw the same goal into state that all instances share."""
+    seeds, length = seeds[:_MOST_RESETS], len(tape.actions)
+    replays = min(len(seeds), max(1, 2 * _MOST_STEPS // length))
+
+    def resetting(share: range) -> Callable[[int], None]:
+        due = {length * i // len(share): seed for i, seed in enumerate(share)}
+
+        def reset_twin(step: int) -> None:
+            if step in due:
+                with suppress(EnvFault):  # that episode's own shard reports it
+                    pool.reset(pool.envs[1], due[step])
+
+        return reset_twin
+
+    return all(_repeats(pool, [tape], resetting(seeds[i::replays])) for i in range(replays))
+
+
+def _repeats(
+    pool: EnvPool, tapes: list[_Tape], before_step: Callable[[int], None] = lambda step: None
+) -> bool:
     """Replay tapes in lockstep. The first env has played before; the second is new."""
     players = list(zip(pool.envs, tapes, strict=False))
     global_rng.seed(tapes[0].seed)
@@ -125,6 +155,7 @@ def _repeats(pool: EnvPool, tapes: list[_Tape]) -> bool:
         if [_digest(observation) for observation in seen] != [tape.digests[0] for tape in tapes]:
             return False
         for step in range(max(len(tape.actions) for tape in tapes)):
+            before_step(step)
             going = [(env, tape) for env, tape in players if step < len(tape.actions)]
             columns = pool.step(
                 [env for env, _ in going],

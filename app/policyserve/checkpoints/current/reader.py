@@ -168,9 +168,10 @@ class CurrentCheckpoint(Checkpoint):
                 f"observations or rescale its actions. Give the whole checkpoint, or {_ASSUME}"
             )
         if not self._training.offline:
+            instead = "." if config.get("_env_to_module_connector") else f", or {_ASSUME}"
             raise CheckpointError(
                 f"{root / 'env_runner' / ENV_TO_MODULE} is missing. Copy the whole checkpoint "
-                f"folder again, or {_ASSUME}"
+                f"folder again{instead}"
             )
         if config.get("_learner_connector") and not config.get("_env_to_module_connector"):
             raise UnsupportedError(

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from policyserve.checkpoints.tune.trials import Report, SavedCheckpoint, Trial, read_trials
 from policyserve.errors import CheckpointError, InputError
@@ -30,6 +30,8 @@ class Ranking:
     candidates: list[Candidate]
     """Best first; never empty."""
     failed_trials: list[str]
+    unreported: list[str] = field(default_factory=list)
+    """Checkpoints that no line of a log could be matched with, so that any might be the best."""
 
     def describe_choice(self, count: int = 1) -> str:
         chosen = self.candidates[:count]
@@ -39,7 +41,13 @@ class Ranking:
             extreme = "highest" if self.mode == "max" else "lowest"
             why = f"Using {len(chosen)} of {len(self.candidates)} by {extreme} {self.metric}"
         rows = [f"{c.location}" + ("" if c.score is None else f" ({c.score:g})") for c in chosen]
-        return f"{why}: {rows[0]}" if count == 1 else "\n  ".join([f"{why}:", *rows])
+        choice = f"{why}: {rows[0]}" if count == 1 else "\n  ".join([f"{why}:", *rows])
+        if self.unreported:
+            choice += (
+                f"\nPassed over {len(self.unreported)} whose log or state file is damaged or "
+                f"missing, such as {self.unreported[0]}."
+            )
+        return choice
 
 
 def rank(
@@ -64,7 +72,8 @@ def rank(
             sign = -1 if mode == "max" else 1
             scored.sort(key=lambda pair: (sign * pair[0][1], -(pair[1].iteration or 0)))
             candidates = [_candidate(checkpoint, score) for (_, score), checkpoint in scored]
-            return Ranking(scored[0][0][0], mode, candidates, failed)
+            unreported = [str(c.location) for c in saved if not c.report]
+            return Ranking(scored[0][0][0], mode, candidates, failed, unreported)
 
     reported = any(_names(c.report, metric) for c in saved) if metric is not None else True
     if reported and len(usable) == 1:
@@ -125,7 +134,8 @@ def _no_scores(folder: Location, saved: list[SavedCheckpoint], metric: str | Non
             f"metric (--metric): {problem}, or for anything else. Give one checkpoint's folder, "
             f"such as {saved[-1].location}."
         )
-    close = difflib.get_close_matches(metric or "", names, n=1)
+    close = sorted(name for name in names if name.endswith(f"/{metric}"))
+    close += difflib.get_close_matches(metric or "", names, n=1)
     hint = f" Did you mean {close[0]}?" if close else ""
     useful = sorted(name for name in names if "timer" not in name)
     return InputError(f"metric (--metric): {problem}.{hint} These exist: {', '.join(useful)}.")

@@ -121,16 +121,23 @@ def _iteration(report: Report) -> int | None:
 
 
 def _read_reports(trial: Location) -> list[Report]:
+    """Tune logs each report twice, so the second log makes up for one that was cut short."""
+    reports = []
     if (file := trial / "result.json").is_file():
-        return [dict(_flatten(row)) for row in _json_lines(file.read_bytes())]
+        reports = [dict(_flatten(row)) for row in _json_lines(file.read_bytes())]
     if (file := trial / "progress.csv").is_file():
-        text = io.StringIO(file.read_bytes().decode(errors="replace"), newline="")
-        try:
-            rows = list(csv.DictReader(text))
-        except csv.Error:
-            return []
-        return [{name: _number(cell) for name, cell in row.items() if name} for row in rows]
-    return []
+        logged = set(map(_iteration, reports))
+        reports += [row for row in _csv_rows(file.read_bytes()) if _iteration(row) not in logged]
+    return reports
+
+
+def _csv_rows(data: bytes) -> list[Report]:
+    try:
+        rows = list(csv.DictReader(io.StringIO(data.decode(errors="replace"), newline="")))
+    except csv.Error:
+        return []
+    whole = [row for row in rows if None not in row.values()]
+    return [{name: _number(cell) for name, cell in row.items() if name} for row in whole]
 
 
 def _json_lines(data: bytes) -> Iterator[dict[str, Any]]:
