@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from policyserve.envs import EnvSpec
-from policyserve.errors import InputError, UnsupportedError
+from policyserve.errors import CheckpointError, InputError, UnsupportedError
 from policyserve.policy.function import PolicyFunction
 from policyserve.rllib.saved import Played
 from policyserve.spaces import Space
