@@ -254,3 +254,13 @@ def test_nothing_is_unpickled_after_rllib_has_patched_msgpack():
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "InputError: array.type" in run.stderr
+
+
+def test_a_stateless_policy_refuses_a_stateful_ones_episode(http):
+    """As after an update from one to the other."""
+    body = {"observation": [0, 0, 0, 0], "state": None}
+    token = http.post("/v1/policies/memory/act", json=body).json()["state"]
+    batch = {"observations": [[0, 0, 0, 0]] * 2, "states": [None, token]}
+    assert http.post("/v1/policies/plain/act", json=body | {"state": token}).status_code == 409
+    assert http.post("/v1/policies/plain/act_batch", json=batch).status_code == 409
+    assert http.post("/v1/policies/plain/act", json=body | {"state": "other"}).status_code == 200

@@ -1,10 +1,11 @@
 from collections import Counter
 
 import pytest
+from gymnasium.spaces import Box
 
-from api.toy_policies import Site, linear
-from policyserve import InputError, Policy
-from policyserve.api.aliases import check_aliases
+from api.toy_policies import Site, echo, linear
+from policyserve import InputError, Policy, UnavailableError
+from policyserve.api.aliases import Alias, check_aliases
 
 ALIAS = "/v1/policies/live"
 OLD, NEW, GONE = (Policy(linear(i, recurrent=True)).act([1] * 4, state=None) for i in range(3))
@@ -88,3 +89,15 @@ def test_the_redirect_holds_the_table(http, site):
 def test_bad_aliases_are_refused(aliases):
     with pytest.raises(InputError, match=r"^aliases.*expected"):
         check_aliases(aliases)
+
+
+def test_an_alias_never_shares_episodes_among_policies_of_different_envs():
+    def alias(weight, other):
+        site = Site({"a": echo(Box(-1, 1, (2,))), "b": echo(other)})
+        described = {name: app.policy_description for name, app in site.apps.items()}
+        return Alias("production", {"a": 1, "b": weight}, described)
+
+    assert alias(1, Box(-2, 2, (2,))).weights() == {"a": 1, "b": 1}
+    assert alias(0, Box(-1, 1, (3,))).weights() == {"a": 1}
+    with pytest.raises(UnavailableError, match="spaces differ"):
+        alias(1, Box(-1, 1, (3,))).choose()

@@ -110,7 +110,7 @@ def test_a_nested_space_has_a_tensor_a_leaf(client, model, binary, count):
     [
         ("plane", {"observation": ROWS}, {}, "Did you mean 'plain'"),
         ("plain", {"obs": ROWS}, {}, r"expected \['observation'\]"),
-        ("plain", {"observation": ROWS[0]}, {}, r"expected shape \[-1, 4\]"),
+        ("plain", {"observation": ROWS[0]}, {}, r"axis first, as in \[1, 4\]"),
         ("plain", {"observation": ROWS * np.nan}, {}, "finite"),
         ("plain", {"observation": ROWS, "seed": np.zeros(2, int)}, {}, "5 rows"),
         ("plain", {"observation": ROWS}, {"outputs": outputs(["q_values"])}, "outputs: expected"),

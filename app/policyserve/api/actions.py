@@ -5,11 +5,12 @@ from typing import Any
 
 from policyserve.api.limits import Limits
 from policyserve.api.problems import unknown_field
-from policyserve.errors import InputError, TooLargeError
+from policyserve.errors import InputError, StateVersionError, TooLargeError
 from policyserve.policy.answers import step_at, steps_between
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.queries import read_batch_query, read_query
+from policyserve.policy.tokens import version_of
 
 Compute = Callable[[Batch], Awaitable[tuple[Outcome, int]]]
 """Runs a checked batch, perhaps among others, and gives the row at which its part starts."""
@@ -40,6 +41,8 @@ class Actions:
             raise _wrong_fields("act", request)
         if "seed" in request:
             request["seed"] = _whole(request["seed"])
+        if self._function.memory is None and request.get("state") is not None:
+            self._refuse_token("state", request["state"])
         batch = read_query(self._function, **request)
         outcome, row = await self._compute(batch)
         step = step_at(outcome, row, self._function.version)
@@ -58,12 +61,24 @@ class Actions:
             request["seeds"] = [_whole(seed) for seed in request["seeds"]]
         batch = read_batch_query(self._function, **request)
         self._check_length(batch.size)
+        if self._function.memory is None and type(request.get("states")) is list:
+            for row, state in enumerate(request["states"]):
+                if state is not None:
+                    self._refuse_token(f"states[{row}]", state)
         outcome, row = await self._compute(batch)
         steps = steps_between(outcome, row, row + batch.size, self._function.version)
         answer = {"actions": steps.actions, "states": steps.states, "version": steps.version}
         for name in batch.include:
             answer[name] = getattr(steps, name)
         return answer
+
+    def _refuse_token(self, field: str, state: Any) -> None:
+        """Any other state is ignored. A token shows that this policy replaced a stateful one."""
+        if version := version_of(state):
+            raise StateVersionError(
+                f"{field}: expected null, since policy version {self._function.version} keeps no "
+                f"state, received a token of version {version}. Start a new episode with null."
+            )
 
     def _check_length(self, count: int) -> None:
         if count > self._max_observations:

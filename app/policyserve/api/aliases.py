@@ -5,8 +5,10 @@ import random
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+from policyserve import spaces
 from policyserve.api.descriptions import Description
 from policyserve.api.problems import mismatch
 from policyserve.errors import InputError, StateVersionError, UnavailableError
@@ -38,6 +40,17 @@ def check_aliases(aliases: Any) -> dict[str, dict[str, float]]:
     }
 
 
+def mixes_spaces(descriptions: Iterable[Description | None]) -> bool:
+    """Whether no one env could play them all. Bounds may differ."""
+    known = [description for description in descriptions if description]
+    return any(
+        one[kind] != other[kind]
+        and not spaces.same_layout(spaces.from_json(one[kind]), spaces.from_json(other[kind]))
+        for one, other in pairwise(known)
+        for kind in ("observation_space", "action_space")
+    )
+
+
 @dataclass(frozen=True)
 class Alias:
     name: str
@@ -51,6 +64,11 @@ class Alias:
             raise UnavailableError(
                 f"The alias {self.name!r} names {sorted(self.configured)}, and none of those that "
                 "have a weight is served."
+            )
+        if mixes_spaces(self.policies[p] for p in wanted):
+            raise UnavailableError(
+                f"The alias {self.name!r} shares episodes among {sorted(wanted)}, whose spaces "
+                "differ. Its operator must give weight only to policies of one env."
             )
         return {p: w for p, w in wanted.items() if self.policies[p]} or wanted
 

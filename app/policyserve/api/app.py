@@ -78,6 +78,8 @@ class App(FastAPI):
             await _refuse(error, scope, receive, send)
 
     async def _no_such_route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if ("WS", _path(scope)) in self.shortcuts:
+            raise NotFoundError("path: expected a WebSocket handshake here, received plain HTTP.")
         known = [path for _, path in self.shortcuts] or "those in /docs"
         raise NotFoundError(f"path: expected one of {known}, received {_path(scope)[:200]!r}.")
 

@@ -97,6 +97,11 @@ def _structure(space_json: bytes) -> Nest:
 def _shaped(name: str, array: Array, shape: tuple[int, ...]) -> Array:
     """Triton has no scalars, so its callers write a batch of them as a column."""
     if array.shape != shape and not (len(shape) == 1 and array.shape == (*shape, 1)):
+        if array.shape == shape[1:]:
+            raise InputError(
+                f"{name}: expected the batch's axis first, as in {[1, *array.shape]}, received "
+                f"shape {list(array.shape)}."
+            )
         raise InputError(
             f"{name}: expected shape {[-1, *shape[1:]]} with {shape[0]} rows, as the first tensor "
             f"has, received {list(array.shape)}."

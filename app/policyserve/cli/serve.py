@@ -85,6 +85,8 @@ def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":
     policies = {}
     for argument in args.sources:
         name, source = options.split_named_source(argument)
+        if source.endswith((".yaml", ".yml")):
+            raise InputError(f"{source} is a config. Serve it with --config {source}.")
         checkpoint = open_checkpoint(source, options.source_options(args))
         name = name or "default"
         modules: dict[str, str | None] = {name: None}

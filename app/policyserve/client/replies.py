@@ -40,7 +40,8 @@ def read_reply(reply: Reply, url: str) -> Any:
     if is_problem and "detail" in document:
         status = document.get("status", reply.status)
         kind = _BY_CODE.get(document["code"]) or _BY_STATUS.get(status, ServerError)
-        raise kind(f"{document['detail']} (request {document.get('request_id')})")
+        hint = " Set POLICYSERVE_API_KEY, or pass api_key." if status == 401 else ""
+        raise kind(f"{document['detail']}{hint} (request {document.get('request_id')})")
     kind = _BY_STATUS.get(reply.status, UnavailableError if reply.status >= 500 else ServerError)
     text = " ".join(reply.body[:200].decode(errors="replace").split())
     raise kind(f"{url} answered {reply.status}: {text or 'no reason given'}")

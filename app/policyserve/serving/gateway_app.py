@@ -8,6 +8,7 @@ from typing import Any
 from ray import serve
 from starlette.types import ASGIApp
 
+from policyserve.api.aliases import mixes_spaces
 from policyserve.api.gateway import build_gateway
 from policyserve.errors import InputError, UnavailableError, summarize
 from policyserve.serving import metrics
@@ -75,11 +76,12 @@ class Gateway:
         return unready
 
     def aliases(self) -> Aliases:
-        """An alias keeps its old split until every policy of its new one is ready."""
+        """An alias keeps its old split until the policies of its new one are ready and alike."""
         ready = {name for name, entry in self._directory.entries.items() if entry.ready}
 
         def can_answer(weights: Mapping[str, float]) -> bool:
-            return all(name in ready for name, weight in weights.items() if weight)
+            all_ready = all(name in ready for name, weight in weights.items() if weight)
+            return all_ready and not self._is_mixed(weights)
 
         self._aliases = {
             alias: old
@@ -130,7 +132,13 @@ class Gateway:
         for name, entry in entries.items():
             self._meter.set(metrics.READY, int(entry.ready), policy=name)
             self._meter.set(metrics.UPDATE_FAILED, int(entry.state.failed), policy=name)
-        self._meter.set(metrics.UPDATE_FAILED, int(self._settings_refused), policy="_gateway")
+        mixed = any(map(self._is_mixed, (self._wanted_aliases or {}).values()))
+        refused = int(self._settings_refused or mixed)
+        self._meter.set(metrics.UPDATE_FAILED, refused, policy="_gateway")
+
+    def _is_mixed(self, weights: Mapping[str, float]) -> bool:
+        entries = self._directory.entries
+        return mixes_spaces(it.description for name, it in entries.items() if weights.get(name))
 
     def _running_replicas(self) -> set[str]:
         return {r for state in self._directory.applications.values() for r in state.replicas}
