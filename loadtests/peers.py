@@ -55,7 +55,7 @@ class BareModule:
 def stock_serve(port: int, folder: str, device: str) -> None:
     """Ray Serve with its defaults, as RLlib's serving example has it."""
     os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    os.environ["RAY_worker_niceness"] = "0"  # as ours has it, or the load would crowd it out
+    os.environ |= {"RAY_worker_niceness": "0"}  # as ours has it, or the load would crowd it out
     import ray
     from ray import serve
     from starlette.requests import Request
