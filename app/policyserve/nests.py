@@ -15,6 +15,8 @@ Nest: TypeAlias = Any
 
 
 def leaves(nest: Nest) -> list[Any]:
+    if type(nest) is np.ndarray:
+        return [nest]
     if isinstance(nest, dict):
         nest = [nest[key] for key in sorted(nest)]
     elif not isinstance(nest, list | tuple):
@@ -59,6 +61,11 @@ def stack(nests: Sequence[Nest]) -> Nest:
 
 def concatenate(nests: Sequence[Nest]) -> Nest:
     return map_leaves(lambda *parts: np.concatenate(parts), *nests)
+
+
+def all_true(flags: Array) -> bool:
+    """`flags.all()`, without the microseconds that NumPy takes to set up a reduction."""
+    return bool(np.count_nonzero(flags) == flags.size)
 
 
 def to_plain(nest: Nest) -> Any:

@@ -15,6 +15,8 @@ from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.spaces import Space, shorthand, unsupported_space
 
+_ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
+
 
 def read_observation(space: Space, value: Any, field: str = "observation") -> Nest:
     """One observation, as a batch of one row."""
@@ -95,7 +97,7 @@ def _length(values: Any, field: str) -> int:
 
 
 def _read(space: Space, value: Any, field: str, count: int | None) -> Nest:
-    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+    if isinstance(space, _ARRAY_SPACES):
         return _read_array(space, value, field, count)
     if isinstance(space, Dict):
         keys = {str(key): key for key in space.spaces}  # JSON turns every key into a string
@@ -150,8 +152,9 @@ def _cast(array: Array, space: Space, field: str) -> Array:
     if dtype.kind == "f":
         # RLlib hands the network float32 whatever the space says. NaN fails this comparison too.
         limit = _FLOAT16_MAX if dtype.itemsize == 2 else _FLOAT32_MAX
-        fits = np.abs(array) <= limit
-        if not fits.all():
+        cannot_overflow = array.dtype == dtype and dtype.itemsize <= 4
+        fits = np.isfinite(array) if cannot_overflow else np.abs(array) <= limit
+        if not nests.all_true(fits):
             raise _bad_element(field, f"a finite number within ±{limit:.2g}", array, fits)
     elif not (isinstance(space, Box) and array.dtype == dtype):
         low, high = _whole_range(space)

@@ -129,13 +129,13 @@ class PolicyFunction:
         if turn.actions is None:
             turn.actions = turn.module_actions
         for leaf in nests.leaves(turn.actions):
-            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+            if leaf.dtype.kind == "f" and not nests.all_true(np.isfinite(leaf)):
                 raise _not_finite()
 
     def _choose(self, turn: Turn) -> None:
         logits = turn.outputs.get(LOGITS)
         # Minus infinity is how some networks mask an action; the row's maximum is still finite.
-        suspect = isinstance(logits, np.ndarray) and not np.isfinite(logits).all()
+        suspect = isinstance(logits, np.ndarray) and not nests.all_true(np.isfinite(logits))
         if suspect and not np.isfinite(turn.outputs[LOGITS].max(axis=-1)).all():
             raise _not_finite()
         if self.distribution is None:

@@ -36,10 +36,10 @@ def feeds(inputs: dict[str, Nest]) -> dict[str, Array]:
             named[column] = nest
         else:
             named |= nests.named_leaves(nest, column)
-    return {
-        name: leaf.astype(np.float32) if leaf.dtype == np.float64 else leaf
-        for name, leaf in named.items()
-    }
+    for name, leaf in named.items():
+        if leaf.dtype.type is np.float64:
+            named[name] = leaf.astype(np.float32)
+    return named
 
 
 def choose_device(device: str) -> tuple[str, list[str]]:
@@ -83,9 +83,11 @@ class OnnxNetwork:
     def run(
         self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
     ) -> dict[str, Nest]:
-        named = feeds({column: nest for column, nest in inputs.items() if column != STATE_IN})
         if self._state_names:
+            named = feeds({column: nest for column, nest in inputs.items() if column != STATE_IN})
             named.update(zip(self._state_names, nests.leaves(inputs[STATE_IN]), strict=True))
+        else:
+            named = feeds(inputs)
         logits, *state = self._act.run(named)
         outputs = {LOGITS: logits}
         if self._gives_q_values:
