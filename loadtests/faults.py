@@ -212,8 +212,12 @@ class Rig:
         return "the autoscaler went from 2 to 3 replicas under extra load, and back"
 
     def node_lost(self) -> str:
-        before = {r for state in self.states().values() for r in state.replicas}
         raylet = psutil.Process(self.worker.all_processes["raylet"][0].process.pid)
+        for name in self.served:
+            if not replicas(raylet, name):  # scaling down can leave both on the head
+                self.kill_one(name)
+        self.settle()
+        before = {r for state in self.states().values() for r in state.replicas}
         lost = {name: len(replicas(raylet, name)) for name in self.states()}
         if not all(lost[name] for name in self.served):
             raise SystemExit(f"The worker node should hold a replica of each policy: {lost}")
