@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import math
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
@@ -38,6 +39,16 @@ class _Pass:
     result: Outcome | Exception
     seconds: float
     out_of_range: int = 0
+
+
+def best_time(function: PolicyFunction, rows: int, clock: Callable[[], float]) -> float:
+    """The quickest of three passes over made-up rows."""
+    batch, times = function.example_batch(rows), []
+    for _ in range(3):
+        start = clock()
+        function(batch)
+        times.append(clock() - start)
+    return min(times)
 
 
 class Batcher:
@@ -94,16 +105,7 @@ class Batcher:
 
     def _warm_up(self) -> float:
         """The most rows that are quick enough to run on the event loop."""
-
-        def best_time(rows: int) -> float:
-            batch, times = self._function.example_batch(rows), []
-            for _ in range(3):
-                start = perf_counter()
-                self._function(batch)
-                times.append(perf_counter() - start)
-            return min(times)
-
-        one, many = best_time(1), best_time(_WARM_UP_ROWS)
+        one, many = (best_time(self._function, rows, perf_counter) for rows in (1, _WARM_UP_ROWS))
         if self._function.network.device != "cpu" or one > _INLINE_LIMIT_S:
             return 0
         per_row = max((many - one) / (_WARM_UP_ROWS - 1), 2e-6)

@@ -83,12 +83,12 @@ class Gateway:
             all_ready = all(name in ready for name, weight in weights.items() if weight)
             return all_ready and not self._is_mixed(weights)
 
-        self._aliases = {
-            alias: old
-            if (old := self._aliases.get(alias)) and can_answer(old) and not can_answer(new)
-            else new
-            for alias, new in (self._wanted_aliases or {}).items()
-        }
+        def split(alias: str, new: Mapping[str, float]) -> Mapping[str, float]:
+            old = self._aliases.get(alias)
+            return old if old and old != new and can_answer(old) and not can_answer(new) else new
+
+        wanted = self._wanted_aliases or {}
+        self._aliases = {alias: split(alias, new) for alias, new in wanted.items()}
         return self._aliases
 
     async def metrics(self) -> str:

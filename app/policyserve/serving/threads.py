@@ -5,6 +5,7 @@ from time import thread_time
 
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.onnx_network import THREADS_VARIABLE, OnnxNetwork
+from policyserve.serving.batcher import best_time
 
 _HEAVY_ROW_S = 0.001
 _MOST_UNRESERVED = 4
@@ -22,9 +23,4 @@ def spread_over_cores(function: PolicyFunction, reserved_cpus: float) -> None:
 
 def _row_s(function: PolicyFunction) -> float:
     """In CPU time, since other replicas are starting too."""
-    batch, times = function.example_batch(_TRIAL_ROWS), []
-    for _ in range(3):
-        start = thread_time()
-        function(batch)
-        times.append(thread_time() - start)
-    return min(times) / _TRIAL_ROWS
+    return best_time(function, _TRIAL_ROWS, thread_time) / _TRIAL_ROWS
