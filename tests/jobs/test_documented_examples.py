@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import policyserve
-from jobs.documents import DOCS, blocks
+from documents import DOCS, blocks
 from jobs.thread_server import jobs_server, served_demo
 from policyserve.cli.main import main
 from policyserve.jobs.results import Comparison, Result

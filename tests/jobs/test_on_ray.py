@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import policyserve
+from documents import blocks
 from jobs import toy_envs
-from jobs.documents import blocks
 from jobs.toy_jobs import data_of, returns, run, walker
 from policyserve.rollouts.datasets.columns import write_columns
 from policyserve.rollouts.lineup import Lineup

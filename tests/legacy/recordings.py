@@ -21,10 +21,13 @@ def case_names():
     return sorted(names)
 
 
-def load_case(case, module="default_policy", **options):
+def env_for(case):
     """Ray 1 stored no spaces, so its cases get the env."""
-    if case.parent.name.startswith("1.") and "two_agents" not in case.name:
-        options = {"env": ENV} | options
+    return ENV if case.parent.name.startswith("1.") and "two_agents" not in case.name else None
+
+
+def load_case(case, module="default_policy", **options):
+    options = {"env": env_for(case)} | options
     return policyserve.load(case / "checkpoint", module_id=module, **options)
 
 

@@ -10,6 +10,7 @@ import torch
 from ray import cloudpickle
 
 import policyserve
+from legacy.crafted_pickles import Call, with_extra
 from legacy.recordings import load_quickly, replay
 from policyserve import CheckpointError
 from policyserve.checkpoints.base import SourceOptions
@@ -19,14 +20,6 @@ from policyserve.rllib.unpickling import unpickle
 
 TWO_AGENTS = "2.49.2/new-torch-ppo_two_agents"
 PIPELINE = "env_runner/env_to_module_connector/class_and_ctor_args.pkl"
-
-
-class Call:
-    def __init__(self, function, *args):
-        self.reduced = function, args
-
-    def __reduce__(self):
-        return self.reduced
 
 
 def stale_lambda():
@@ -66,8 +59,7 @@ FOREIGN = {
 def test_what_acting_does_not_need_does_not_stop_it(copied, name, part, kind):
     case = copied(name)
     file = case / "checkpoint" / part
-    item = b"X\x05\x00\x00\x00extra" + FOREIGN[kind]().removeprefix(b"\x80\x02")[:-1]
-    file.write_bytes(file.read_bytes()[:-1] + item + pickle.SETITEM + pickle.STOP)
+    file.write_bytes(with_extra(file.read_bytes(), FOREIGN[kind]()))
     replay(case, load_quickly)
     if part == PIPELINE:  # which is opened for real
         assert "extra" in unpickle(SavedCode(part, file.read_bytes()))

@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 import pytest
 
 import policyserve
-from legacy.recordings import ENV, case_names, load_quickly, replay
+from legacy.recordings import case_names, env_for, load_quickly, replay
 from policyserve import UnsupportedError
 
 CASES = case_names()
@@ -61,9 +61,9 @@ def test_it_is_refused_by_name(recorded, name):
     ],
 )
 def test_its_bundle_acts_as_rllib_did(recorded, tmp_path, name):
-    needs_env = name.startswith("1.") and "two_agents" not in name
-    policyserve.export(recorded(name) / "checkpoint", out=tmp_path, env=ENV if needs_env else None)
-    assert "action" in replay(recorded(name), lambda _, m: policyserve.load(tmp_path, module_id=m))
+    case = recorded(name)
+    policyserve.export(case / "checkpoint", out=tmp_path, env=env_for(case))
+    assert "action" in replay(case, lambda _, m: policyserve.load(tmp_path, module_id=m))
 
 
 @pytest.mark.parametrize(

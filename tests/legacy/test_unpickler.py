@@ -11,19 +11,12 @@ import numpy as np
 import pytest
 
 import policyserve
+from legacy.crafted_pickles import Call, with_extra
 from legacy.recordings import load_case, replay
 from policyserve import CheckpointError
 from policyserve.checkpoints.pickles import attributes, name_of, parse_inert
 
 POLICY = "checkpoint/policies/default_policy/policy_state.pkl"
-
-
-class Call:
-    def __init__(self, function, *args):
-        self.reduced = function, args
-
-    def __reduce__(self):
-        return self.reduced
 
 
 def calls_that_create(path):
@@ -56,12 +49,6 @@ def test_a_named_module_is_not_imported(tmp_path, monkeypatch):
     assert name_of(parse_inert(b"cnamed_in_pickle\nThing\n.", "a test")) == "named_in_pickle:Thing"
 
 
-def beside(data, payload):
-    """A pickled dict with one more item, added without opening it."""
-    item = pickle.dumps("extra", 2)[2:-1] + pickle.dumps(payload, 2)[2:-1]
-    return data[:-1] + item + pickle.SETITEM + pickle.STOP
-
-
 @pytest.mark.parametrize(
     ("name", "part"),
     [
@@ -74,7 +61,8 @@ def beside(data, payload):
 )
 def test_code_in_a_real_checkpoint_stays_shut(copied, tmp_path, name, part):
     case = copied(name)
-    data = beside((case / part).read_bytes(), Call(os.mkdir, str(tmp_path / "made")))
+    call = pickle.dumps(Call(os.mkdir, str(tmp_path / "made")), 2)
+    data = with_extra((case / part).read_bytes(), call)
     assert "extra" in parse_inert(data, part)
     (case / part).write_bytes(data)
     replay(case)

@@ -1,16 +1,13 @@
 """The commands and code of the README and the pages on acting, run as a reader would."""
 
-import re
 import shlex
 from pathlib import Path
 
 import pytest
 
+from documents import blocks
+
 ROOT = Path(__file__).parents[2]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
 @pytest.fixture
@@ -24,7 +21,7 @@ def clone(tmp_path):
     ["README.md", "docs/policies.md", pytest.param("docs/migrating.md", marks=pytest.mark.cluster)],
 )
 def test_python_examples(run_python, clone, page):
-    examples = blocks(page, "python")
+    examples = blocks(ROOT / page, "python")
     assert examples
     done = run_python("-c", "\n".join(examples), cwd=clone)
     assert done.returncode == 0, done.stderr
@@ -32,7 +29,8 @@ def test_python_examples(run_python, clone, page):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/bundles.md"])
 def test_commands(run_python, clone, page):
-    lines = [shlex.split(line, comments=True) for line in "".join(blocks(page, "sh")).splitlines()]
+    script = "".join(blocks(ROOT / page, "sh"))
+    lines = [shlex.split(line, comments=True) for line in script.splitlines()]
     commands = [words for words in lines if words[0] == "policyserve"]
     assert commands
     for words in commands:
