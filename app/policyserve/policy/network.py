@@ -24,6 +24,9 @@ class Network(Protocol):
     def extras(self) -> frozenset[str]:
         """Which of LOG_PROB, Q_VALUES and VALUE it can give."""
 
+    def on_cpu(self) -> "Network":
+        """The same network on the CPU, to compare a GPU with."""
+
     def run(
         self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
     ) -> dict[str, Nest]:

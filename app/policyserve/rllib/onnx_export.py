@@ -15,9 +15,9 @@ from policyserve.nests import Nest
 from policyserve.policy.network import LOGITS, Q_VALUES, STATE_OUT, VALUE
 from policyserve.policy.onnx_network import Graphs, OnnxNetwork, feeds
 from policyserve.rllib import forward
-from policyserve.rllib.probes import Examples, close, explores_with_other_logits
+from policyserve.rllib.probes import Examples, explores_with_other_logits
 from policyserve.rllib.process_state import hushed
-from policyserve.rllib.tensors import to_tensors
+from policyserve.rllib.tensors import close, to_tensors
 from policyserve.rllib.torch_network import TorchNetwork
 
 _EXPORT_ROWS = 5

@@ -1,4 +1,4 @@
-"""Find out how a module behaves by running it, and refuse one that is no pure function."""
+"""Find out how a module behaves by running it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,13 +7,14 @@ import numpy as np
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 
 from policyserve import nests
-from policyserve.errors import UnsupportedError
 from policyserve.nests import Nest
 from policyserve.policy.distributions import Distribution
 from policyserve.policy.network import ACTIONS, LOG_PROB, LOGITS, Q_VALUES, STATE_IN, VALUE
 from policyserve.rllib import rules
 from policyserve.rllib.forward import acts_as_dqn
 from policyserve.rllib.process_state import seeded
+from policyserve.rllib.purity import require_pure
+from policyserve.rllib.tensors import close
 from policyserve.rllib.torch_network import Habits, TorchNetwork
 
 Examples = Callable[[int], dict[str, Nest]]
@@ -55,11 +56,10 @@ def study(network: TorchNetwork, examples: Examples, timestep: int | None) -> Di
         extras.add(VALUE)
     network.habits = replace(network.habits, extras=frozenset(extras))
     if not network.recipe.known:
-        _require_pure(network, inputs, greedy)
+        witness = require_pure(network, examples)
         alone = [_run(network, nests.take(inputs, slice(i, i + 1))) for i in range(_ROWS)]
-        network.habits = replace(
-            network.habits, mixes_rows=not close(nests.concatenate(alone), greedy)
-        )
+        mixes_rows = not close(nests.concatenate(alone), greedy)
+        network.habits = replace(network.habits, mixes_rows=mixes_rows, witness=witness)
     draws = rule is None or not close(_run(network, inputs, explore=True, seed=1), exploring)
     network.habits = replace(network.habits, draws_when_exploring=draws)
     return rule
@@ -73,14 +73,6 @@ def explores_with_other_logits(network: TorchNetwork, examples: Examples) -> boo
 def is_random_when_greedy(network: TorchNetwork, examples: Examples) -> bool:
     inputs = examples(_ROWS)
     return not close(_run(network, inputs), _run(network, inputs, seed=1))
-
-
-def close(first: Nest, second: Nest) -> bool:
-    ours, theirs = nests.leaves(first), nests.leaves(second)
-    return len(ours) == len(theirs) and all(
-        a.shape == b.shape and np.allclose(a, b, rtol=2e-5, atol=2e-5, equal_nan=True)
-        for a, b in zip(ours, theirs, strict=True)
-    )
 
 
 def _run(
@@ -97,28 +89,3 @@ def _gives_values(network: TorchNetwork, inputs: dict[str, Nest]) -> bool:
         return bool(network.run(inputs, None, want_value=True)[VALUE].shape == (_ROWS,))
     except Exception:  # a central critic, say, needs inputs that acting does not have
         return False
-
-
-def _require_pure(network: TorchNetwork, inputs: dict[str, Nest], first: dict[str, Nest]) -> None:
-    name = network.recipe.cls.__name__
-    _run(network, nests.take(inputs, slice(1, 3)))
-    if not close(_run(network, inputs), first):
-        raise UnsupportedError(
-            f"{name} gives another output for the same input: it changes itself as it acts, or "
-            "draws from a generator of its own. Carry memory in STATE_OUT, and sample through "
-            "the action distribution."
-        )
-    actor = network.actor
-    network.actor = network.recipe.build(inference_only=True, seed=1)
-    try:
-        if network.device != "cpu":
-            network.actor.to(network.device)
-        rebuilt = _run(network, inputs)
-    finally:
-        network.actor = actor
-    if not close(rebuilt, first):
-        raise UnsupportedError(
-            f"{name} has random weights that its checkpoint does not hold, so they cannot be "
-            "restored. Register every layer and tensor (nn.ModuleList, register_buffer) and "
-            "train again."
-        )

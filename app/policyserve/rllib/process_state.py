@@ -1,4 +1,4 @@
-"""Process-wide state that RLlib's and the user's code touch: random generators, and logging."""
+"""Process-wide state that RLlib's and the user's code touch. One thread at a time changes it."""
 
 import logging
 import random
@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,11 +36,38 @@ def seeded(seed: int, device: str = "cpu") -> Iterator[None]:
 @contextmanager
 def hushed() -> Iterator[None]:
     """Hide the deprecation notices that RLlib and torch give about their own internals."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+    thread = threading.get_ident()
+
+    def is_heard(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno > logging.WARNING
+
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = {handler for logger in loggers for handler in getattr(logger, "handlers", ())}
+    handlers.add(logging.lastResort or logging.NullHandler())
+    with _LOCK, warnings.catch_warnings(action="ignore"):
+        for handler in handlers:
+            handler.addFilter(is_heard)
+        try:
             yield
-    finally:
-        logging.disable(previous)
+        finally:
+            for handler in handlers:
+                handler.removeFilter(is_heard)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn TF32 off on CUDA. It keeps ten bits of a float, and moves actions by about 1e-3.
+
+    Each kind of operation has a setting of its own, which overrides every wider switch.
+    """
+    cudnn: Any = torch.backends.cudnn
+    kinds = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+    with _LOCK:
+        before = [kind.fp32_precision for kind in kinds]
+        for kind in kinds:
+            kind.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            for kind, precision in zip(kinds, before, strict=True):
+                kind.fp32_precision = precision

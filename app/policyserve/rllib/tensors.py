@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import tree
 
+from policyserve import nests
 from policyserve.errors import InputError
 from policyserve.nests import Nest
 
@@ -55,3 +56,11 @@ def move_together(tensors: list[torch.Tensor], device: str) -> list[torch.Tensor
         buffer[: len(part)].view(tensor.dtype).reshape(tensor.shape)
         for buffer, part, tensor in zip(moved, parts, tensors, strict=True)
     ]
+
+
+def close(first: Nest, second: Nest) -> bool:
+    ours, theirs = nests.leaves(first), nests.leaves(second)
+    return len(ours) == len(theirs) and all(
+        a.shape == b.shape and np.allclose(a, b, rtol=2e-5, atol=2e-5, equal_nan=True)
+        for a, b in zip(ours, theirs, strict=True)
+    )

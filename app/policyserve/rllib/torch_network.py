@@ -1,6 +1,6 @@
 """An RLModule as a Network, on the CPU or on CUDA."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +8,28 @@ import torch
 import tree
 
 from policyserve import nests
+from policyserve.errors import UnsupportedError
 from policyserve.nests import Array, Nest
 from policyserve.policy.network import VALUE
 from policyserve.policy.transforms import OBSERVATIONS
 from policyserve.rllib import forward
+from policyserve.rllib.attributes import Attributes
 from policyserve.rllib.modules import ModuleRecipe
-from policyserve.rllib.process_state import seeded
-from policyserve.rllib.tensors import to_arrays, to_tensors
+from policyserve.rllib.process_state import full_precision, seeded
+from policyserve.rllib.tensors import close, to_arrays, to_tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    """One call and its outputs, which a module with no hidden memory gives again at any time."""
+
+    inputs: dict[str, Nest]
+    outputs: dict[str, Nest]
+    scratch: frozenset[str] = frozenset()
+    """Attributes that every call writes before it reads them."""
+
+    def holds_for(self, network: "TorchNetwork") -> bool:
+        return close(network.repeatably(self.inputs), self.outputs)
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,7 @@ class Habits:
     mixes_rows: bool = False
     """A row's output depends on the other rows."""
     draws_when_exploring: bool = False
+    witness: Witness | None = None
 
 
 class TorchNetwork:
@@ -41,6 +57,8 @@ class TorchNetwork:
         if device != "cpu":
             for module in (self.critic, self.actor):
                 module.to(device)
+        self._attributes = Attributes(self.actor)
+        self._memory: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.recipe, self.habits, self.timestep, self.device)
@@ -49,7 +67,31 @@ class TorchNetwork:
     def extras(self) -> frozenset[str]:
         return self.habits.extras
 
+    def on_cpu(self) -> "TorchNetwork":
+        return TorchNetwork(self.recipe, self.habits, self.timestep, "cpu")
+
+    def repeatably(self, inputs: dict[str, Nest]) -> dict[str, Nest]:
+        """One greedy pass, with the global generators always in the same state."""
+        with seeded(0, self.device):
+            return self._run(inputs, explore=False, want_value=False)
+
     def run(
+        self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
+    ) -> dict[str, Nest]:
+        witness = self.habits.witness
+        if witness is None:
+            return self._run_rows(inputs, seeds, want_value)
+        # A memory that only rare inputs set gets past every probe, so each call is watched.
+        before = self._attributes.snapshot()
+        outputs = self._run_rows(inputs, seeds, want_value)
+        changed = self._attributes.changed_since(before).keys() - witness.scratch
+        if changed and not witness.holds_for(self):
+            self._memory = min(changed)
+        if self._memory:
+            raise keeps_memory(self, self._memory)
+        return outputs
+
+    def _run_rows(
         self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
     ) -> dict[str, Nest]:
         explore = seeds is not None
@@ -66,7 +108,7 @@ class TorchNetwork:
 
     def _run(self, inputs: dict[str, Nest], explore: bool, want_value: bool) -> dict[str, Nest]:
         tensors = to_tensors(inputs, self.device)
-        with torch.no_grad(), self._full_precision():
+        with torch.no_grad(), nullcontext() if self.device == "cpu" else full_precision():
             value = {}
             if want_value:
                 value[VALUE] = forward.values(self.critic, tree.map_structure(torch.clone, tensors))
@@ -79,8 +121,12 @@ class TorchNetwork:
         arrays: dict[str, Nest] = to_arrays(outputs | value)
         return arrays
 
-    def _full_precision(self) -> AbstractContextManager[Any]:
-        """cuDNN's default, TF32, keeps ten bits of a float and moves actions by about 1e-3."""
-        if self.device == "cpu":
-            return nullcontext()
-        return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+def keeps_memory(network: TorchNetwork, attribute: str | None = None) -> UnsupportedError:
+    how = f"changes itself ({attribute}) as it acts"
+    if attribute is None:
+        how = "changes itself as it acts, or draws from a generator of its own"
+    return UnsupportedError(
+        f"{network.recipe.cls.__name__} gives another output for the same input: it {how}. "
+        "Carry memory in STATE_OUT, and sample through the action distribution."
+    )
