@@ -3,8 +3,10 @@
 import json
 from typing import Any
 
-import msgpack
 import numpy as np
+
+# `msgpack_numpy.patch()` replaces msgpack's public readers with ones that unpickle.
+from msgpack._cmsgpack import unpackb
 
 from policyserve.checkpoints.pickles import damaged, parse_inert, read_inert, read_part
 from policyserve.errors import summarize
@@ -24,7 +26,7 @@ def read_state(file: Location) -> Any:
         return read_inert(file)
     data = read_part(file)
     try:
-        return msgpack.unpackb(data, object_hook=_decode_numpy, strict_map_key=False)
+        return unpackb(data, object_hook=_decode_numpy, strict_map_key=False)
     except Exception as error:
         raise damaged(file, summarize(error)) from error
 
