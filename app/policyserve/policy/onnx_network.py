@@ -1,6 +1,8 @@
 """A network in ONNX Runtime. It needs neither torch nor Ray, to run or to unpickle."""
 
 import os
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ from policyserve.nests import Array, Nest
 from policyserve.policy.network import LOGITS, Q_VALUES, STATE_IN, STATE_OUT, VALUE
 
 THREADS_VARIABLE = "POLICYSERVE_THREADS"
-_CUDA = "CUDAExecutionProvider"
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,9 @@ class OnnxNetwork:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.graphs, self.initial_state, self.device)
 
+    def on_cpu(self) -> "OnnxNetwork":
+        return OnnxNetwork(self.graphs, self.initial_state)
+
     def use_threads(self, count: int) -> None:
         self.threads = count
         self._act = _Session(self.graphs.act, self.device, count)
@@ -117,17 +122,10 @@ class _Session:
         options.intra_op_num_threads = threads
         # An idle thread that spins would take a core from the server's event loop.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        providers: list[Any] = ["CPUExecutionProvider"]
-        if device != "cpu":
-            # TF32 keeps ten bits of a float, which moves actions by more than we allow.
-            cuda = {"device_id": int(device.partition(":")[2] or 0), "use_tf32": 0}
-            providers.insert(0, (_CUDA, cuda))
-        self._session = onnxruntime.InferenceSession(model, options, providers)
-        if device != "cpu" and _CUDA not in self._session.get_providers():
-            raise InputError(
-                f"device: ONNX Runtime could not start on {device}. Check the driver and the CUDA "
-                "libraries that onnxruntime-gpu needs, or use cpu."
-            )
+        if device == "cpu":
+            self._session = onnxruntime.InferenceSession(model, options, [_CPU])
+        else:
+            self._session = _start_on_cuda(model, options, device)
         self._inputs = [node.name for node in self._session.get_inputs()]
         self.outputs = [node.name for node in self._session.get_outputs()]
 
@@ -135,3 +133,18 @@ class _Session:
         if len(named) != len(self._inputs):  # exporters drop the inputs that a graph ignores
             named = {name: named[name] for name in self._inputs}
         return self._session.run(self.outputs, named)  # type: ignore[no-any-return]
+
+
+def _start_on_cuda(model: bytes, options: Any, device: str) -> Any:
+    # TF32 keeps ten bits of a float, which moves actions by more than we allow.
+    cuda = {"device_id": int(device.partition(":")[2] or 0), "use_tf32": 0}
+    with redirect_stdout(sys.stderr):  # it prints what it could not load
+        onnxruntime.preload_dlls()  # pip's CUDA libraries are on no search path
+        session = onnxruntime.InferenceSession(model, options, [(_CUDA, cuda), _CPU])
+    if _CUDA not in session.get_providers():
+        raise InputError(
+            f"device: ONNX Runtime could not start on {device}. Check the driver and the CUDA "
+            "libraries that onnxruntime-gpu needs, or use cpu."
+        )
+    session.disable_fallback()  # or one failed call would move it to the CPU for good
+    return session
