@@ -17,8 +17,8 @@ from trials import Endpoint, Query, fetch
 import policyserve
 from policyserve import nests, spaces
 from policyserve.serving.arguments import PolicyArgs
-from policyserve.serving.config import build_config, dump_config
-from policyserve.serving.modes import free_port
+from policyserve.serving.launcher.config import build_config, dump_config
+from policyserve.serving.launcher.modes import free_port
 
 JSON = {"Content-Type": "application/json"}
 MSGPACK = {"Content-Type": "application/msgpack"}

@@ -27,10 +27,10 @@ from untrained import untrained_policy
 from wrk import Request, require_wrk, run_wrk
 
 import policyserve
-from policyserve.serving import modes
 from policyserve.serving.arguments import PolicyArgs
-from policyserve.serving.config import build_config, check_config
-from policyserve.serving.launcher import stop_ray
+from policyserve.serving.launcher import modes
+from policyserve.serving.launcher.config import build_config, check_config
+from policyserve.serving.launcher.on_ray import stop_ray
 
 PLAYERS = ["stateless"] * 3 + ["production"] * 3
 AUTOSCALING = {
@@ -70,9 +70,9 @@ class Rig:
         import ray
         from ray.cluster_utils import Cluster
 
-        from policyserve.serving import controller
+        from policyserve.serving import ray_private
 
-        controller.silence_cluster_messages()
+        ray_private.silence_cluster_messages()
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
         self.cluster = Cluster()
         node = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
@@ -83,7 +83,7 @@ class Rig:
         self.settle()
 
     def apply(self) -> None:
-        from policyserve.serving import controller
+        from policyserve.serving import ray_private
 
         config = build_config(self.served, port=self.port)
         config["proxy_location"] = "HeadOnly"  # the two nodes share this machine's ports
@@ -95,16 +95,16 @@ class Rig:
             size = {"autoscaling_config": AUTOSCALING} if scales else {"num_replicas": 2}
             application["deployments"] = [{"name": "Policy", **size}]
         check_config(config)
-        controller.deploy(config)
+        ray_private.deploy(config)
 
     def states(self) -> dict[str, Any]:
-        from policyserve.serving import controller
+        from policyserve.serving import ray_private
 
-        return controller.applications()
+        return ray_private.applications()
 
     def settle(self, gone: frozenset[str] = frozenset()) -> None:
         """Wait for two running replicas of everything, and for the old processes to end."""
-        from policyserve.serving import controller
+        from policyserve.serving import ray_private
 
         def settled() -> bool:
             states = self.states()
@@ -115,7 +115,7 @@ class Rig:
             )
 
         wait_until(settled)
-        controller.wait_for_routes()
+        ray_private.wait_for_routes()
 
     def processes(self, application: str) -> list[psutil.Process]:
         return replicas(psutil.Process(), application)

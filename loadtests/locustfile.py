@@ -16,7 +16,7 @@ import gymnasium
 from locust import FastHttpUser, events, task
 
 from policyserve import nests
-from policyserve.observations import read_observation
+from policyserve.wire.observations import read_observation
 
 returns: list[float] = []
 

@@ -18,7 +18,7 @@ def no_op(args: dict[str, Any]) -> Any:
     from starlette.requests import Request
     from starlette.responses import Response
 
-    from policyserve.serving.replicas import REPLICA_OPTIONS
+    from policyserve.serving.apps.replicas import REPLICA_OPTIONS
 
     class NoOp:
         async def __call__(self, request: Request) -> Response:

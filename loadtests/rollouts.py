@@ -20,9 +20,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from policyserve.checkpoints.base import SourceOptions
-from policyserve.jobs.folder import JobFolder
 from policyserve.jobs.planning import Entrant, Order, Settings
-from policyserve.jobs.running import run_job
+from policyserve.jobs.run.running import run_job
+from policyserve.jobs.store.folder import JobFolder
 from policyserve.storage import Location
 
 HERE = Path(__file__).parent

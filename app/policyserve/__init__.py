@@ -7,6 +7,7 @@ importing the package, or using only the client, needs neither Ray nor torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from policyserve import renamed
 from policyserve.errors import (
     ActionError,
     CheckpointError,
@@ -24,7 +25,7 @@ from policyserve.errors import (
     UnknownPolicyError,
     UnsupportedError,
 )
-from policyserve.schemas import Step, Steps
+from policyserve.wire.steps import Step, Steps
 
 if TYPE_CHECKING:
     from policyserve.checkpoints.export import export
@@ -33,7 +34,9 @@ if TYPE_CHECKING:
     from policyserve.client import AsyncClient, Client
     from policyserve.jobs.local import evaluate, rollout
     from policyserve.policy.policy import Policy
-    from policyserve.rollouts.verification import verify
+    from policyserve.verification.comparison import verify
+
+renamed.install()
 
 _LAZY = {
     "AsyncClient": "client",
@@ -44,7 +47,7 @@ _LAZY = {
     "inspect": "checkpoints.inspection",
     "load": "checkpoints.loading",
     "rollout": "jobs.local",
-    "verify": "rollouts.verification",
+    "verify": "verification.comparison",
 }
 
 __all__ = [

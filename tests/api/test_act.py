@@ -14,8 +14,8 @@ import pytest
 
 from api.toy_policies import linear
 from policyserve import ActionError, Policy, UnavailableError
-from policyserve.api import actions, models
 from policyserve.api.limits import Limits
+from policyserve.api.v1 import actions, schemas
 
 ACT, BATCH = "/v1/policies/plain/act", "/v1/policies/plain/act_batch"
 GOOD = '{"observation": [1, 2, 3, 4], "include": ["value"]}'
@@ -56,8 +56,8 @@ def test_a_batch_matches_the_local_policy(http):
 
 
 def test_the_documented_fields_are_the_accepted_ones():
-    assert set(models.ActRequest.model_fields) == actions._ACT
-    assert set(models.ActBatchRequest.model_fields) == actions._ACT_BATCH
+    assert set(schemas.ActRequest.model_fields) == actions._ACT
+    assert set(schemas.ActBatchRequest.model_fields) == actions._ACT_BATCH
 
 
 @pytest.mark.parametrize(

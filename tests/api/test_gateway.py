@@ -4,8 +4,8 @@ from pydantic import BaseModel
 
 from api.toy_policies import Site, linear, serving
 from policyserve import NotFoundError, spaces
-from policyserve.api import models
 from policyserve.api.app import App
+from policyserve.api.v1 import schemas
 
 
 def test_each_listed_example_works(http):
@@ -14,7 +14,7 @@ def test_each_listed_example_works(http):
     for policy in listing["policies"]:
         path = f"/v1/policies/{policy['id']}"
         assert http.get(path).json() == policy
-        assert policy.keys() == models.PolicyDescription.model_fields.keys()
+        assert policy.keys() == schemas.PolicyDescription.model_fields.keys()
         assert spaces.from_json(policy["observation_space"]) == linear().observation_space
         answer = http.post(f"{path}/act", json=policy["example_request"]).json()
         assert answer["version"] == policy["version"]

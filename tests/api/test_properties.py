@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from api.toy_policies import Site, echo, linear
 from policyserve import Client, Policy, nests, spaces
-from policyserve.client.packing import pack
+from policyserve.wire.packing import pack
 
 quick = settings(deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 shapes = hnp.array_shapes(min_dims=0, max_dims=3, max_side=3)

@@ -13,10 +13,10 @@ from gymnasium.spaces import Box, Discrete
 
 from policyserve import nests
 from policyserve.api.gateway import build_gateway
-from policyserve.api.policy_app import PolicyApp
+from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.function import PolicyFunction
-from policyserve.policy.network import ACTIONS, LOGITS, STATE_IN, STATE_OUT, VALUE
+from policyserve.policy.networks.network import ACTIONS, LOGITS, STATE_IN, STATE_OUT, VALUE
 
 FOUR_NUMBERS = Box(-np.inf, np.inf, (4,), np.float32)
 

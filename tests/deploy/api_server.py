@@ -8,7 +8,7 @@ import yaml
 
 from deploy.daemons import daemon
 from deploy.manifests import require
-from policyserve.serving.modes import free_port
+from policyserve.serving.launcher.modes import free_port
 
 
 class Kubectl:

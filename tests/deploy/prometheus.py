@@ -9,7 +9,7 @@ import yaml
 
 from deploy.daemons import daemon
 from deploy.manifests import DEPLOY, require
-from policyserve.serving.modes import free_port
+from policyserve.serving.launcher.modes import free_port
 
 MONITORING = DEPLOY / "monitoring"
 

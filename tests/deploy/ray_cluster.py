@@ -10,7 +10,7 @@ import httpx
 
 from deploy.daemons import daemon
 from deploy.manifests import container_of
-from policyserve.serving.modes import free_port, local_flags
+from policyserve.serving.launcher.modes import free_port, local_flags
 from serving.servers import wait_until
 
 API_KEY = "test-key"

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from deploy.manifests import ROOT
 from deploy.prometheus import alert_queries, prometheus
-from policyserve.serving import metrics
+from policyserve.api import metrics
 from serving.servers import wait_until
 
 FAULTS = {

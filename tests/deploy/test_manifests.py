@@ -17,8 +17,8 @@ from deploy.manifests import (
     ray_object,
     render,
 )
-from policyserve.serving.config import check_config
-from policyserve.serving.modes import FAST_MODES
+from policyserve.serving.launcher.config import check_config
+from policyserve.serving.launcher.modes import FAST_MODES
 
 SERVICES = [overlay for overlay in OVERLAYS if overlay != "overlays/batch-evaluation"]
 

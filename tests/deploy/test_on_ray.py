@@ -20,7 +20,7 @@ from deploy.manifests import groups_of, ray_object
 from deploy.prometheus import alert_queries, dashboard_queries, pod_monitor_relabelings, prometheus
 from deploy.ray_cluster import API_KEY, RayCluster
 from policyserve.serving.arguments import PolicyArgs
-from policyserve.serving.config import policy_application
+from policyserve.serving.launcher.config import policy_application
 from serving.servers import application, wait_until
 
 pytestmark = [

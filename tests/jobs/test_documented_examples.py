@@ -14,8 +14,8 @@ import policyserve
 from documents import DOCS, blocks
 from jobs.thread_server import jobs_server, served_demo
 from policyserve.cli.main import main
-from policyserve.jobs.results import Comparison, Result
-from policyserve.jobs.tickets import JobRequest
+from policyserve.jobs.queue.tickets import JobRequest
+from policyserve.jobs.report.results import Comparison, Result
 
 
 @pytest.fixture

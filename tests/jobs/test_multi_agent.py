@@ -9,7 +9,7 @@ from jobs.toy_envs import Table
 from jobs.toy_jobs import returns, rows_in, run, walker
 from policyserve import EnvError, InputError
 from policyserve.policy.policy import Policy
-from policyserve.rollouts.lineup import Lineup
+from policyserve.rollouts.players.lineup import Lineup
 
 MODULES = {"first": walker(1), "rest": walker(2)}
 

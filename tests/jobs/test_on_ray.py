@@ -12,7 +12,7 @@ from documents import blocks
 from jobs import toy_envs
 from jobs.toy_jobs import data_of, returns, run, walker
 from policyserve.rollouts.datasets.columns import write_columns
-from policyserve.rollouts.lineup import Lineup
+from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.step_log import StepLog
 
 pytestmark = pytest.mark.cluster

@@ -27,7 +27,7 @@ from policyserve import EnvError
 from policyserve.envs import EnvSpec
 from policyserve.jobs import planning
 from policyserve.jobs.spec import plan_shards
-from policyserve.rollouts.lineup import Lineup
+from policyserve.rollouts.players.lineup import Lineup
 
 
 def spec_in(out):

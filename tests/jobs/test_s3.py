@@ -9,7 +9,7 @@ from pyarrow import fs
 import policyserve
 from jobs.thread_server import jobs_server, served_demo
 from jobs.toy_jobs import data_of, run
-from policyserve.jobs import folder
+from policyserve.jobs.store import folder
 from s3_server import BUCKET, running_s3
 from serving.servers import wait_until
 

@@ -13,9 +13,9 @@ from PIL import Image
 from scipy import stats
 
 from jobs.toy_jobs import returns, run, walker
-from policyserve.jobs import statistics
-from policyserve.jobs.report import Axis
-from policyserve.jobs.wording import labels, short_names
+from policyserve.jobs.report import statistics
+from policyserve.jobs.report.page import Axis
+from policyserve.jobs.report.wording import labels, short_names
 
 
 def test_scores_agree_with_scipy(tmp_path):

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import policyserve
 from api.toy_policies import serving
 from policyserve.api.app import App
-from policyserve.api.jobs import job_routes
+from policyserve.api.v1.job_routes import job_routes
 from policyserve.checkpoints.sources import locate
-from policyserve.jobs.board import JobBoard
-from policyserve.jobs.scheduler import Scheduler
-from policyserve.jobs.tickets import ServedSource
-from policyserve.jobs.worker import JobWorker
+from policyserve.jobs.queue.board import JobBoard
+from policyserve.jobs.queue.scheduler import Scheduler
+from policyserve.jobs.queue.tickets import ServedSource
+from policyserve.jobs.queue.worker import JobWorker
 from policyserve.storage import Location
 
 

@@ -8,16 +8,16 @@ from gymnasium.spaces import Discrete
 
 from jobs.toy_envs import FOUR_NUMBERS, Panel
 from policyserve.envs import EnvSpec
-from policyserve.jobs.folder import JobFolder
 from policyserve.jobs.planning import Entrant, Order, Settings
-from policyserve.jobs.running import run_job
+from policyserve.jobs.run.running import run_job
+from policyserve.jobs.store.folder import JobFolder
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.function import PolicyFunction
-from policyserve.policy.memory import Lookback
-from policyserve.policy.network import ACTIONS, LOGITS, STATE_IN, STATE_OUT
+from policyserve.policy.networks.network import ACTIONS, LOGITS, STATE_IN, STATE_OUT
 from policyserve.policy.policy import Policy
+from policyserve.policy.state.memory import Lookback
 from policyserve.policy.transforms import Transform
-from policyserve.rollouts.lineup import Lineup
+from policyserve.rollouts.players.lineup import Lineup
 from policyserve.storage import Location
 
 

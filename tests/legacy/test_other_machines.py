@@ -14,9 +14,9 @@ from legacy.crafted_pickles import Call, with_extra
 from legacy.recordings import load_quickly, replay
 from policyserve import CheckpointError
 from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.rllib.saved import SavedCode
+from policyserve.checkpoints.rllib.unpickling import unpickle
 from policyserve.checkpoints.sources import open_checkpoint
-from policyserve.rllib.saved import SavedCode
-from policyserve.rllib.unpickling import unpickle
 
 TWO_AGENTS = "2.49.2/new-torch-ppo_two_agents"
 PIPELINE = "env_runner/env_to_module_connector/class_and_ctor_args.pkl"

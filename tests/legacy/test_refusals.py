@@ -11,7 +11,7 @@ import policyserve
 from legacy.recordings import ENV, load_case, replay
 from policyserve import CheckpointError, UnsupportedError
 from policyserve.checkpoints.base import SourceOptions
-from policyserve.checkpoints.pickles import attributes, parse_inert
+from policyserve.checkpoints.pickles.inert import attributes, parse_inert
 from policyserve.checkpoints.sources import open_checkpoint
 
 POLICY = "checkpoint/policies/default_policy"

@@ -14,7 +14,7 @@ import policyserve
 from legacy.crafted_pickles import Call, with_extra
 from legacy.recordings import load_case, replay
 from policyserve import CheckpointError
-from policyserve.checkpoints.pickles import attributes, name_of, parse_inert
+from policyserve.checkpoints.pickles.inert import attributes, name_of, parse_inert
 
 POLICY = "checkpoint/policies/default_policy/policy_state.pkl"
 

@@ -194,7 +194,7 @@ def test_a_users_module_is_captured_only_if_it_has_no_branch(zoo, loaded, caplog
 
 
 def test_a_graph_that_differs_is_not_used(zoo, monkeypatch, caplog):
-    from policyserve.policy.onnx_network import _Session
+    from policyserve.policy.networks.onnx_network import _Session
 
     run = _Session.run
     monkeypatch.setattr(_Session, "run", lambda self, named: [x + 1e-3 for x in run(self, named)])

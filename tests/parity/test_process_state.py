@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from legacy.crafted_pickles import Call
-from policyserve.checkpoints.state_files import read_state
-from policyserve.rllib.process_state import full_precision, hushed
+from policyserve.checkpoints.pickles.state_files import read_state
+from policyserve.checkpoints.rllib.process_state import full_precision, hushed
 from policyserve.storage import Location
 
 LOADS_IN_THREADS = """

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from policyserve.serving.arguments import PolicyArgs
-from policyserve.serving.config import build_config
+from policyserve.serving.launcher.config import build_config
 from serving.servers import Server, application
 
 ROOT = Path(__file__).parents[2]

@@ -12,8 +12,8 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from policyserve.serving.config import dump_config, policy_application
-from policyserve.serving.modes import free_port
+from policyserve.serving.launcher.config import dump_config, policy_application
+from policyserve.serving.launcher.modes import free_port
 
 POLICYSERVE = (sys.executable, "-m", "policyserve")
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from api.toy_policies import linear
 from policyserve import ActionError, UnavailableError
+from policyserve.api.batcher import Batcher
+from policyserve.api.metrics import Meter
 from policyserve.policy.answers import steps_between
 from policyserve.policy.queries import read_batch_query
-from policyserve.serving.batcher import Batcher
-from policyserve.serving.metrics import Meter
 
 
 class Rig:

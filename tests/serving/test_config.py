@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from policyserve import InputError
-from policyserve.serving.config import check_config, read_config
+from policyserve.serving.launcher.config import check_config, read_config
 
 SHIPPED = Path(__file__).parents[2] / "serve_config.yaml"
 TEXT = SHIPPED.read_text()

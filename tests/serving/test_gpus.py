@@ -6,7 +6,7 @@ import torch
 
 import policyserve
 from policyserve.serving.arguments import PolicyArgs
-from policyserve.serving.config import policy_application
+from policyserve.serving.launcher.config import policy_application
 
 pytestmark = pytest.mark.cluster
 

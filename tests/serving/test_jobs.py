@@ -11,7 +11,7 @@ import pytest
 import policyserve
 from jobs.toy_jobs import data_of
 from policyserve.serving.arguments import JobsArgs, PolicyArgs
-from policyserve.serving.config import build_config
+from policyserve.serving.launcher.config import build_config
 from serving.servers import Server, wait_until
 
 pytestmark = pytest.mark.cluster

@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from policyserve.serving.modes import free_port
+from policyserve.serving.launcher.modes import free_port
 from serving.servers import POLICYSERVE, Command, wait_until
 
 pytestmark = pytest.mark.cluster

@@ -3,8 +3,8 @@ import time
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policyserve.serving import metrics
-from policyserve.serving.ledger import Ledger
+from policyserve.api import metrics
+from policyserve.serving.metrics.totals import Ledger
 from serving.servers import total
 
 

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from policyserve.cli.main import main
-from policyserve.serving import launcher
-from policyserve.serving.modes import free_port
+from policyserve.serving.launcher import on_ray
+from policyserve.serving.launcher.modes import free_port
 
 
 class RayWouldStart(Exception):
@@ -22,8 +22,8 @@ def serve(monkeypatch, capsys):
     def start_ray(*arguments):
         raise RayWouldStart
 
-    monkeypatch.setattr(launcher, "_start_ray", start_ray)
-    monkeypatch.setattr(launcher, "stop_ray", lambda spared: None)
+    monkeypatch.setattr(on_ray, "_start_ray", start_ray)
+    monkeypatch.setattr(on_ray, "stop_ray", lambda spared: None)
 
     def run(*arguments):
         status = main(["serve", "--port", str(free_port()), *map(str, arguments)])

@@ -10,7 +10,7 @@ import pytest
 
 import policyserve
 from policyserve.serving.arguments import PolicyArgs
-from policyserve.serving.config import policy_application
+from policyserve.serving.launcher.config import policy_application
 from serving.servers import application, wait_until
 
 pytestmark = pytest.mark.cluster

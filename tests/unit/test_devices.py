@@ -8,8 +8,8 @@ import onnxruntime
 import pytest
 
 import policyserve
-from policyserve.policy.devices import check_device
-from policyserve.policy.onnx_network import OnnxNetwork
+from policyserve.policy.networks.devices import check_device
+from policyserve.policy.networks.onnx_network import OnnxNetwork
 
 
 class Rounds(OnnxNetwork):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from policyserve import InputError, nests, spaces
-from policyserve.observations import read_observation, read_observations
+from policyserve.wire.observations import read_observation, read_observations
 from unit.strategies import any_space
 
 PAIR = Box(-1, 1, (2,), np.float32)

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from policyserve import ActionError, InputError, Policy
-from policyserve.policy import distributions, tokens, transforms
+from policyserve.policy import distributions, transforms
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import Noise
 from policyserve.policy.queries import read_batch_query
+from policyserve.policy.state import tokens
 
 VERSION = "0123456789abcdef"
 

@@ -1,6 +1,6 @@
 import torch
 
-from policyserve.rllib.tensors import move_together
+from policyserve.checkpoints.rllib.modules.device_arrays import move_together
 
 
 def test_tensors_of_any_type_cross_as_one_buffer():

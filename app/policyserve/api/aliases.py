@@ -9,10 +9,10 @@ from itertools import pairwise
 from typing import Any
 
 from policyserve import spaces
-from policyserve.api.descriptions import Description
 from policyserve.api.problems import mismatch
+from policyserve.api.v1.descriptions import Description
 from policyserve.errors import InputError, StateVersionError, UnavailableError
-from policyserve.policy.tokens import version_of
+from policyserve.policy.state.tokens import version_of
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _chance = random.SystemRandom()

@@ -14,9 +14,9 @@ from starlette.types import Receive
 
 from policyserve.api.limits import Limits
 from policyserve.api.problems import MediaTypeError
-from policyserve.client.packing import pack, repeated_key, unpack
 from policyserve.errors import InputError, TooLargeError
-from policyserve.observations import describe_value
+from policyserve.wire.observations import describe_value
+from policyserve.wire.packing import pack, repeated_key, unpack
 
 Headers = Mapping[bytes, bytes]
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from policyserve.api.aliases import Alias
-from policyserve.api.descriptions import Description
 from policyserve.api.problems import unknown_policy
+from policyserve.api.v1.descriptions import Description
 from policyserve.errors import UnavailableError
 
 

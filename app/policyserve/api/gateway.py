@@ -12,12 +12,14 @@ from fastapi import APIRouter, Depends, Request, Security, WebSocket
 from fastapi.security import HTTPBearer
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
-from policyserve.api import bodies, inference_protocol, models
+from policyserve.api import bodies
 from policyserve.api.aliases import Alias
 from policyserve.api.app import App
 from policyserve.api.fleet import Fleet, find_alias, not_ready
-from policyserve.api.jobs import job_routes
 from policyserve.api.limits import Limits
+from policyserve.api.v1 import schemas
+from policyserve.api.v1.job_routes import job_routes
+from policyserve.api.v2 import inference_protocol
 from policyserve.errors import InputError, NotFoundError, UnavailableError
 
 _SUMMARY = "Trained RLlib policies, acting exactly as they did in training."
@@ -39,9 +41,9 @@ def build_gateway(
         generate_unique_id_function=lambda route: route.name,
     )
     # The dependency only documents the key; App checks it.
-    keyed: dict[str, Any] = {"dependencies": [Security(_BEARER)], "responses": models.refusals()}
+    keyed: dict[str, Any] = {"dependencies": [Security(_BEARER)], "responses": schemas.refusals()}
     app.include_router(_policy_routes(fleet, app.limits), tags=["policies"], **keyed)
-    v2: dict[str, Any] = {"tags": ["Open Inference Protocol"], "responses": models.v2_refusals()}
+    v2: dict[str, Any] = {"tags": ["Open Inference Protocol"], "responses": schemas.v2_refusals()}
     app.include_router(inference_protocol.health_routes(fleet), **v2)
     app.include_router(
         inference_protocol.model_routes(fleet, app.limits, app.version), **keyed | v2
@@ -49,7 +51,7 @@ def build_gateway(
     app.include_router(
         job_routes(None),
         dependencies=[Security(_BEARER), Depends(_no_jobs)],
-        responses=models.refusals(),
+        responses=schemas.refusals(),
     )
     app.include_router(_health_routes(fleet), tags=["server"])
 
@@ -89,16 +91,16 @@ def _health_routes(fleet: Fleet) -> APIRouter:
         return RedirectResponse("docs")
 
     @router.get("/healthz")
-    async def health() -> models.Status:
+    async def health() -> schemas.Status:
         """The server is up."""
-        return models.Status(status="ok")
+        return schemas.Status(status="ok")
 
-    @router.get("/readyz", responses={"503": models.refusals()["503"]})
-    async def readiness() -> models.Status:
+    @router.get("/readyz", responses={"503": schemas.refusals()["503"]})
+    async def readiness() -> schemas.Status:
         """Every policy has loaded and computed an action."""
         if waiting := await fleet.unready():  # open to all, so it names none
             raise UnavailableError(f"Applications that are not ready yet: {len(waiting)}.")
-        return models.Status(status="ready")
+        return schemas.Status(status="ready")
 
     return router
 
@@ -114,7 +116,7 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         location = f"{request.scope['root_path']}/v1/policies/{alias.choose(states)}{route}"
         return JSONResponse(_table(alias), 307, {"Location": location})
 
-    @router.get("", responses={200: {"model": models.Listing}})
+    @router.get("", responses={200: {"model": schemas.Listing}})
     async def list_policies() -> Response:
         """Every policy's description, and the aliases."""
         policies = await fleet.policies()
@@ -124,15 +126,15 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         }
         return Response(bodies.encode(listing, as_msgpack=False), media_type="application/json")
 
-    @router.get("/{policy_id}", responses=models.gives(models.PolicyDescription))
+    @router.get("/{policy_id}", responses=schemas.gives(schemas.PolicyDescription))
     async def describe_policy(request: Request, policy_id: str) -> Response:
         """Spaces, version and an example request."""
         return await redirect(request, policy_id, "")
 
     @router.post(
         "/{policy_id}/act",
-        responses=models.gives(models.ActAnswer),
-        openapi_extra=models.takes(models.ActRequest),
+        responses=schemas.gives(schemas.ActAnswer),
+        openapi_extra=schemas.takes(schemas.ActRequest),
     )
     async def act(request: Request, policy_id: str) -> Response:
         """The action for one observation.
@@ -143,8 +145,8 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
 
     @router.post(
         "/{policy_id}/act_batch",
-        responses=models.gives(models.ActBatchAnswer),
-        openapi_extra=models.takes(models.ActBatchRequest),
+        responses=schemas.gives(schemas.ActBatchAnswer),
+        openapi_extra=schemas.takes(schemas.ActBatchRequest),
     )
     async def act_batch(request: Request, policy_id: str) -> Response:
         """Actions for many episodes, in one forward pass."""

@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from policyserve.errors import InputError, PolicyServeError, UnknownPolicyError
-from policyserve.observations import describe_value
+from policyserve.wire.observations import describe_value
 
 PROBLEM_JSON = "application/problem+json"
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from policyserve.checkpoints.rllib.saved import Played
 from policyserve.envs import EnvSpec
 from policyserve.errors import CheckpointError, InputError, UnsupportedError
 from policyserve.policy.function import PolicyFunction
-from policyserve.rllib.saved import Played
 from policyserve.spaces import Space
 from policyserve.storage import Location
 

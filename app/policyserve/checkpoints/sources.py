@@ -8,15 +8,15 @@ from typing import Any
 
 from policyserve.checkpoints.base import Checkpoint, SourceOptions
 from policyserve.checkpoints.bundle.reader import BundleCheckpoint, is_bundle
-from policyserve.checkpoints.current.layout import find_layout
-from policyserve.checkpoints.current.reader import CurrentCheckpoint
-from policyserve.checkpoints.legacy.layouts import open_legacy
-from policyserve.checkpoints.pickles import reading
+from policyserve.checkpoints.pickles.inert import reading
+from policyserve.checkpoints.rllib.new_stack.layout import find_layout
+from policyserve.checkpoints.rllib.new_stack.reader import CurrentCheckpoint
+from policyserve.checkpoints.rllib.old_stack.layouts.recognition import open_legacy
 from policyserve.checkpoints.tune.ranking import Ranking, rank
 from policyserve.checkpoints.tune.trials import find_trials
 from policyserve.errors import CheckpointError, InputError
-from policyserve.observations import describe_value
 from policyserve.storage import Location
+from policyserve.wire.observations import describe_value
 
 logger = logging.getLogger("policyserve")
 

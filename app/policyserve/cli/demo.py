@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from policyserve.serving.launcher import LocalServer
+    from policyserve.serving.launcher.on_ray import LocalServer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,10 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from policyserve.errors import InputError
     from policyserve.serving.arguments import PolicyArgs
-    from policyserve.serving.config import DEFAULT_HOST, DEFAULT_PORT, build_config
-    from policyserve.serving.console import run_server
     from policyserve.serving.exposure import check_port
-    from policyserve.serving.modes import free_port
+    from policyserve.serving.launcher.config import DEFAULT_HOST, DEFAULT_PORT, build_config
+    from policyserve.serving.launcher.console import run_server
+    from policyserve.serving.launcher.modes import free_port
 
     port = args.port
     if port is None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from policyserve.cli.options import add_source_options, positive_int, source_arguments
 
 if TYPE_CHECKING:
-    from policyserve.jobs.results import Summary
+    from policyserve.jobs.report.results import Summary
 
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from policyserve.jobs.results import Summary
-from policyserve.jobs.summary import ranked
-from policyserve.jobs.wording import interval, labels, number, percent, short_names, verdict
+from policyserve.jobs.report.results import Summary
+from policyserve.jobs.report.summary import ranked
+from policyserve.jobs.report.wording import interval, labels, number, percent, short_names, verdict
 
 
 def print_summary(summary: Summary) -> None:

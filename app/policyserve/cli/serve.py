@@ -13,7 +13,7 @@ from policyserve.errors import InputError
 
 if TYPE_CHECKING:
     from policyserve.serving.arguments import JobsArgs, PolicyArgs
-    from policyserve.serving.config import Config
+    from policyserve.serving.launcher.config import Config
 
 _NOT_WITH_CONFIG = (
     "storage", "envs", "device", "runtime", "module_id", "assume_default_connectors", "metric",
@@ -46,9 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from policyserve.serving import config as configs
-    from policyserve.serving.console import run_server
     from policyserve.serving.exposure import NO_AUTH_VARIABLE
+    from policyserve.serving.launcher import config as configs
+    from policyserve.serving.launcher.console import run_server
 
     if bool(args.sources) == bool(args.config):
         raise InputError("Give either checkpoints, as [ID=]SOURCE, or --config FILE.")

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from policyserve.nests import to_plain
-    from policyserve.rollouts.verification import TOLERANCE, verify
+    from policyserve.verification.comparison import TOLERANCE, verify
 
     result = verify(
         args.source,

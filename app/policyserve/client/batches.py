@@ -8,8 +8,8 @@ from gymnasium.spaces import Dict, Tuple
 
 from policyserve import nests
 from policyserve.errors import InputError
-from policyserve.observations import describe_value, read_observations
 from policyserve.spaces import Space
+from policyserve.wire.observations import describe_value, read_observations
 
 _PER_ROW = ("states", "prev_rewards", "agent_ids", "seeds")
 

@@ -14,9 +14,9 @@ from websockets.frames import Frame, Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
-from policyserve.client.packing import MSGPACK
 from policyserve.client.sockets import Socket
 from policyserve.errors import ServerError
+from policyserve.wire.packing import MSGPACK
 
 STREAMED = 0
 """The status of a reply that came as a WebSocket message; its body tells whether it is an error."""

@@ -5,8 +5,7 @@ from typing import Any, TypeVar
 
 from policyserve import spaces
 from policyserve.client import batches
-from policyserve.client.aliases import AliasRoutes, mark, policy_path
-from policyserve.client.packing import pack
+from policyserve.client.assignments import AliasRoutes, mark, policy_path
 from policyserve.client.session import Session
 from policyserve.client.sockets import blocking
 from policyserve.errors import (
@@ -17,7 +16,8 @@ from policyserve.errors import (
     UnknownPolicyError,
 )
 from policyserve.nests import Array
-from policyserve.schemas import INCLUDES, OMITTED, Omitted, Step, Steps
+from policyserve.wire.packing import pack
+from policyserve.wire.steps import INCLUDES, OMITTED, Omitted, Step, Steps
 
 T = TypeVar("T")
 Document = dict[str, Any]

@@ -6,8 +6,8 @@ import orjson
 
 from policyserve import errors
 from policyserve.client.connections import STREAMED, Reply
-from policyserve.client.packing import unpack
 from policyserve.errors import InputError, PolicyServeError, ServerError, UnavailableError
+from policyserve.wire.packing import unpack
 
 _BY_CODE = {
     kind.code: kind

@@ -15,7 +15,6 @@ from urllib.parse import urlsplit
 from policyserve import nests
 from policyserve.client.calls import Call, Pause, Plan
 from policyserve.client.connections import HttpConnection, Reply, StreamConnection
-from policyserve.client.packing import MSGPACK
 from policyserve.client.replies import read_reply, retry_after
 from policyserve.client.sockets import Address, Socket
 from policyserve.errors import (
@@ -25,6 +24,7 @@ from policyserve.errors import (
     UnavailableError,
     summarize,
 )
+from policyserve.wire.packing import MSGPACK
 
 T = TypeVar("T")
 Connection = HttpConnection | StreamConnection

@@ -11,14 +11,14 @@ from policyserve import envs
 from policyserve.checkpoints.base import DEFAULT_MODULE, SourceOptions
 from policyserve.checkpoints.sources import best_checkpoints, open_ranked
 from policyserve.errors import InputError
-from policyserve.jobs.folder import JobFolder
 from policyserve.jobs.planning import DEFAULT_STEP_TIMEOUT_S, Entrant, Order, Settings, check_whole
-from policyserve.jobs.results import Summary
-from policyserve.jobs.running import run_job
+from policyserve.jobs.report.results import Summary
+from policyserve.jobs.run.running import run_job
 from policyserve.jobs.spec import Format
-from policyserve.observations import describe_value
-from policyserve.rollouts.lineup import Lineup
+from policyserve.jobs.store.folder import JobFolder
+from policyserve.rollouts.players.lineup import Lineup
 from policyserve.storage import Location, is_uri
+from policyserve.wire.observations import describe_value
 
 Out = str | os.PathLike[str]
 
@@ -189,7 +189,7 @@ def _is_served(source: Any) -> bool:
 
 
 def _served(name: str | None, url: str, reading: SourceOptions, record: Format | None) -> Entrant:
-    from policyserve.rollouts.remote import ServedActor
+    from policyserve.rollouts.players.served import ServedActor
 
     if record:
         raise InputError(

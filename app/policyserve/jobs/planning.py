@@ -23,14 +23,14 @@ from policyserve.jobs.spec import (
     Terms,
     plan_shards,
 )
-from policyserve.observations import describe_value
 from policyserve.policy.fingerprint import fingerprint
-from policyserve.rollouts import global_rng
 from policyserve.rollouts.datasets import minari_episodes
-from policyserve.rollouts.lineup import Lineup
-from policyserve.rollouts.pool import EnvFault
-from policyserve.rollouts.probe import Findings, TapingPool, probe
-from policyserve.rollouts.watchdog import watched
+from policyserve.rollouts.env_probe import Findings, TapingPool, probe
+from policyserve.rollouts.envs import global_rng
+from policyserve.rollouts.envs.pool import EnvFault
+from policyserve.rollouts.envs.watchdog import watched
+from policyserve.rollouts.players.lineup import Lineup
+from policyserve.wire.observations import describe_value
 
 logger = logging.getLogger("policyserve")
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from policyserve import nests
 from policyserve.nests import Nest
-from policyserve.policy import tokens
 from policyserve.policy.batch import Outcome
-from policyserve.schemas import Step, Steps
+from policyserve.policy.state import tokens
+from policyserve.wire.steps import Step, Steps
 
 
 def step_at(outcome: Outcome, row: int, version: str) -> Step:

@@ -18,8 +18,7 @@ from policyserve.policy.distributions import (
     split,
 )
 from policyserve.policy.drift import TrainingRange
-from policyserve.policy.memory import History, Lookback, MemoryLayout
-from policyserve.policy.network import (
+from policyserve.policy.networks.network import (
     ACTIONS,
     LOG_PROB,
     LOGITS,
@@ -30,6 +29,7 @@ from policyserve.policy.network import (
     Network,
 )
 from policyserve.policy.noise import Noise
+from policyserve.policy.state.memory import History, Lookback, MemoryLayout
 from policyserve.policy.transforms import OBSERVATIONS, PerAgent, RowMap, Transform, Turn
 from policyserve.spaces import Space
 

@@ -7,8 +7,8 @@ from policyserve.nests import Array
 from policyserve.policy.answers import step_at, steps_between
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.queries import read_batch_query, read_query
-from policyserve.schemas import OMITTED, Omitted, Step, Steps
 from policyserve.spaces import Space
+from policyserve.wire.steps import OMITTED, Omitted, Step, Steps
 
 
 class Policy:

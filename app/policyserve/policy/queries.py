@@ -12,13 +12,13 @@ import numpy as np
 
 from policyserve.errors import InputError, UnsupportedError
 from policyserve.nests import Array, Nest
-from policyserve.observations import describe_value, read_observation, read_observations
-from policyserve.policy import tokens
 from policyserve.policy.batch import Batch
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds
-from policyserve.schemas import INCLUDES, OMITTED
+from policyserve.policy.state import tokens
 from policyserve.spaces import MASK_KEY
+from policyserve.wire.observations import describe_value, read_observation, read_observations
+from policyserve.wire.steps import INCLUDES, OMITTED
 
 _Namer = Callable[[str, int], str]
 """Gives the name that the caller used for an argument's row: `seed`, or `seeds[3]`."""

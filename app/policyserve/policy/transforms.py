@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from policyserve import nests, spaces
 from policyserve.errors import ActionError
 from policyserve.nests import Array, Nest
-from policyserve.policy.memory import History, Lookback
+from policyserve.policy.state.memory import History, Lookback
 from policyserve.spaces import Space
 
 OBSERVATIONS = "obs"

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from policyserve.errors import EnvError, summarize
-from policyserve.rollouts.pool import EnvPool
+from policyserve.rollouts.envs.pool import EnvPool
 
 _MOST_FRAMES = 150
 _LONGEST_SIDE = 400

@@ -12,11 +12,11 @@ from policyserve.nests import Nest
 from policyserve.policy.answers import row_of
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import ACTION_PROBABILITIES
-from policyserve.policy.network import Q_VALUES
+from policyserve.policy.networks.network import Q_VALUES
 from policyserve.policy.queries import check_masks
-from policyserve.rollouts import global_rng
-from policyserve.rollouts.lineup import Actor, Lineup
-from policyserve.rollouts.pool import EnvFault, EnvPool, Place
+from policyserve.rollouts.envs import global_rng
+from policyserve.rollouts.envs.pool import EnvFault, EnvPool, Place
+from policyserve.rollouts.players.lineup import Actor, Lineup
 from policyserve.rollouts.step_log import StepLog
 
 Ending = Literal["terminated", "truncated", "max_steps"]

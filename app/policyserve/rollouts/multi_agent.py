@@ -15,8 +15,8 @@ import numpy as np
 from policyserve import nests
 from policyserve.errors import EnvError
 from policyserve.nests import Array, Nest
-from policyserve.observations import describe_value
 from policyserve.policy.batch import Batch
+from policyserve.rollouts.envs.pool import EnvFault, read_reward, stack_observations
 from policyserve.rollouts.episodes import (
     Ending,
     Episode,
@@ -24,8 +24,8 @@ from policyserve.rollouts.episodes import (
     actions_for_envs,
     decision_columns,
 )
-from policyserve.rollouts.lineup import draw_seeds
-from policyserve.rollouts.pool import EnvFault, read_reward, stack_observations
+from policyserve.rollouts.players.lineup import draw_seeds
+from policyserve.wire.observations import describe_value
 
 _ALL = "__all__"
 

@@ -1,10 +1,10 @@
 """Play a range of episodes, whatever the kind of env."""
 
 from policyserve import envs
-from policyserve.rollouts import global_rng
+from policyserve.rollouts.envs import global_rng
+from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.rollouts.episodes import Play
 from policyserve.rollouts.multi_agent import MultiAgentPlayer
-from policyserve.rollouts.pool import EnvPool
 from policyserve.rollouts.single_agent import SingleAgentPlayer
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from policyserve import nests
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch
+from policyserve.rollouts.envs.pool import stack_observations, stack_rewards
 from policyserve.rollouts.episodes import (
     Ending,
     Episode,
@@ -14,8 +15,7 @@ from policyserve.rollouts.episodes import (
     actions_for_envs,
     decision_columns,
 )
-from policyserve.rollouts.lineup import draw_seeds
-from policyserve.rollouts.pool import stack_observations, stack_rewards
+from policyserve.rollouts.players.lineup import draw_seeds
 
 
 class SingleAgentPlayer:

@@ -9,7 +9,8 @@ from typing import Any
 
 def gateway(args: dict[str, Any]) -> Any:
     """Listing, health, readiness, docs, metrics, aliases and `/v2`, at route prefix `/`."""
-    from policyserve.serving import arguments, gateway_app
+    from policyserve.serving import arguments
+    from policyserve.serving.apps import gateway_app
 
     arguments.parse(arguments.GatewayArgs, args, "args")
     return gateway_app.build()
@@ -17,13 +18,15 @@ def gateway(args: dict[str, Any]) -> Any:
 
 def policy(args: dict[str, Any]) -> Any:
     """One policy, at route prefix `/v1/policies/ID`. The application's name is the ID."""
-    from policyserve.serving import arguments, policy_app
+    from policyserve.serving import arguments
+    from policyserve.serving.apps import policy_app
 
     return policy_app.build(arguments.parse(arguments.PolicyArgs, args, "args"))
 
 
 def jobs(args: dict[str, Any]) -> Any:
     """Evaluation and recording jobs, at route prefix `/v1/jobs`."""
-    from policyserve.serving import arguments, jobs_app
+    from policyserve.serving import arguments
+    from policyserve.serving.apps import jobs_app
 
     return jobs_app.build(arguments.parse(arguments.JobsArgs, args, "args"))

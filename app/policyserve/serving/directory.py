@@ -12,10 +12,10 @@ from typing import Any
 from ray import serve
 
 from policyserve.errors import summarize
-from policyserve.serving import controller
+from policyserve.serving import ray_private
 from policyserve.serving.arguments import POLICIES_PREFIX
-from policyserve.serving.controller import AppState
 from policyserve.serving.pinning import PinnedSource
+from policyserve.serving.ray_private import AppState
 
 logger = logging.getLogger("policyserve")
 
@@ -98,7 +98,7 @@ class Directory:
 
     async def _refresh(self) -> None:
         try:
-            self.applications = await asyncio.to_thread(controller.applications)
+            self.applications = await asyncio.to_thread(ray_private.applications)
         except Exception as error:
             logger.warning("Serve's controller did not answer: %s", summarize(error))
             return

@@ -13,11 +13,11 @@ import numpy as np
 
 from policyserve import spaces
 from policyserve.errors import UnsupportedError
-from policyserve.policy import distributions, legacy, transforms
+from policyserve.policy import distributions, old_transforms, transforms
 
 _PARTS: dict[Any, Any] = {
     vars(cls)["name"]: cls
-    for module in (transforms, distributions, legacy)
+    for module in (transforms, distributions, old_transforms)
     for cls in vars(module).values()
     if inspect.isclass(cls)
     and dataclasses.is_dataclass(cls)

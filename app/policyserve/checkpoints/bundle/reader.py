@@ -21,7 +21,7 @@ from policyserve.errors import (
     summarize,
 )
 from policyserve.policy.function import PolicyFunction
-from policyserve.policy.onnx_network import Graphs, OnnxNetwork, choose_device
+from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork, choose_device
 from policyserve.storage import Location
 
 

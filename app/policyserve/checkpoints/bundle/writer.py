@@ -13,7 +13,7 @@ from policyserve.checkpoints.bundle import manifest, parts
 from policyserve.checkpoints.bundle.reader import build_function
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.policy.function import PolicyFunction
-from policyserve.policy.onnx_network import Graphs, OnnxNetwork
+from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork
 
 _CHECKED_STEPS, _CHECKED_ROWS = 12, 9
 

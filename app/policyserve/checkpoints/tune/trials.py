@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from policyserve.checkpoints.state_files import read_state
+from policyserve.checkpoints.pickles.state_files import read_state
 from policyserve.errors import CheckpointError
 from policyserve.storage import Location
 

@@ -18,7 +18,7 @@ from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.rollouts.datasets.columns import flat_lists
 from policyserve.rollouts.datasets.trajectories import trajectories
-from policyserve.rollouts.lineup import Actor
+from policyserve.rollouts.players.lineup import Actor
 from policyserve.rollouts.step_log import StepLog
 from policyserve.spaces import Space
 

@@ -1,0 +1,209 @@
+"""Dynamic batching with no wait: whatever arrived during one forward pass is the next batch.
+
+`serve.batch` does the same, but starts three tasks and records six metrics a batch, which costs
+more than a small network's forward pass.
+"""
+
+import asyncio
+import contextvars
+import math
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from time import perf_counter
+
+from policyserve.api import metrics
+from policyserve.errors import UnavailableError
+from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.function import PolicyFunction
+
+Answer = tuple[Outcome, int]
+"""A joined batch's outcome, and the row at which one request's part of it starts."""
+
+_INLINE_LIMIT_S = 0.002  # a shorter pass costs less than handing it to a thread
+_STALL_S = 0.1
+_STALL_PENALTY_S = 10.0
+_WARM_UP_ROWS = 16
+
+
+@dataclass(slots=True)
+class _Request:
+    batch: Batch
+    answer: "asyncio.Future[Answer]"
+    arrived: float
+
+
+@dataclass(slots=True)
+class _Pass:
+    result: Outcome | Exception
+    seconds: float
+    out_of_range: int = 0
+
+
+def best_time(function: PolicyFunction, rows: int, clock: Callable[[], float]) -> float:
+    """The quickest of three passes over made-up rows."""
+    batch, times = function.example_batch(rows), []
+    for _ in range(3):
+        start = clock()
+        function(batch)
+        times.append(clock() - start)
+    return min(times)
+
+
+class Batcher:
+    """Runs one forward pass at a time. Making one warms the policy up."""
+
+    def __init__(
+        self,
+        function: PolicyFunction,
+        meter: metrics.Meter,
+        *,
+        max_batch_size: int,
+        deadline_s: float,
+    ) -> None:
+        self._function = function
+        self._meter = meter
+        self._max_batch_size = max_batch_size
+        self._deadline_s = deadline_s
+        self._queue: deque[_Request] = deque()
+        self._queued_rows = 0
+        self._row_s = 0.0  # what a row costs in a full batch; known only while there is a backlog
+        self._scheduled = False
+        self._thread = ThreadPoolExecutor(1, "forward")
+        self._context = contextvars.Context()  # a batch belongs to no one request
+        self._waits = meter.histogram(metrics.QUEUE_WAIT)
+        self._times = meter.histogram(metrics.FORWARD)
+        self._sizes = meter.histogram(metrics.BATCH_SIZE)
+        meter.count(metrics.OBSERVATIONS, 0)
+        meter.count(metrics.OUT_OF_RANGE, 0)
+        self._inline_rows = self._thread.submit(self._warm_up).result()
+        self._inline_from = 0.0
+        self._pass_started = math.inf
+        self._task: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
+
+    def compute(self, batch: Batch) -> "asyncio.Future[Answer]":
+        """Raises UnavailableError at once if the wait would take half of the deadline."""
+        now = perf_counter()
+        if self._queue and self._expected_wait(now) > self._deadline_s / 2:
+            raise UnavailableError("This policy is past its capacity. Try again shortly.")
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[Answer] = loop.create_future()
+        self._queue.append(_Request(batch, answer, now))
+        self._queued_rows += batch.size
+        if not self._scheduled:
+            self._scheduled = True
+            loop.call_soon(self._next_pass, context=self._context)
+        return answer
+
+    def stalled_s(self) -> float:
+        """For how long the forward pass now in the thread has been running."""
+        return max(0.0, perf_counter() - self._pass_started)
+
+    def _expected_wait(self, now: float) -> float:
+        return max(now - self._queue[0].arrived, self._queued_rows * self._row_s)
+
+    def _warm_up(self) -> float:
+        """The most rows that are quick enough to run on the event loop."""
+        one, many = (best_time(self._function, rows, perf_counter) for rows in (1, _WARM_UP_ROWS))
+        if self._function.network.device != "cpu" or one > _INLINE_LIMIT_S:
+            return 0
+        per_row = max((many - one) / (_WARM_UP_ROWS - 1), 2e-6)
+        return 1 + (_INLINE_LIMIT_S - one) / per_row
+
+    def _next_pass(self) -> None:
+        requests = self._take()
+        if not requests:
+            self._scheduled = False
+            return
+        rows = sum(request.batch.size for request in requests)
+        if rows <= self._inline_rows and perf_counter() > self._inline_from:
+            passes = self._forward(requests)
+            if sum(one.seconds for one in passes) > _STALL_S:  # a user's module can be erratic
+                self._inline_from = perf_counter() + _STALL_PENALTY_S
+            self._answer(requests, passes)
+            return
+        self._task = asyncio.create_task(self._pass_in_thread(requests))
+
+    async def _pass_in_thread(self, requests: list[_Request]) -> None:
+        self._pass_started = perf_counter()
+        work = asyncio.get_running_loop().run_in_executor(self._thread, self._forward, requests)
+        # The deadline holds even while a pass takes long, or never ends.
+        while not (await asyncio.wait([work], timeout=self._deadline_s / 10))[0]:
+            now = perf_counter()
+            for request in requests:
+                self._is_over(request, now)
+            while self._queue and self._is_over(self._queue[0], now):
+                self._queued_rows -= self._queue.popleft().batch.size
+        self._pass_started = math.inf
+        self._answer(requests, work.result())
+
+    def _take(self) -> list[_Request]:
+        """The oldest request, and the others of its kind that fit. One is never split."""
+        now, rows = perf_counter(), 0
+        taken: list[_Request] = []
+        other_kinds = []
+        while self._queue:
+            request = self._queue[0]
+            if taken and rows + request.batch.size > self._max_batch_size:
+                break
+            self._queue.popleft()
+            if self._is_over(request, now):
+                self._queued_rows -= request.batch.size
+                continue
+            if taken and request.batch.kind != taken[0].batch.kind:
+                other_kinds.append(request)
+                continue
+            taken.append(request)
+            rows += request.batch.size
+            self._waits.observe(now - request.arrived)
+        self._queue.extendleft(reversed(other_kinds))
+        self._queued_rows -= rows
+        return taken
+
+    def _is_over(self, request: _Request, now: float) -> bool:
+        """Whether its caller has gone, or has been told that the deadline passed."""
+        if not request.answer.done() and now - request.arrived > self._deadline_s:
+            late = f"No action within this policy's deadline of {self._deadline_s:g} s."
+            request.answer.set_exception(UnavailableError(f"{late} Try again shortly."))
+        return request.answer.done()
+
+    def _forward(self, requests: list[_Request]) -> list[_Pass]:
+        """One pass for them all or, if that fails, one each, so that only the guilty fail."""
+        joined = self._try(requests)
+        if len(requests) == 1 or not isinstance(joined.result, Exception):
+            return [joined]
+        return [self._try([request]) for request in requests]
+
+    def _try(self, requests: list[_Request]) -> _Pass:
+        start = perf_counter()
+        try:
+            batch = Batch.join([request.batch for request in requests])
+            outcome = self._function(batch)
+            return _Pass(outcome, perf_counter() - start, self._function.drift(batch))
+        except Exception as error:
+            return _Pass(error, perf_counter() - start)
+
+    def _answer(self, requests: list[_Request], passes: list[_Pass]) -> None:
+        groups = [requests] if len(passes) == 1 else [[request] for request in requests]
+        for group, done in zip(groups, passes, strict=True):
+            row = 0
+            for request in group:
+                if request.answer.done():
+                    pass
+                elif isinstance(done.result, Exception):
+                    request.answer.set_exception(done.result)
+                else:
+                    request.answer.set_result((done.result, row))
+                row += request.batch.size
+            if not isinstance(done.result, Exception):
+                self._times.observe(done.seconds)
+                self._sizes.observe(row)
+                self._meter.count(metrics.OBSERVATIONS, row)
+                self._meter.count(metrics.OUT_OF_RANGE, done.out_of_range)
+                if 2 * row >= self._max_batch_size:
+                    self._row_s = done.seconds / row
+        if self._queue:
+            asyncio.get_running_loop().call_soon(self._next_pass, context=self._context)
+        else:
+            self._scheduled, self._row_s = False, 0.0

@@ -1,0 +1,86 @@
+"""The routes under `/v1/jobs`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Protocol
+
+from fastapi import APIRouter, Header, Query, Response
+from fastapi.responses import HTMLResponse
+from pydantic import BaseModel
+
+from policyserve.errors import StorageError, UnavailableError
+from policyserve.jobs.queue.tickets import Job, JobRequest
+
+# The report holds no script and loads nothing, and this keeps it so.
+_REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+class Jobs(Protocol):
+    """Its methods block on storage, so the routes run in threads."""
+
+    def submit(self, request: JobRequest, idempotency_key: str | None) -> Job: ...
+    def get(self, job_id: str) -> Job: ...
+    def newest(self, limit: int, offset: int) -> list[Job]: ...
+    def cancel(self, job_id: str) -> Job: ...
+    def report(self, job_id: str) -> bytes: ...
+
+
+class JobList(BaseModel):
+    jobs: list[Job]
+
+
+def job_routes(jobs: Jobs | None) -> APIRouter:
+    """With None, the routes serve only to describe themselves."""
+    router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+    @contextmanager
+    def board() -> Iterator[Jobs]:
+        assert jobs is not None
+        try:
+            yield jobs
+        except StorageError as error:
+            raise UnavailableError(f"The jobs' storage is out of reach. {error}") from error
+
+    @router.post("", status_code=202)
+    def submit_job(
+        request: JobRequest,
+        response: Response,
+        idempotency_key: Annotated[
+            str | None,
+            Header(min_length=1, max_length=255, description="The same key gives the same job."),
+        ] = None,
+    ) -> Job:
+        """Queue a job that scores policies on the same seeds, and may record one."""
+        with board() as held:
+            job = held.submit(request, idempotency_key)
+        response.headers["Location"] = f"/v1/jobs/{job.id}"
+        return job
+
+    @router.get("")
+    def list_jobs(
+        limit: Annotated[int, Query(ge=1, le=200)] = 50, offset: Annotated[int, Query(ge=0)] = 0
+    ) -> JobList:
+        """Newest first."""
+        with board() as held:
+            return JobList(jobs=held.newest(limit, offset))
+
+    @router.get("/{job_id}")
+    def get_job(job_id: str) -> Job:
+        """Its status and progress and, once it has succeeded, its results."""
+        with board() as held:
+            return held.get(job_id)
+
+    @router.post("/{job_id}/cancel")
+    def cancel_job(job_id: str) -> Job:
+        """Finished shards stay. A job that has ended is left as it is."""
+        with board() as held:
+            return held.cancel(job_id)
+
+    @router.get("/{job_id}/report", response_class=HTMLResponse)
+    def get_job_report(job_id: str) -> HTMLResponse:
+        """One self-contained page. Only a job that has succeeded has one."""
+        with board() as held:
+            page = held.report(job_id)
+        return HTMLResponse(page, headers={"Content-Security-Policy": _REPORT_POLICY})
+
+    return router

@@ -1,0 +1,165 @@
+"""The shapes of bodies, for the OpenAPI document. The policy's own checks do the validating."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from policyserve.api.problems import PROBLEM_JSON
+from policyserve.wire.packing import MSGPACK
+
+Seed = Annotated[int, Field(ge=0, lt=2**64)]
+
+
+class _Query(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    explore: bool = Field(False, description="Sample as in training. The default is greedy.")
+    include: list[Literal["probabilities", "log_prob", "q_values", "value"]] | None = Field(
+        None, description="More fields for the answer, from the policy's own `include`."
+    )
+
+
+class ActRequest(_Query):
+    observation: Any = Field(description="Raw, as the env gives it.")
+    state: str | None = Field(
+        None,
+        description="A stateful policy requires it: null starts an episode, and after that it is "
+        "the last answer's.",
+    )
+    prev_reward: float | None = Field(
+        None, description="Required after the first step if the policy `needs_prev_reward`."
+    )
+    agent_id: str | int | None = Field(None, description="Required if the policy has `agent_ids`.")
+    seed: Seed | None = Field(None, description="Fixes this one draw, so vary it by step.")
+
+
+class ActBatchRequest(_Query):
+    """Each list has an item for each observation, which means what it does for `act`."""
+
+    observations: list[Any] | dict[str, Any] = Field(
+        description="A list, or for a Dict space an object of lists, as a vector env gives."
+    )
+    states: list[str | None] | None = None
+    prev_rewards: list[float | None] | None = None
+    agent_ids: list[str | int | None] | None = None
+    seeds: list[Seed | None] | None = None
+
+
+class _Answer(BaseModel):
+    version: str = Field(description="Of the policy that acted.")
+    probabilities: Any = None
+    log_prob: Any = None
+    q_values: Any = None
+    value: Any = None
+
+
+class ActAnswer(_Answer):
+    action: Any = Field(description="Ready for `env.step`.")
+    state: str | None = Field(description="For the episode's next step; null if stateless.")
+
+
+class ActBatchAnswer(_Answer):
+    actions: list[Any]
+    states: list[str | None]
+
+
+class PolicyDescription(BaseModel):
+    id: str
+    ready: Literal[True]
+    algorithm: str
+    version: str
+    stateful: bool
+    observation_space: dict[str, Any]
+    action_space: dict[str, Any]
+    needs_prev_reward: bool
+    agent_ids: list[str] = Field(description="The agents that it tells apart, if any.")
+    include: list[str]
+    runtime: str
+    device: str
+    limits: dict[str, int]
+    example_request: dict[str, Any] = Field(description="A body that `act` accepts.")
+
+
+class LoadingPolicy(BaseModel):
+    id: str
+    ready: Literal[False]
+
+
+class Listing(BaseModel):
+    policies: list[PolicyDescription | LoadingPolicy]
+    aliases: dict[str, dict[str, float]]
+
+
+class AliasTable(BaseModel):
+    weights: dict[str, float] = Field(description="The policies that take new episodes.")
+    versions: dict[str, str] = Field(description="The policy that takes each version's tokens.")
+
+
+class Status(BaseModel):
+    status: str
+
+
+class Problem(BaseModel):
+    """RFC 9457."""
+
+    type: str
+    title: str
+    status: int
+    code: str = Field(description="Stable; branch on this.")
+    detail: str = Field(description="The field, what was expected and what came.")
+    request_id: str
+
+
+class InferRequest(BaseModel):
+    """A tensor has `name`, `datatype`, `shape`, and `data` or `parameters.binary_data_size`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]] | None = None
+    parameters: dict[str, Any] | None = Field(None, examples=[{"explore": False}])
+    id: str | None = None
+
+
+class InferError(BaseModel):
+    error: str
+
+
+def takes(model: type[BaseModel], binary_type: str = MSGPACK) -> dict[str, Any]:
+    """A route's `openapi_extra`, for a body that FastAPI does not read."""
+    fields = {"schema": model.model_json_schema()}
+    opaque = {"schema": {"type": "string", "format": "binary"}}
+    content = {
+        "application/json": fields,
+        binary_type: fields if binary_type == MSGPACK else opaque,
+    }
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def gives(model: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    """A policy route's `responses`."""
+    packed: dict[str, Any] = {MSGPACK: {}} if issubclass(model, _Answer) else {}
+    return {
+        200: {"model": model, "content": packed},
+        307: {"model": AliasTable, "description": "The ID is an alias: repeat at `Location`."},
+    }
+
+
+def refusals() -> dict[int | str, dict[str, Any]]:
+    """Any route's other `responses`. Naming 4XX also keeps FastAPI's own 422 shape out."""
+    content = {PROBLEM_JSON: {"schema": Problem.model_json_schema()}}
+    return {
+        "4XX": {
+            "description": "401 no key, 404 unknown, 409 state of another version, 413 too large, "
+            "422 bad input.",
+            "content": content,
+        },
+        "503": {"description": "Full or not ready: see `Retry-After`.", "content": content},
+    }
+
+
+def v2_refusals() -> dict[int | str, dict[str, Any]]:
+    return {
+        status: {"description": refusal["description"], "model": InferError}
+        for status, refusal in refusals().items()
+    }

@@ -1,0 +1,117 @@
+"""A policy's tensors in the Open Inference Protocol, to and from `act_batch`'s fields."""
+
+import reprlib
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import orjson
+
+from policyserve import nests, spaces
+from policyserve.api.v1.descriptions import Description
+from policyserve.api.v2.tensors import datatype_of
+from policyserve.errors import InputError
+from policyserve.nests import Array, Nest
+
+_PER_ROW = {"state": "BYTES", "prev_reward": "FP64", "agent_id": "BYTES", "seed": "UINT64"}
+
+
+class Signature:
+    """A nested space has a tensor for each leaf, such as `observation.sensors.0`."""
+
+    def __init__(self, description: Description) -> None:
+        self._structure = _structure(orjson.dumps(description["observation_space"]))
+        self._observations = nests.named_leaves(self._structure, "observation")
+        self._actions = nests.named_leaves(
+            _structure(orjson.dumps(description["action_space"])), "action"
+        )
+        self._includes = description["include"]
+        self._state = ["state"] if description["stateful"] else []
+        needs = {"prev_reward": "needs_prev_reward", "agent_id": "agent_ids"}
+        self._required = self._state + [name for name, why in needs.items() if description[why]]
+
+    def metadata(self) -> dict[str, Any]:
+        def tensors(leaves: dict[str, Any], per_row: list[str]) -> list[dict[str, Any]]:
+            return [
+                {"name": name, "datatype": datatype_of(leaf.dtype), "shape": [-1, *leaf.shape]}
+                for name, leaf in leaves.items()
+            ] + [{"name": name, "datatype": _PER_ROW[name], "shape": [-1]} for name in per_row]
+
+        return {
+            "inputs": tensors(self._observations, self._required),
+            "outputs": tensors(self._actions, self._state),
+        }
+
+    def query(self, inputs: dict[str, Array], wanted: Collection[str]) -> dict[str, Any]:
+        self._check_names(inputs)
+        count = len(inputs[next(iter(self._observations))])
+        observations = nests.rebuild(
+            self._structure,
+            [_shaped(n, inputs[n], (count, *leaf.shape)) for n, leaf in self._observations.items()],
+        )
+        if isinstance(observations, tuple):  # in msgpack its parts would pass for rows
+            observations = [nests.take(observations, row) for row in range(count)]
+        query = {"observations": observations}
+        for name in inputs.keys() & _PER_ROW.keys():
+            query[f"{name}s"] = _shaped(name, inputs[name], (count,)).tolist()
+        if "states" in query:
+            query["states"] = [None if state == "" else state for state in query["states"]]
+        query["include"] = [name for name in self._includes if _is_wanted(name, wanted)]
+        return query
+
+    def outputs(self, answer: dict[str, Any], wanted: Collection[str]) -> dict[str, Array]:
+        """With no names, the action and any state."""
+        found = nests.named_leaves(_stacked(answer["actions"]), "action")
+        for name, leaf in self._actions.items():
+            # Scalars came as Python numbers. RLlib gives fractions even for a Box of integers.
+            declared = found[name].astype(leaf.dtype)
+            if np.array_equal(declared, found[name]):
+                found[name] = declared
+        if self._state or "state" in wanted:
+            found["state"] = np.array([state or "" for state in answer["states"]], object)
+        for name in self._includes:
+            if name in answer:
+                found |= nests.named_leaves(_stacked(answer[name]), name)
+        for name in wanted:
+            if name not in found:
+                offered = list(dict.fromkeys([*found, *self._includes]))
+                raise InputError(f"outputs: expected names from {offered}, received {name!r}.")
+        return {name: found[name] for name in wanted} or found
+
+    def _check_names(self, inputs: Collection[str]) -> None:
+        required = [*self._observations, *self._required]
+        unknown = [name for name in inputs if name not in (*self._observations, *_PER_ROW)]
+        if unknown or any(name not in inputs for name in required):
+            start = " An empty string as state starts an episode." if self._state else ""
+            raise InputError(
+                f"inputs: expected {required}, received {reprlib.repr(list(inputs))}.{start}"
+            )
+
+
+@lru_cache(256)
+def _structure(space_json: bytes) -> Nest:
+    return spaces.structure(spaces.from_json(orjson.loads(space_json)))
+
+
+def _shaped(name: str, array: Array, shape: tuple[int, ...]) -> Array:
+    """Triton has no scalars, so its callers write a batch of them as a column."""
+    if array.shape != shape and not (len(shape) == 1 and array.shape == (*shape, 1)):
+        if array.shape == shape[1:]:
+            raise InputError(
+                f"{name}: expected the batch's axis first, as in {[1, *array.shape]}, received "
+                f"shape {list(array.shape)}."
+            )
+        raise InputError(
+            f"{name}: expected shape {[-1, *shape[1:]]} with {shape[0]} rows, as the first tensor "
+            f"has, received {list(array.shape)}."
+        )
+    return array.reshape(shape)
+
+
+def _is_wanted(field: str, wanted: Collection[str]) -> bool:
+    return any(name.partition(".")[0] == field for name in wanted)
+
+
+def _stacked(values: Any) -> Nest:
+    return values if isinstance(values, np.ndarray) else nests.stack(values)

@@ -1,0 +1,1 @@
+"""Read pickles and RLlib's other saved forms without running their code."""

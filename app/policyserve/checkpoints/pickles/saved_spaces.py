@@ -1,0 +1,30 @@
+"""Rebuild Gymnasium's and Gym's spaces from inert pickles."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from policyserve.checkpoints.pickles.inert import attributes, name_of
+from policyserve.spaces import Space, unsupported_space
+
+
+def rebuild_space(saved: Any) -> Space:
+    module, _, name = name_of(saved).partition(":")
+    fields = attributes(saved)
+    if not module.startswith(("gymnasium.spaces", "gym.spaces")):
+        raise unsupported_space(f"{module}.{name}")
+    match name:
+        case "Box":
+            return Box(fields["low"], fields["high"], dtype=np.dtype(fields["dtype"]).type)
+        case "Discrete":
+            return Discrete(int(fields["n"]), start=int(fields.get("start", 0)))
+        case "MultiDiscrete":
+            return MultiDiscrete(fields["nvec"], dtype=fields["dtype"], start=fields.get("start"))
+        case "MultiBinary":
+            return MultiBinary(fields["n"])
+        case "Dict":
+            return Dict([(key, rebuild_space(part)) for key, part in fields["spaces"].items()])
+        case "Tuple":
+            return Tuple([rebuild_space(part) for part in fields["spaces"]])
+    raise unsupported_space(name)

@@ -1,0 +1,1 @@
+"""All that knows RLlib. It is the only importer of ray.rllib and torch."""

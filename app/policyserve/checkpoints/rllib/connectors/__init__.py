@@ -1,0 +1,1 @@
+"""Run connectors for which we have no transform as their own code."""

@@ -1,0 +1,1 @@
+"""Restore an RLModule, find out how it behaves, and run it as a network."""

@@ -1,0 +1,159 @@
+"""Turn an RLModule into ONNX graphs, and prove that they compute what it does."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from ray.rllib.core.models.torch.heads import TorchFreeLogStdMLPHead
+from torch.overrides import TorchFunctionMode
+
+from policyserve import nests
+from policyserve.checkpoints.rllib.modules import forward
+from policyserve.checkpoints.rllib.modules.device_arrays import close, to_tensors
+from policyserve.checkpoints.rllib.modules.probes import Examples, explores_with_other_logits
+from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
+from policyserve.checkpoints.rllib.process_state import hushed
+from policyserve.nests import Nest
+from policyserve.policy.networks.network import LOGITS, Q_VALUES, STATE_OUT, VALUE
+from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork, feeds
+
+_EXPORT_ROWS = 5
+_CHECKED_ROWS = (1, 2, 7, 33)
+
+
+class ExportError(Exception):
+    """Says why the module stays in torch."""
+
+
+def export_network(network: TorchNetwork, examples: Examples) -> OnnxNetwork:
+    """`network` must be on the CPU."""
+    habits = network.habits
+    if habits.chooses_actions:
+        raise ExportError("it picks its actions itself, or with a distribution of its own")
+    if habits.mixes_rows or habits.draws_when_exploring:
+        raise ExportError("its output is random or depends on the rest of the batch")
+    if explores_with_other_logits(network, examples):
+        raise ExportError("it has another forward pass for exploring")
+
+    def act(inputs: dict[str, Nest]) -> list[torch.Tensor]:
+        outputs = forward.forward(network.actor, inputs)
+        state = nests.leaves(outputs[STATE_OUT]) if network.initial_state else []
+        return [outputs[LOGITS], *state]
+
+    def value(inputs: dict[str, Nest]) -> list[torch.Tensor]:
+        return [forward.values(network.critic, inputs)]
+
+    names = [Q_VALUES if Q_VALUES in network.extras else LOGITS]
+    names += nests.named_leaves(network.initial_state, STATE_OUT)
+    inputs = examples(_EXPORT_ROWS)
+    export = _trace if network.recipe.known else _capture
+    with hushed(), torch.no_grad():
+        graphs = Graphs(
+            export(_Flat(network.actor, act, inputs), names),
+            export(_Flat(network.critic, value, inputs), [VALUE])
+            if VALUE in network.extras
+            else None,
+        )
+    exported = OnnxNetwork(graphs, network.initial_state)
+    _compare(exported, network, examples)
+    return exported
+
+
+class _Flat(torch.nn.Module):
+    """A forward pass with flat tensors in and out, as the exporters want it."""
+
+    def __init__(
+        self, module: Any, compute: Callable[[Nest], list[torch.Tensor]], inputs: dict[str, Nest]
+    ) -> None:
+        super().__init__()
+        self.module, self._compute, self._template = module, compute, inputs
+        self.names = list(feeds(dict(sorted(inputs.items()))))
+        self.arguments = tuple(nests.leaves(to_tensors(inputs, "cpu")))
+        self.eval()
+
+    def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with _ExportableOperations():
+            return tuple(self._compute(nests.rebuild(self._template, leaves)))
+
+
+def _trace(flat: _Flat, outputs: list[str]) -> bytes:
+    """Takes a fraction of a second, but would freeze a branch on the data without a word."""
+    buffer = io.BytesIO()
+    with _batch_size_left_open(flat.module):
+        torch.onnx.export(
+            flat,
+            flat.arguments,
+            buffer,  # type: ignore[arg-type]
+            input_names=flat.names,
+            output_names=outputs,
+            dynamic_axes={name: {0: "batch"} for name in (*flat.names, *outputs)},
+            opset_version=18,
+            dynamo=False,
+        )
+    return buffer.getvalue()
+
+
+def _capture(flat: _Flat, outputs: list[str]) -> bytes:
+    """Takes seconds, and fails on a branch on the data or on the batch size."""
+    batch = torch.export.Dim("batch", min=1, max=2**16)
+    shapes = (tuple({0: batch} for _ in flat.arguments),)
+    with contextlib.redirect_stderr(io.StringIO()), _batch_size_left_open(flat.module):
+        program = torch.export.export(flat, flat.arguments, dynamic_shapes=shapes)
+        exported = torch.onnx.export(
+            program, input_names=flat.names, output_names=outputs, verbose=False
+        )
+    assert exported is not None
+    model = exported.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of this machine
+    return bytes(model.SerializeToString())
+
+
+class _ExportableOperations(TorchFunctionMode):
+    """Spells out `nanmean`, which the dueling head uses and the tracing exporter lacks."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.nanmean:
+            values, *rest = args
+            counted = ~values.isnan()
+            total = torch.where(counted, values, torch.zeros_like(values)).sum(
+                *rest, **kwargs or {}
+            )
+            return total / counted.to(values.dtype).sum(*rest, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _batch_size_left_open(module: Any) -> Iterator[None]:
+    """RLlib's free-log-std head calls `len()` on the batch, which would fix its size."""
+    heads = [part for part in module.modules() if type(part) is TorchFreeLogStdMLPHead]
+    for head in heads:
+
+        def broadcast(inputs: torch.Tensor, head: Any = head, **_: Any) -> torch.Tensor:
+            mean, log_std = head.net(inputs), head.log_std
+            if head.clip_log_std:
+                limit = head.log_std_clip_param_const
+                log_std = log_std.clamp(-limit, limit)
+            return torch.cat([mean, log_std.expand_as(mean)], dim=1)
+
+        head._forward = broadcast
+    try:
+        yield
+    finally:
+        for head in heads:
+            del head._forward
+
+
+def _compare(exported: OnnxNetwork, original: TorchNetwork, examples: Examples) -> None:
+    for rows in _CHECKED_ROWS:
+        inputs = examples(rows)
+        ours, theirs = (n.run(inputs, None, VALUE in original.extras) for n in (exported, original))
+        for name, result in ours.items():
+            # A value can be in the hundreds, and its rounding errors grow with it.
+            scale = max(1.0, np.abs(theirs[name]).max()) if name == VALUE else None
+            pair = (result / scale, theirs[name] / scale) if scale else (result, theirs[name])
+            if not close(*pair):
+                raise ExportError(f"ONNX Runtime's {name} differs from torch's on {rows} rows")

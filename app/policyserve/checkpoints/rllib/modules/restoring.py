@@ -1,0 +1,125 @@
+"""Rebuild an RLModule with every one of its trained weights.
+
+RLlib's own restore builds an empty base class when an import fails, and ignores missing weights.
+"""
+
+import importlib
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+import numpy as np
+from ray import cloudpickle
+from ray.rllib.core.rl_module.apis import TargetNetworkAPI
+from ray.rllib.core.rl_module.rl_module import RLModule
+
+from policyserve.checkpoints.rllib.code_identity import identify_class, is_users
+from policyserve.checkpoints.rllib.process_state import hushed, seeded
+from policyserve.checkpoints.rllib.saved import SavedModule
+from policyserve.checkpoints.rllib.unpickling import require_present, unpickle
+from policyserve.errors import CheckpointError, PolicyServeError, summarize
+
+
+@dataclass(frozen=True)
+class ModuleRecipe:
+    """All it takes to build the module again. It pickles even if the class is a script's."""
+
+    cls: type
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    weights: dict[str, Any]
+    weights_file: str
+    known: bool
+
+    @classmethod
+    def of(cls, saved: SavedModule) -> "ModuleRecipe":
+        if saved.known_class is not None:
+            module_name, _, class_name = saved.known_class.partition(":")
+            kwargs = {
+                "observation_space": saved.observation_space,
+                "action_space": saved.action_space,
+                "model_config": saved.model_config,
+                "inference_only": saved.actor_only,
+            }
+            module_class = getattr(importlib.import_module(module_name), class_name)
+            return cls(module_class, (), kwargs, saved.weights, saved.weights_file, True)
+        call = unpickle(saved.constructor)
+        args, kwargs = call["ctor_args_and_kwargs"]
+        require_present([call["class"], kwargs.get("catalog_class")])
+        weights = unpickle(saved.pickled_state) if saved.pickled_state else saved.weights
+        return cls(call["class"], tuple(args), kwargs, weights, saved.weights_file, False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_bytes, (cloudpickle.dumps(vars(self)),)
+
+    def build(self, *, inference_only: bool = False, seed: int = 0) -> Any:
+        """`inference_only` gives the variant that EnvRunners act with."""
+        name = self.cls.__name__
+        kwargs = dict(self.kwargs)
+        # Only a module built by hand keeps a dataclass, which RLlib's slim variants cannot read.
+        by_hand = is_dataclass(kwargs.get("model_config"))
+        if inference_only and "inference_only" in kwargs and not by_hand:
+            kwargs["inference_only"] = True
+        try:
+            with hushed(), seeded(seed):
+                module = self.cls(*self.args, **kwargs)
+                has_targets = isinstance(module, TargetNetworkAPI) and not module.inference_only
+                if has_targets and self.weights.keys() - module.get_state().keys():
+                    module.make_target_networks()
+                self._check_fit(module.get_state(), allow_unused=inference_only)
+                module.set_state(self.weights)
+        except PolicyServeError:
+            raise
+        except Exception as error:
+            raise CheckpointError(
+                f"Building {name} for {self.weights_file} failed ({summarize(error)}). Use the "
+                "version of its code, and of Python, that training used."
+            ) from error
+        assert isinstance(module, RLModule)
+        return module.eval() if hasattr(module, "eval") else module
+
+    def identity(self, module: Any) -> Any:
+        """What makes this module act as it does, for the policy's version."""
+        parts = module.modules() if hasattr(module, "modules") else []
+        classes = dict.fromkeys([self.cls, *(type(p) for p in parts if is_users(type(p)))])
+        config = self.kwargs.get("model_config") or {}
+        return {
+            "code": [identify_class(cls) for cls in classes],
+            "config": config if isinstance(config, dict) else vars(config),
+            "weights": {k: _as_array(v) for k, v in self.weights.items()},
+        }
+
+    def _check_fit(self, expected: dict[str, Any], *, allow_unused: bool) -> None:
+        saved = self.weights
+        faults = {
+            "missing": [key for key in expected if key not in saved],
+            "unused": [key for key in saved if key not in expected and not allow_unused],
+            "of another shape": [
+                f"{key} {saved[key].shape}, not {wanted.shape}"
+                for key, wanted in expected.items()
+                if isinstance(wanted, np.ndarray)
+                and isinstance(saved.get(key), np.ndarray)
+                and saved[key].shape != wanted.shape
+            ],
+            "not a number": [
+                key
+                for key in expected
+                if isinstance(saved.get(key), np.ndarray)
+                and saved[key].dtype.kind == "f"
+                and np.isnan(saved[key]).any()
+            ],
+        }
+        found = "; ".join(f"{len(keys)} {what}: {keys[0]}" for what, keys in faults.items() if keys)
+        if found:
+            raise CheckpointError(
+                f"The weights in {self.weights_file} do not fit {self.cls.__name__} ({found}). "
+                "Use the files of one sound checkpoint, and the module's code as it was trained."
+            )
+
+
+def _as_array(value: Any) -> Any:
+    return value.detach().numpy() if hasattr(value, "detach") else value
+
+
+def _from_bytes(data: bytes) -> ModuleRecipe:
+    with hushed():
+        return ModuleRecipe(**cloudpickle.loads(data))

@@ -1,0 +1,234 @@
+"""Read a checkpoint of the new API stack. RLlib and torch are imported only to build from it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from policyserve import spaces
+from policyserve.checkpoints.base import AgentMapping, Checkpoint, ModuleSummary, SourceOptions
+from policyserve.checkpoints.pickles.inert import name_of, reading
+from policyserve.checkpoints.rllib.new_stack import chains
+from policyserve.checkpoints.rllib.new_stack.chains import Chain
+from policyserve.checkpoints.rllib.new_stack.earlier_modules import input_casts
+from policyserve.checkpoints.rllib.new_stack.files import read_constructor
+from policyserve.checkpoints.rllib.new_stack.layout import CONSTRUCTOR_FILE, ENV_TO_MODULE, Layout
+from policyserve.checkpoints.rllib.new_stack.pipelines import (
+    Pipelines,
+    SavedConnector,
+    default_pipelines,
+    read_pipelines,
+)
+from policyserve.checkpoints.rllib.new_stack.saved_modules import (
+    find_modules,
+    read_module,
+    saved_code,
+)
+from policyserve.checkpoints.rllib.new_stack.training import read_timestep, read_training
+from policyserve.checkpoints.rllib.new_stack.user_code import UserConnectors, connector_states
+from policyserve.checkpoints.rllib.saved import Played, SavedModule
+from policyserve.errors import ActionError, CheckpointError, UnsupportedError
+from policyserve.policy.function import PolicyFunction
+from policyserve.policy.transforms import Transform, Turn
+
+_ASSUME = (
+    "pass assume_default_connectors=True (--assume-default-connectors) if training added no "
+    "connectors and left normalize_actions and clip_actions as they were."
+)
+_MAPPING_TRIALS = 200
+
+
+class CurrentCheckpoint(Checkpoint):
+    format = "new API stack"
+
+    def __init__(self, layout: Layout, options: SourceOptions) -> None:
+        self._layout, self._options = layout, options
+        self._training = read_training(layout)
+        self._folders = find_modules(layout)
+        self.location = layout.given
+        self.algorithm = self._training.algorithm or "RLModule"
+        self.ray_version = self._training.ray_version
+        self.module_ids = tuple(self._folders)
+        self.env = self._training.env.overridden(options.env, options.env_config)
+        folder = layout.connector_folder(offline=self._training.offline)
+        self._saved_pipelines = read_pipelines(folder, self._training.config) if folder else None
+        self.multi_agent = len(self.module_ids) > 1 or bool(
+            self._saved_pipelines and self._saved_pipelines.multi_agent
+        )
+
+    def summarize(self, module_id: str) -> ModuleSummary:
+        with reading(self.location):
+            module = read_module(self._folders[module_id])
+            by_agent = chains.chains_by_agent(
+                self._pipelines(module), lambda connector, *_: (_NotRun(connector), None)
+            )
+            by_agent = chains.fitting(by_agent, module.observation_space, module.action_space)
+        try:
+            chain = chains.merge(by_agent)
+        except UnsupportedError:  # only the mapping function, which is code, tells them apart
+            chain = next(iter(by_agent.values()))
+        return ModuleSummary(
+            network=module.name,
+            observation_space=chain.observation_space,
+            action_space=chain.action_space,
+            transforms=[t.describe() for t in (*chain.before_network, *chain.after_network)],
+        )
+
+    def agent_mapping(self) -> AgentMapping:
+        from policyserve.checkpoints.rllib.agent_code import load_agent_mapping
+
+        if self._saved_pipelines is None or self._saved_pipelines.folder is None:
+            raise CheckpointError(f"{self.location} does not say which agent uses which module.")
+        file = self._saved_pipelines.folder / ENV_TO_MODULE / CONSTRUCTOR_FILE
+        if not read_constructor(file.parent).kwargs:
+            raise CheckpointError(
+                f"Ray {self.ray_version} did not save the policy_mapping_fn with the connectors. "
+                f"Give each agent one of {list(self.module_ids)} with --agent AGENT=MODULE."
+            )
+        return load_agent_mapping(saved_code(file))
+
+    def fixed_agents(self) -> dict[str, str] | None:
+        space = self._saved_pipelines and self._saved_pipelines.observation_space
+        try:
+            mapping = self.agent_mapping()
+            seen = {
+                str(agent): {mapping(agent, f"{n:032x}") for n in range(_MAPPING_TRIALS)}
+                for agent in getattr(space, "spaces", ())
+            }
+        except CheckpointError:
+            return None
+        if any(len(modules) > 1 for modules in seen.values()):
+            return None
+        return {agent: modules.pop() for agent, modules in seen.items()}
+
+    def play_in_rllib(
+        self, make_env: Callable[[], Any], seeds: Sequence[int], max_steps: int
+    ) -> Iterator[list[Played]]:
+        from policyserve.checkpoints.rllib.reference import play, runs_release
+
+        root = self._layout.root
+        if root is None or not runs_release(self.ray_version):
+            return super().play_in_rllib(make_env, seeds, max_steps)
+        every_module = find_modules(replace(self._layout, only=None))
+        return play(
+            saved_code(root / CONSTRUCTOR_FILE),
+            {module_id: read_module(folder) for module_id, folder in every_module.items()},
+            connector_states(self._saved_pipelines),
+            make_env,
+            seeds,
+            max_steps,
+        )
+
+    def _build(self, module_id: str, device: str, runtime: str) -> PolicyFunction:
+        with reading(self.location):
+            saved = read_module(self._folders[module_id])
+            pipelines = self._pipelines(saved)
+            user_connectors = UserConnectors(pipelines, self._layout.root, module_id)
+            chain = self._chain(module_id, saved, pipelines, user_connectors)
+
+        from policyserve.checkpoints.rllib.assembly import assemble
+
+        self._refuse_joint_forward_pass()
+        try:
+            function = assemble(
+                saved,
+                observation_space=chain.observation_space,
+                action_space=chain.action_space,
+                input_transforms=chain.before_network + input_casts(saved),
+                action_transforms=chain.after_network,
+                algorithm=self.algorithm,
+                timestep=self._timestep,
+                device=device,
+                runtime=runtime,
+            )
+        except ActionError as error:
+            raise CheckpointError(
+                f"{saved.name} in {self.location} cannot act on a made-up member of its "
+                f"observation space, {spaces.shorthand(chain.observation_space)}. {error} Check "
+                "that the connectors and the module are from the same run."
+            ) from error
+        if runner := self._training.config.get("env_runner_cls"):
+            function.notes = [*function.notes, *_runner_note(name_of(runner))]
+        return function
+
+    def _pipelines(self, module: SavedModule) -> Pipelines:
+        if self._saved_pipelines is not None:
+            return self._saved_pipelines
+        if not self._options.assume_default_connectors:
+            self._require_default_connectors()
+        elif self._training.config.get("_env_to_module_connector") is not None:
+            raise CheckpointError(
+                f"The config in {self.location} adds connectors, and they are not in the "
+                "checkpoint, so the default ones cannot be assumed. Copy the whole folder again."
+            )
+        config = self._training.config
+        return default_pipelines(module.observation_space, module.action_space, config)
+
+    def _require_default_connectors(self) -> None:
+        root, config = self._layout.root, self._training.config
+        if root is None:
+            raise CheckpointError(
+                f"{self.location} is a module without its connectors, which may filter its "
+                f"observations or rescale its actions. Give the whole checkpoint, or {_ASSUME}"
+            )
+        if not self._training.offline:
+            instead = "." if config.get("_env_to_module_connector") else f", or {_ASSUME}"
+            raise CheckpointError(
+                f"{root / 'env_runner' / ENV_TO_MODULE} is missing. Copy the whole checkpoint "
+                f"folder again{instead}"
+            )
+        if config.get("_learner_connector") and not config.get("_env_to_module_connector"):
+            raise UnsupportedError(
+                f"{self.algorithm} was trained with a learner_connector, which may have changed "
+                "the observations, and has no env_to_module_connector to do the same when acting. "
+                f"Add one, or {_ASSUME}"
+            )
+
+    def _chain(
+        self, module_id: str, module: SavedModule, pipelines: Pipelines, user: UserConnectors
+    ) -> Chain:
+        if pipelines.folder is None and self._training.offline:
+            pipelines = user.from_config(self._training.config)
+        everyone = chains.chains_by_agent(pipelines, user.transform)
+        by_agent = chains.fitting(everyone, module.observation_space, module.action_space)
+        if len(by_agent) > 1 and (pipelines.has_user_code or not chains.all_alike(by_agent)):
+            modules = self.fixed_agents() or {}
+            mapped = {a: c for a, c in everyone.items() if modules.get(str(a)) == module_id}
+            by_agent = mapped or by_agent
+        user.serve(list(by_agent))
+        return chains.merge(by_agent)
+
+    def _refuse_joint_forward_pass(self) -> None:
+        from policyserve.checkpoints.rllib.agent_code import refuse_joint_forward_pass
+
+        container = read_constructor(self._layout.modules)
+        is_stock = name_of(container.cls).startswith("ray.rllib.core.rl_module.")
+        if "rl_module_specs" in container.kwargs and not is_stock:
+            refuse_joint_forward_pass(saved_code(self._layout.modules / CONSTRUCTOR_FILE))
+
+    @cached_property
+    def _timestep(self) -> int | None:
+        return read_timestep(self._layout.root) if self._layout.root else None
+
+
+def _runner_note(runner: str) -> list[str]:
+    if runner.startswith("ray.rllib."):
+        return []
+    return [
+        f"Training used its own EnvRunner, {runner}, which is not run here. If it changes "
+        "observations or actions, `policyserve verify` will show it."
+    ]
+
+
+@dataclass(frozen=True)
+class _NotRun(Transform):
+    """Stands for a user's connector in a summary."""
+
+    name = "not_run"
+    connector: SavedConnector
+
+    def apply(self, turn: Turn) -> None:
+        raise AssertionError("a summary is never run")
+
+    def describe(self) -> str:
+        return f"{self.connector.name} (your own connector, run as its own code)"

@@ -1,0 +1,1 @@
+"""The old stack's built-in models and algorithms as ONNX graphs."""

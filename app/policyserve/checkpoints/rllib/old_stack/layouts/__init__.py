@@ -1,0 +1,1 @@
+"""The folder layouts of earlier releases, each read into the same contents."""

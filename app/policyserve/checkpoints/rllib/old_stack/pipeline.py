@@ -1,0 +1,206 @@
+"""The old stack's preprocessor, filter and action scaling, as transforms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+
+from policyserve import nests, spaces
+from policyserve.checkpoints.pickles.inert import attributes
+from policyserve.checkpoints.pickles.serialized import filter_moments
+from policyserve.checkpoints.rllib.old_stack.action_rules import has_sorted_keys
+from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
+from policyserve.checkpoints.rllib.old_stack.graphs.models import flat_size
+from policyserve.checkpoints.rllib.old_stack.refusals import RETRAIN
+from policyserve.errors import CheckpointError, UnsupportedError
+from policyserve.nests import Array
+from policyserve.policy import old_transforms
+from policyserve.policy.transforms import Clip, Flatten, Normalize, Transform, Unsquash
+from policyserve.spaces import Space
+
+_ATARI_SCREEN = (210, 160, 3)
+_ATARI_RAM = (128,)
+_FILTER_CONNECTORS = (
+    "MeanStdObservationFilterAgentConnector",
+    "ConcurrentMeanStdObservationFilterAgentConnector",
+)
+_KNOWN_CONNECTORS = {
+    *_FILTER_CONNECTORS,
+    "ClipRewardAgentConnector",
+    "ObsPreprocessorConnector",
+    "StateBufferConnector",
+    "ViewRequirementAgentConnector",
+    "ConvertToNumpyConnector",
+    "NormalizeActionsConnector",
+    "ClipActionsConnector",
+    "ImmutableActionsConnector",
+}
+
+
+@dataclass(frozen=True)
+class Observing:
+    transforms: list[Transform]
+    shape: tuple[int, ...]
+    """Of what the network gets."""
+    dtype: Any
+    preprocessed: bool
+
+    @property
+    def space(self) -> Space:
+        return Box(0, 1, self.shape, self.dtype.type)
+
+
+def observing(policy: SavedPolicy, space: Space) -> Observing:
+    for name, _ in policy.connectors or ():
+        if name not in _KNOWN_CONNECTORS:
+            raise UnsupportedError(
+                f"it has the connector {name}, whose code old-stack checkpoints do not hold. "
+                "Port it to a ConnectorV2 and train on the new API stack."
+            )
+    config = policy.config
+    preprocessed = not config.get("_disable_preprocessor_api") and bool(
+        config.get("preprocessor_pref", True)
+    )
+    transforms: list[Transform] = []
+    if isinstance(space, Box):
+        shape, dtype = space.shape, space.dtype
+    else:
+        shape, dtype = (flat_size(space),), np.dtype(np.float32)
+        transforms.append(Flatten(space))
+    if preprocessed and (steps := _preprocess(space)):
+        transforms, dtype = transforms + steps, np.dtype(np.float32)
+    if normalize := _normalize(policy, shape):
+        if not (preprocessed and isinstance(space, Dict | Tuple | Discrete | MultiDiscrete)):
+            _require_box(space)
+        transforms.append(normalize)
+        dtype = (
+            np.dtype(np.float32)
+            if isinstance(normalize, old_transforms.NormalizeAsFloat)
+            else dtype
+        )
+    return Observing(transforms, shape, dtype, preprocessed)
+
+
+def recurrent_inputs(policy: SavedPolicy, action_space: Space) -> list[Transform]:
+    model, transforms = policy.config["model"], list[Transform]()
+    if model.get("use_lstm") and model["lstm_use_prev_action"]:
+        transforms.append(old_transforms.FeedPreviousAction(action_space))
+    if model.get("use_lstm") and model["lstm_use_prev_reward"]:
+        # Without connectors, rewards are clipped only for training.
+        clip = dict(policy.connectors or ()).get("ClipRewardAgentConnector", {})
+        transforms.append(
+            old_transforms.FeedPreviousReward(bool(clip.get("sign")), clip.get("limit"))
+        )
+    return transforms
+
+
+def action_transforms(policy: SavedPolicy, space: Space) -> list[Transform]:
+    boxes = [part for part in nests.leaves(spaces.structure(space)) if isinstance(part, Box)]
+    if not boxes:
+        return []
+    unsquash, clip = policy.config["normalize_actions"], policy.config["clip_actions"]
+    if policy.connectors is not None:
+        names = dict(policy.connectors)
+        unsquash, clip = "NormalizeActionsConnector" in names, "ClipActionsConnector" in names
+        if unsquash and clip and not all(box.is_bounded() for box in boxes):
+            return [old_transforms.UnsquashThenClip(space)]
+    elif policy.release < (1, 13):
+        in_wrapper = policy.release < (1, 5)
+        unsquash = unsquash and (isinstance(space, Box) or not in_wrapper)
+        if unsquash and not all(box.is_bounded() and box.low.dtype.kind == "f" for box in boxes):
+            raise UnsupportedError(f"it normalizes actions that have no float bounds. {RETRAIN}")
+        if unsquash and clip and in_wrapper:
+            return [old_transforms.ClipThenUnsquash(space)]
+    return [Unsquash(space)] if unsquash else [Clip(space)] if clip else []
+
+
+def _preprocess(space: Space) -> list[Transform]:
+    """What RLlib's preprocessors do besides flattening in sorted key order."""
+    parts = _parts_in_own_order(space, "")
+    if any(part.shape == _ATARI_SCREEN for part in parts.values()):
+        raise UnsupportedError(
+            "its observations are raw Atari screens, which RLlib resized with whichever image "
+            "library was installed. Give as --env a factory that returns the env with the "
+            "wrappers it was trained with, or resize in an env wrapper and train again."
+        )
+    transforms: list[Transform] = []
+    if not has_sorted_keys(space):
+        transforms.append(old_transforms.Reorder(_own_order(space, parts)))
+    ram = [
+        np.full(flat_size(part), part.shape == _ATARI_RAM and not isinstance(part, MultiDiscrete))
+        for part in parts.values()
+    ]
+    if len(columns := np.flatnonzero(np.concatenate(ram))):
+        transforms.append(old_transforms.CentreBytes(columns))
+    return transforms
+
+
+def _parts_in_own_order(space: Space, name: str) -> dict[str, Space]:
+    if not isinstance(space, Dict | Tuple):
+        return {name: space}
+    children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+    found = (_parts_in_own_order(child, f"{name}.{key}") for key, child in children)
+    return {path: part for parts in found for path, part in parts.items()}
+
+
+def _own_order(space: Space, parts: dict[str, Space]) -> Array:
+    """RLlib sorts a plain dict's values but not its space, and fails unless they still fit.
+
+    So an env with such a space gave OrderedDicts, if the sorted values would not have fitted.
+    """
+    by_key = nests.named_leaves(spaces.structure(space), "")
+    if all(a.shape == b.shape for a, b in zip(parts.values(), by_key.values(), strict=True)):
+        raise UnsupportedError(
+            "its observation Dict's keys are not in sorted order, so the order in which RLlib "
+            f"joined the parts depended on the type of dict that the env gave. {RETRAIN}"
+        )
+    ends = dict(zip(by_key, np.cumsum([flat_size(part) for part in by_key.values()]), strict=True))
+    return np.concatenate([np.arange(ends[k] - flat_size(p), ends[k]) for k, p in parts.items()])
+
+
+def _require_box(space: Space) -> None:
+    if not isinstance(space, Box):
+        raise UnsupportedError(
+            f"it filters {spaces.shorthand(space)} observations without a preprocessor. {RETRAIN}"
+        )
+
+
+def _normalize(policy: SavedPolicy, shape: tuple[int, ...]) -> Normalize | None:
+    wanted = policy.config["observation_filter"]
+    saved = next((p for name, p in policy.connectors or () if name in _FILTER_CONNECTORS), None)
+    if saved is None and wanted == "NoFilter":
+        return None
+    if saved is None and wanted not in ("MeanStdFilter", "ConcurrentMeanStdFilter"):
+        raise UnsupportedError(f"it uses an observation_filter of its own. {RETRAIN}")
+    fields = attributes(policy.filter if saved is None else saved)
+    statistics = fields.get("running_stats", fields.get("rs"))
+    if statistics is None:
+        raise CheckpointError(
+            f"it was trained with a {wanted}, whose statistics are in the algorithm's state file "
+            "and not with the policy. Give the whole checkpoint folder, in the pickle format."
+        )
+    if isinstance(statistics, list) and len(statistics) == 1:
+        statistics = statistics[0]
+    if fields.get("no_preprocessor"):
+        raise UnsupportedError(f"it filters observations without a preprocessor. {RETRAIN}")
+    count, mean, squares = filter_moments(attributes(statistics))
+    if count < 2:
+        raise CheckpointError(
+            f"its {wanted} has seen {count} observations, so it was saved before training or "
+            "never got the workers' statistics. Use another checkpoint."
+        )
+    if not (mean.shape == squares.shape == shape and np.isfinite([mean, squares]).all()):
+        raise CheckpointError(
+            f"its filter's statistics of the shape {mean.shape} are not finite, or do not fit "
+            f"observations of {shape}. If you gave an env, check that it is the one it trained on."
+        )
+    early = "no_preprocessor" not in fields  # that is, before Ray 1.10
+    scale = np.sqrt(squares / (count - 1)) + (1e-8 if early else 1e-6)
+    # A TensorFlow graph casts to the observation's type when it is fed, whatever the filter gave.
+    as_float = early and policy.config["framework"] != "tf"
+    return (old_transforms.NormalizeAsFloat if as_float else Normalize)(
+        mean if fields["demean"] else np.zeros(shape),
+        scale if fields["destd"] else np.ones(shape),
+        fields["clip"] and float(fields["clip"]),
+    )

@@ -1,0 +1,148 @@
+"""Open a pickle for real, running its code, while surviving the parts that acting does not need.
+
+A name that cannot be imported, or bytecode of another Python, becomes something that raises when
+it is used. Foreign bytecode would otherwise crash the interpreter.
+"""
+
+import io
+import opcode
+import pathlib
+import pickle
+import types
+from typing import Any, ClassVar, NoReturn
+
+import torch
+
+from policyserve.checkpoints.rllib.saved import SavedCode, SavedState
+from policyserve.errors import CheckpointError, summarize
+
+
+def unpickle(saved: SavedCode) -> Any:
+    unpickler = _TolerantUnpickler(saved)
+    try:
+        return unpickler.load()
+    except Exception as error:
+        raise CheckpointError(
+            f"{saved.file} cannot be loaded ({summarize(error)}). It holds your own code: use the "
+            "Python version and the packages that training used."
+        ) from error
+    finally:
+        unpickler.finished = True
+
+
+def open_state(saved: SavedState) -> Any:
+    return unpickle(saved.content) if isinstance(saved.content, SavedCode) else saved.content
+
+
+def require_present(value: Any) -> None:
+    """Raise if this is, derives from or directly holds something that could not be imported."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            require_present(item)
+    elif isinstance(value, _Missing) or (isinstance(value, type) and issubclass(value, _Missing)):
+        raise CheckpointError(value.problem)
+
+
+class _Missing:
+    problem: ClassVar[str]
+    unpickler: ClassVar["_TolerantUnpickler"]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "_Missing":
+        cls._absorb()
+        return super().__new__(cls)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._absorb()
+        return type(self)
+
+    @classmethod
+    def _absorb(cls, *_: Any, **__: Any) -> None:
+        if cls.unpickler.finished:
+            raise CheckpointError(cls.problem)
+
+    __call__ = __setstate__ = __setitem__ = __bool__ = __eq__ = append = extend = _absorb  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+
+class _TolerantUnpickler(pickle.Unpickler):
+    def __init__(self, saved: SavedCode) -> None:
+        super().__init__(io.BytesIO(saved.data))
+        self._file = saved.file
+        self.finished = False
+
+    def find_class(self, module: str, name: str) -> Any:
+        if replacement := _REPLACEMENTS.get((module, name)):
+            return replacement
+        try:
+            found = super().find_class(module, name)
+        except Exception as error:
+            return self._missing(f"{module}.{name}", error)
+        if "cloudpickle" in module and name == "_builtin_type":
+            return lambda type_name: _checked_code if type_name == "CodeType" else found(type_name)
+        if "cloudpickle" in module and name == "subimport":
+            return lambda module_name: self._import(found, module_name)
+        return found
+
+    def _import(self, subimport: Any, name: str) -> Any:
+        try:
+            return subimport(name)
+        except Exception as error:
+            return self._missing(name, error)()
+
+    def _missing(self, name: str, error: Exception) -> Any:
+        problem = (
+            f"{self._file} needs {name}, which cannot be imported ({summarize(error)}). Install "
+            "it, or put the folder with your training code on PYTHONPATH."
+        )
+        return type("Missing", (_Missing,), {"problem": problem, "unpickler": self})
+
+
+def _checked_code(*fields: Any) -> types.CodeType:
+    bytecode = next(field for field in fields if isinstance(field, bytes))
+    if _is_native(bytecode):
+        return types.CodeType(*fields)
+    free_variables = fields[-2]  # the function that is built around it has a cell for each
+    return _stale.__code__.replace(co_freevars=free_variables)
+
+
+def _stale(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        "this function was pickled as bytecode by another version of Python; use the version "
+        "that training used, or move the code into a module that can be imported"
+    )
+
+
+def _is_native(bytecode: bytes) -> bool:
+    """Releases differ in their opcodes and in how many blank cache slots follow each."""
+    cache_sizes = opcode._inline_cache_entries  # type: ignore[attr-defined]
+    names, position = set(), 0
+    while position < len(bytecode):
+        number = bytecode[position]
+        name = opcode.opname[number]
+        if name == "CACHE" or name not in opcode.opmap or name.startswith("INSTRUMENTED"):
+            return False
+        names.add(name)
+        slots = cache_sizes.get(name, 0) if isinstance(cache_sizes, dict) else cache_sizes[number]
+        cache = bytecode[position + 2 : position + 2 + 2 * slots]
+        if cache != bytes(2 * slots):
+            return False
+        position += 2 + 2 * slots
+    return "RESUME" in names
+
+
+_REPLACEMENTS: dict[tuple[str, str], Any] = {
+    ("pathlib", "WindowsPath"): pathlib.PureWindowsPath,
+    ("pathlib._local", "WindowsPath"): pathlib.PureWindowsPath,
+    # Connectors work on the CPU, and a module is moved to its device once it is built.
+    ("torch", "device"): lambda *_: torch.device("cpu"),
+    ("torch.storage", "_load_from_bytes"): lambda data: torch.load(
+        io.BytesIO(data), map_location="cpu", weights_only=False
+    ),
+}

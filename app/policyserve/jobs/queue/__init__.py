@@ -1,0 +1,1 @@
+"""A server's jobs: filed, queued and driven in order."""

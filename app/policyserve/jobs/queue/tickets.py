@@ -1,0 +1,75 @@
+"""A job as an HTTP caller asks for it and sees it, and as the server files it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from policyserve.jobs.report.results import Comparison, Result
+from policyserve.jobs.spec import Format, Stored
+
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+MOST_EPISODES = 1_000_000
+
+
+class JobRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    policies: list[Annotated[str, Field(max_length=256)]] = Field(
+        min_length=1, max_length=32, description="IDs of served policies. All play the same seeds."
+    )
+    episodes: int = Field(ge=1, le=MOST_EPISODES, description="For each policy.")
+    seed: int = Field(0, ge=0, le=2**53, description="Episode `i` starts from `seed + i`.")
+    env: str | None = Field(
+        None,
+        max_length=256,
+        description="A name that the operator configured. Default: the checkpoint's own env.",
+    )
+    max_steps: int | None = Field(
+        None, ge=1, le=10_000_000, description="Default: the env's own limit, or 10,000."
+    )
+    explore: bool = Field(False, description="Sample actions as in training.")
+    record: Format | None = Field(None, description="Also keep one policy's steps in this format.")
+
+
+class ServedSource(Stored):
+    """Where a served policy came from, and the version that was being served."""
+
+    location: str
+    module_id: str
+    options: dict[str, Any]
+    version: str
+
+
+class Ticket(Stored):
+    """`request.json`. It stands for the job until a worker has probed the env and made a spec."""
+
+    created: str
+    request: JobRequest
+    sources: list[ServedSource]
+    env: str | None
+    """What the operator's name for it stands for."""
+
+
+class Progress(BaseModel):
+    episodes_done: int
+    episodes: int = Field(description="Of all the policies together.")
+
+
+class Failure(BaseModel):
+    code: str
+    detail: str
+
+
+class Job(BaseModel):
+    id: str
+    status: Status
+    created: str
+    request: JobRequest
+    progress: Progress
+    uri: str = Field(description="The job's folder.")
+    error: Failure | None = None
+    results: list[Result] | None = None
+    comparisons: list[Comparison] | None = None
+    notes: list[str] | None = None
+    dataset: str | None = None

@@ -1,0 +1,73 @@
+"""What a server's worker does: load a job from its folder, then plan it or play its shards."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+from policyserve.checkpoints.base import SourceOptions
+from policyserve.errors import JobError
+from policyserve.jobs.planning import Entrant, Order, Settings, plan
+from policyserve.jobs.queue.board import read_ticket
+from policyserve.jobs.queue.tickets import ServedSource, Ticket
+from policyserve.jobs.run.shards import ShardPlayer, ShardReport
+from policyserve.jobs.store.folder import JobFolder
+from policyserve.storage import Location
+
+
+class JobWorker:
+    """It does one thing at a time, and keeps the policies of the last job that it saw."""
+
+    def __init__(self, root: Location) -> None:
+        self._root = root
+        self._busy = threading.Lock()
+        self._loaded: tuple[str, Ticket, Order] | None = None
+        self._player: ShardPlayer | None = None
+
+    def prepare(self, job_id: str, should_stop: Callable[[], bool]) -> None:
+        with self._busy:
+            self._folder(job_id).claim(plan(self._order(job_id), should_stop))
+
+    def play(self, job_id: str, shard: int, should_stop: Callable[[], bool]) -> ShardReport:
+        with self._busy:
+            order, folder = self._order(job_id), self._folder(job_id)
+            if self._player is None:
+                spec = folder.spec()
+                assert spec is not None
+                self._player = ShardPlayer(order, spec, folder)
+            return self._player.play(shard, should_stop=should_stop)
+
+    def _folder(self, job_id: str) -> JobFolder:
+        return JobFolder(self._root / job_id).patient()
+
+    def _order(self, job_id: str) -> Order:
+        ticket = read_ticket(self._folder(job_id))
+        if ticket is None:
+            raise JobError(
+                f"A worker finds no job in {self._folder(job_id)}. Every node must reach the "
+                "storage: use s3://, gs:// or a folder that all of them mount."
+            )
+        if self._loaded is None or self._loaded[:2] != (job_id, ticket):
+            player, self._player, self._loaded = self._player, None, None
+            if player is not None:
+                player.close()
+            self._loaded = job_id, ticket, _load(ticket)
+        return self._loaded[2]
+
+
+def _load(ticket: Ticket) -> Order:
+    request = ticket.request
+    pairs = zip(request.policies, ticket.sources, strict=True)
+    entrants = [_entrant(name, source, ticket.env) for name, source in pairs]
+    return Order(entrants, Settings(**request.model_dump(exclude={"policies", "env"})))
+
+
+def _entrant(name: str, source: ServedSource, env: str | None) -> Entrant:
+    entrant = Entrant.open(name, source.location, SourceOptions(**source.options))
+    found = entrant.lineup.versions.get(source.module_id)
+    if found != source.version:
+        raise JobError(
+            f"{source.location} now holds version {found} of the policy, and the job is for "
+            f"{source.version}, which was being served. Restore the files, or deploy the new ones."
+        )
+    lineup = replace(entrant.lineup, solo=source.module_id)
+    return replace(entrant, lineup=lineup, env=entrant.env.overridden(env, None))

@@ -1,0 +1,1 @@
+"""From a job's episodes to its scores, comparisons and report."""

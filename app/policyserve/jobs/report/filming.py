@@ -1,0 +1,75 @@
+"""Clips of each policy's best and worst episodes, for the report."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from policyserve.errors import PolicyServeError
+from policyserve.jobs.planning import Order
+from policyserve.jobs.report.page import Clip, Clips
+from policyserve.jobs.report.results import Result, Summary
+from policyserve.jobs.spec import JobSpec
+from policyserve.rollouts.clips import FilmingPool
+from policyserve.rollouts.envs import global_rng
+from policyserve.rollouts.envs.watchdog import watched
+from policyserve.rollouts.episodes import Episode, Play
+from policyserve.rollouts.players.lineup import Lineup
+from policyserve.rollouts.playing import make_alike, play_episodes
+
+
+def film_extremes(order: Order, spec: JobSpec, summary: Summary) -> Clips:
+    """An env that cannot be filmed costs the job its clips, and adds a note to the summary."""
+    clips: dict[str, list[Clip]] = {}
+    try:
+        for entrant, result in zip(order.entrants, summary["results"], strict=True):
+            labels = {result["best_seeds"][0]: "Best"}
+            labels.setdefault(result["worst_seeds"][0], "Worst")
+            clips[result["policy"]] = [
+                _film(order, spec, entrant.lineup, result, seed, label)
+                for seed, label in labels.items()
+            ]
+    except PolicyServeError as error:
+        summary["notes"].append(f"No clips were made: {error}")
+    return clips
+
+
+def _film(
+    order: Order, spec: JobSpec, lineup: Lineup, result: Result, seed: int, label: str
+) -> Clip:
+    index, played = seed - spec.seed, list[Episode]()
+    pool = FilmingPool(partial(order.make_env, rendering=True), result["lengths"][index])
+    play = Play(
+        lineup=lineup,
+        pool=pool,
+        indices=range(index, index + 1),
+        first_seed=spec.seed,
+        max_steps=spec.step_cap,
+        explore=spec.explore,
+        width=1,
+        on_episode=played.append,
+    )
+
+    def work() -> bytes:
+        try:
+            make_alike(pool, 1)
+            play_episodes(play)
+            return pool.clip()
+        finally:
+            pool.close()
+
+    with global_rng.preserved(), _pygame_off_screen():
+        webp = watched(work, pool, order.settings.step_timeout_s)
+    return Clip(label, seed, played[0].total_reward, webp)
+
+
+@contextmanager
+def _pygame_off_screen() -> Iterator[None]:
+    """Otherwise it looks for a display and a sound card, and complains at length without them."""
+    unset = [name for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER") if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "dummy"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]

@@ -1,0 +1,1 @@
+"""Play a job's shards, in this process or on Ray."""

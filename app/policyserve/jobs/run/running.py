@@ -1,0 +1,105 @@
+"""Run a job from this process, to its end."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+
+from policyserve.errors import InputError, JobError, PolicyServeError, StorageError
+from policyserve.jobs.planning import Order, plan
+from policyserve.jobs.report.filming import film_extremes
+from policyserve.jobs.report.results import Summary
+from policyserve.jobs.report.summary import summarize_job
+from policyserve.jobs.run import driver
+from policyserve.jobs.run.progress import JobProgress
+from policyserve.jobs.run.shards import ShardPlayer, ShardReport
+from policyserve.jobs.spec import JobSpec
+from policyserve.jobs.store.episode_table import env_codes, read_episodes
+from policyserve.jobs.store.folder import CANCELLED, REPORT, SUMMARY, JobFolder, check_writable
+
+logger = logging.getLogger("policyserve")
+
+
+def run_job(
+    order: Order, folder: JobFolder, *, workers: int, video: bool, progress: bool, kept: bool
+) -> Summary:
+    """`kept` says whether the folder outlives the call, so that the job could be resumed."""
+    spec = folder.spec_for(order.terms())
+    check_writable(folder.location)
+    if spec and SUMMARY in folder.names():
+        _refuse_stale_results(order, spec, folder)
+    try:
+        spec = spec or folder.claim(plan(order))
+    except JobError as error:
+        driver.record_failure(folder, error)
+        raise
+    if CANCELLED in folder.names():
+        folder.remove(CANCELLED)
+    try:
+        _play(order, spec, folder.patient(), workers, progress)
+        if not video and {SUMMARY, REPORT} <= folder.names():  # its report may have clips
+            return summarize_job(spec, read_episodes(folder, spec), folder)
+        film = partial(film_extremes, order, spec) if video else None
+        return driver.finish(folder.patient(), spec, film)
+    except PolicyServeError as error:
+        with suppress(StorageError):
+            driver.record_failure(folder, error)
+        resume = f" Finished shards are kept in {folder}; the same command resumes the job."
+        raise JobError(f"{error}{resume if kept else ''}") from error
+
+
+def _refuse_stale_results(order: Order, spec: JobSpec, folder: JobFolder) -> None:
+    """An unfinished job may go on after its env was mended, and its notes say so."""
+    try:
+        played_with = env_codes(read_episodes(folder, spec))
+    except JobError:  # it has lost a shard, and is unfinished again
+        return
+    if played_with and order.make_env.code not in played_with:
+        raise InputError(
+            f"{folder} holds a finished job, and the source of {spec.env.name} has changed since. "
+            "It was left as it is: choose another --out."
+        )
+
+
+def _play(order: Order, spec: JobSpec, folder: JobFolder, workers: int, shown: bool) -> None:
+    missing = driver.missing_shards(folder, spec)
+    if len(missing) < len(spec.shards):
+        done = len(spec.shards) - len(missing)
+        logger.info("Resuming: %s has %d of %d shards.", folder, done, len(spec.shards))
+    if not missing:
+        return
+    progress = JobProgress(spec, missing, shown)
+    staff: AbstractContextManager[driver.Workers]
+    if workers == 1:
+        staff = _in_process(ShardPlayer(order, spec, folder), progress)
+    else:
+        from policyserve.jobs.run.ray_workers import ray_workers
+
+        staff = ray_workers(order, spec, folder, min(workers, len(missing)))
+    with staff as hired, progress:
+        driver.play_shards(folder, spec, missing, hired, progress.on_shard)
+
+
+class _InProcess:
+    capacity = 1
+
+    def __init__(self, player: ShardPlayer, progress: JobProgress) -> None:
+        self._player, self._progress = player, progress
+
+    def submit(self, shard: int) -> "Future[ShardReport]":
+        future: Future[ShardReport] = Future()
+        self._progress.begin_shard()
+        try:
+            future.set_result(self._player.play(shard, self._progress.on_episode))
+        except PolicyServeError as error:
+            future.set_exception(error)
+        return future
+
+
+@contextmanager
+def _in_process(player: ShardPlayer, progress: JobProgress) -> Iterator[_InProcess]:
+    try:
+        yield _InProcess(player, progress)
+    finally:
+        player.close()

@@ -1,0 +1,179 @@
+"""Play one shard and store it. The same code runs in process, on Ray and on the server."""
+
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from policyserve import envs
+from policyserve.errors import JobError, StorageError, summarize
+from policyserve.jobs.planning import Order
+from policyserve.jobs.spec import JobSpec
+from policyserve.jobs.store import episode_table
+from policyserve.jobs.store.folder import DATASET_FOLDERS, JobFolder, shard_file
+from policyserve.policy.fingerprint import fingerprint
+from policyserve.rollouts.datasets.columns import write_columns
+from policyserve.rollouts.datasets.minari_episodes import DATASET_ID, write_minari
+from policyserve.rollouts.datasets.rllib_episodes import write_episodes
+from policyserve.rollouts.envs import global_rng
+from policyserve.rollouts.envs.pool import EnvPool
+from policyserve.rollouts.envs.watchdog import watched
+from policyserve.rollouts.episodes import Episode, Play
+from policyserve.rollouts.players.lineup import Lineup
+from policyserve.rollouts.playing import make_alike, play_episodes
+from policyserve.rollouts.step_log import StepLog
+
+MINARI_DATA = f"{DATASET_FOLDERS['minari']}/{DATASET_ID}/data"
+
+
+@dataclass(frozen=True)
+class ShardReport:
+    steps: int
+    stored_bytes: int
+    uncommitted: bytes | None
+    """The episodes' rows, where the driver is to store them. Evaluating needs no shared storage."""
+
+
+class ShardPlayer:
+    def __init__(self, order: Order, spec: JobSpec, folder: JobFolder) -> None:
+        if differences := spec.differences(order.terms()):
+            raise JobError(
+                f"The job was planned with {'; '.join(differences)}, as this worker has it. "
+                "A source changed during the job: restore it, or start a new job."
+            )
+        self._order, self._spec, self._folder = order, spec, folder
+        self._pool = EnvPool(order.make_env)
+
+    def play(
+        self,
+        shard: int,
+        on_episode: Callable[[Episode], None] = lambda _: None,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> ShardReport:
+        spec, pool = self._spec, self._pool
+        logs: dict[str, StepLog] = {}
+
+        def work() -> list[list[Episode]]:
+            try:
+                return [
+                    self._play_lineup(pool, entrant.lineup, shard, logs, on_episode)
+                    for entrant in self._order.entrants
+                ]
+            except BaseException:
+                pool.close()
+                raise
+
+        try:
+            with global_rng.preserved():
+                played = watched(work, pool, self._order.settings.step_timeout_s, should_stop)
+            files = self._store(shard, logs) if spec.record else {}
+        except BaseException as error:
+            self._pool = EnvPool(self._order.make_env)  # a thread that hangs may hold the old one
+            if isinstance(error, OSError):
+                raise StorageError(
+                    f"Cannot keep steps in {tempfile.gettempdir()} ({summarize(error)}). Free "
+                    "some space there, or set TMPDIR."
+                ) from error
+            raise
+        finally:
+            for log in list(logs.values()):
+                log.close()
+        encoded = episode_table.encode_shard(spec, played, files, self._order.make_env.code)
+        steps = sum(episode.length for episodes in played for episode in episodes)
+        if spec.record:
+            episode_table.commit_shard(self._folder, shard, encoded)
+        size = sum(files.values()) + len(encoded)
+        return ShardReport(steps, size, None if spec.record else encoded)
+
+    def close(self) -> None:
+        if self._pool.envs:
+            watched(self._pool.close, self._pool, self._order.settings.step_timeout_s)
+
+    def _play_lineup(
+        self,
+        pool: EnvPool,
+        lineup: Lineup,
+        shard: int,
+        logs: dict[str, StepLog],
+        on_episode: Callable[[Episode], None],
+    ) -> list[Episode]:
+        spec, indices = self._spec, self._spec.episodes_of(shard)
+        episodes: list[Episode] = []
+
+        def note(episode: Episode) -> None:
+            episodes.append(episode)
+            on_episode(episode)
+
+        def play(width: int) -> None:
+            play_episodes(
+                Play(
+                    lineup=lineup,
+                    pool=pool,
+                    indices=indices,
+                    first_seed=spec.seed,
+                    max_steps=spec.step_cap,
+                    explore=spec.explore,
+                    width=width,
+                    on_episode=note,
+                    logs=logs if spec.record else None,
+                )
+            )
+
+        if not spec.repeatable:
+            # New envs would each start their own sequence of episodes from the top.
+            pool.grow(1)
+            play(1)
+            return episodes
+        width = min(spec.side_by_side, len(indices))
+        make_alike(pool, width)
+        before = global_rng.snapshot()
+        play(width)
+        if width > 1 and global_rng.snapshot() != before:
+            # The env draws from a global generator too seldom for the probe to have seen it.
+            episodes.clear()
+            while logs:
+                logs.popitem()[1].close()
+            play(1)
+        if not all(map(envs.forgets_at_reset, pool.envs)):
+            pool.close()  # so that no shard depends on which ones its worker played before
+        return episodes
+
+    def _store(self, shard: int, logs: dict[str, StepLog]) -> dict[str, int]:
+        with tempfile.TemporaryDirectory(prefix="policyserve-") as scratch:
+            for module, log in logs.items():
+                self._write(Path(scratch), shard, module, log)
+            paths = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
+            names = [path.relative_to(scratch).as_posix() for path in paths]
+            self._check_folder()
+            for name, path in zip(names, paths, strict=True):
+                self._folder.write(name, path)
+            return {name: path.stat().st_size for name, path in zip(names, paths, strict=True)}
+
+    def _write(self, scratch: Path, shard: int, module: str, log: StepLog) -> None:
+        spec, actors = self._spec, self._order.entrants[0].lineup.actors
+        assert spec.record is not None
+        if spec.record == "minari":
+            write_minari(log, scratch / MINARI_DATA, actors[module])
+            return
+        folder = scratch / DATASET_FOLDERS[spec.record]
+        if spec.multi_agent and len(actors) > 1:
+            folder /= re.sub(r"[/\\]|^\.", "_", module)
+        folder.mkdir(parents=True)
+        if spec.record == "columns":
+            write_columns(log, folder / shard_file(shard))
+        else:
+            dataset_id = fingerprint(
+                [spec.policies[0].version, dict(spec.env), spec.seed, spec.explore]
+            )
+            write_episodes(log, folder / shard_file(shard), module, dataset_id)
+
+    def _check_folder(self) -> None:
+        held = self._folder.spec()
+        if held is None:
+            raise JobError(
+                f"A worker finds no job in {self._folder}. If it runs on another machine, use "
+                "s3://, gs:// or a folder that every node mounts."
+            )
+        if held.differences(self._spec) or held.shards != self._spec.shards:
+            raise JobError(f"Another job has taken {self._folder}. Choose another --out.")

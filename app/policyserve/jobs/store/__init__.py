@@ -1,0 +1,1 @@
+"""The job folder, which is a job's only record."""

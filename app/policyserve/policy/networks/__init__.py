@@ -1,0 +1,1 @@
+"""The network inside a policy function, whichever runtime and device run it."""

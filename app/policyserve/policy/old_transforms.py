@@ -1,0 +1,208 @@
+"""Transforms and action rules that only RLlib's old API stack, or an earlier release, has."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from policyserve import nests, spaces
+from policyserve.errors import ActionError
+from policyserve.nests import Array, Nest
+from policyserve.policy.distributions import Distribution, Gaussian, draw_normal
+from policyserve.policy.noise import Noise
+from policyserve.policy.state.memory import Lookback
+from policyserve.policy.transforms import (
+    OBSERVATIONS,
+    Clip,
+    Flatten,
+    Normalize,
+    RowMap,
+    Transform,
+    Turn,
+    Unsquash,
+)
+from policyserve.spaces import Space
+
+PREVIOUS_ACTION = "prev_actions"
+PREVIOUS_REWARD = "prev_rewards"
+
+
+@dataclass(frozen=True, eq=False)
+class Reorder(RowMap):
+    name = "reorder"
+    columns: Array
+
+    def convert(self, values: Array) -> Array:
+        return values[:, self.columns]
+
+    def describe(self) -> str:
+        return "put the parts in the order of the space's keys"
+
+
+@dataclass(frozen=True, eq=False)
+class CentreBytes(RowMap):
+    """RLlib takes any part of exactly 128 numbers for an Atari's RAM."""
+
+    name = "centre_bytes"
+    columns: Array
+
+    def convert(self, values: Array) -> Array:
+        centred = values.astype(np.float32)
+        centred[:, self.columns] = (centred[:, self.columns] - 128) / 128
+        return centred
+
+    def describe(self) -> str:
+        return "map each part of 128 numbers from [0, 256] to [-1, 1], as Atari RAM"
+
+
+@dataclass(frozen=True, eq=False)
+class NormalizeAsFloat(Normalize):
+    """The filter before Ray 1.10, which did not cast its result back to the observation's type."""
+
+    name = "normalize_as_float"
+
+    def convert(self, values: Array) -> Array:
+        return super().convert(values.astype(np.float64)).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class NormalizeParts(RowMap):
+    """A filter on a Dict or Tuple: one for each part in sorted key order, None if discrete."""
+
+    name = "normalize_parts"
+    parts: tuple[Normalize | None, ...]
+
+    def convert(self, values: Nest) -> Nest:
+        pairs = zip(self.parts, nests.leaves(values), strict=True)
+        return nests.rebuild(values, [part.convert(leaf) if part else leaf for part, leaf in pairs])
+
+    def describe(self) -> str:
+        return "normalize each Box with its trained mean and deviation"
+
+
+@dataclass(frozen=True, eq=False)
+class AsFloat(Transform):
+    """Before Ray 2.38 the default RLModules cast their input themselves."""
+
+    name = "as_float"
+
+    def apply(self, turn: Turn) -> None:
+        fed: Nest = turn.inputs.get(OBSERVATIONS, turn.observations)
+        turn.inputs[OBSERVATIONS] = fed.astype(np.float32)
+
+    def describe(self) -> str:
+        return "cast to float32"
+
+
+@dataclass(frozen=True, eq=False)
+class FeedPreviousAction(Transform):
+    """Before the first step the action counts as 0, whose one-hot form is not all zeros."""
+
+    name = "feed_previous_action"
+    space: Space
+
+    @property
+    def lookback(self) -> Lookback:
+        return Lookback(actions=1)
+
+    def apply(self, turn: Turn) -> None:
+        if turn.history is None or turn.history.actions is None:
+            previous = nests.map_leaves(
+                lambda part: np.zeros((turn.size, *part.shape), part.dtype),
+                spaces.structure(self.space),
+            )
+        else:
+            previous = nests.map_leaves(lambda window: window[:, -1], turn.history.actions)
+        turn.inputs[PREVIOUS_ACTION] = self._flatten.convert(previous)
+
+    def describe(self) -> str:
+        return "feed the previous action to the LSTM, starting from action 0"
+
+    @cached_property
+    def _flatten(self) -> Flatten:
+        return Flatten(self.space)
+
+
+@dataclass(frozen=True, eq=False)
+class FeedPreviousReward(Transform):
+    name = "feed_previous_reward"
+    sign: bool = False
+    limit: float | None = None
+
+    @property
+    def lookback(self) -> Lookback:
+        return Lookback(rewards=1)
+
+    def apply(self, turn: Turn) -> None:
+        past = turn.history.rewards if turn.history else None
+        rewards = np.zeros((turn.size, 1)) if past is None else past[:, -1:]
+        if self.sign:
+            rewards = np.sign(rewards)
+        elif self.limit:
+            rewards = rewards.clip(-self.limit, self.limit)
+        turn.inputs[PREVIOUS_REWARD] = rewards.astype(np.float32)
+
+    def describe(self) -> str:
+        clipped = f", clipped to ±{self.limit:g}," if self.limit else ""
+        what = "the previous reward's sign" if self.sign else f"the previous reward{clipped}"
+        return f"feed {what} to the LSTM"
+
+
+@dataclass(frozen=True, eq=False)
+class UnsquashThenClip(RowMap):
+    """Unlike `Unsquash` alone, it also clips a Box that is bounded on one side only."""
+
+    name = "unsquash_then_clip"
+    on_actions = True
+    space: Space
+
+    def convert(self, values: Nest) -> Nest:
+        return Clip(self.space).convert(Unsquash(self.space).convert(values))
+
+    def describe(self) -> str:
+        return "unsquash actions from [-1, 1] to their bounds, then clip all to their bounds"
+
+
+@dataclass(frozen=True, eq=False)
+class ClipThenUnsquash(RowMap):
+    """Before Ray 1.5 an env wrapper unsquashed, after the sampler had clipped."""
+
+    name = "clip_then_unsquash"
+    on_actions = True
+    space: Space
+
+    def convert(self, values: Nest) -> Nest:
+        return Unsquash(self.space).convert(Clip(self.space).convert(values))
+
+    def describe(self) -> str:
+        return "clip actions to their bounds, then unsquash them from [-1, 1] to those bounds"
+
+
+@dataclass(frozen=True)
+class TanhGaussian(Gaussian):
+    """SAC's rule on the old stack, where the greedy action passes through tanh too."""
+
+    name = "tanh_gaussian"
+    min_log_std: float
+
+    def greedy(self, logits: Array) -> Array:
+        return np.asarray(np.tanh(super().greedy(logits)))
+
+    def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:
+        mean, log_std = np.split(logits, 2, axis=1)
+        raw, log_probs = draw_normal(mean, log_std.clip(self.min_log_std, 2), noise)
+        actions = np.tanh(raw)
+        return actions.astype(np.float32), log_probs - np.log(1 - actions**2 + 1e-6).sum(axis=1)
+
+
+@dataclass(frozen=True)
+class Deterministic(Distribution):
+    """DDPG's and TD3's rule: the network gives the action."""
+
+    name = "deterministic"
+
+    def greedy(self, logits: Array) -> Array:
+        return logits
+
+    def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:
+        raise ActionError("A deterministic policy has no distribution to sample.")

@@ -1,0 +1,1 @@
+"""What an episode remembers between steps, and the token that carries it."""

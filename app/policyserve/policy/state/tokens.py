@@ -1,0 +1,53 @@
+"""State tokens: `<format>.<policy version>.<base64 of the memory record and its CRC-32>`."""
+
+import base64
+import re
+import zlib
+from typing import Any
+
+from policyserve.errors import InputError, StateVersionError
+from policyserve.wire.observations import describe_value
+
+FORMAT = "1"
+_HEADER = re.compile(r"(\d{1,3})\.([0-9a-f]{16})\.")
+
+
+def encode(version: str, record: bytes) -> str:
+    payload = base64.b64encode(record + zlib.crc32(record).to_bytes(4, "little"))
+    return f"{FORMAT}.{version}.{payload.decode()}"
+
+
+def version_of(token: Any) -> str | None:
+    """The policy version that made a token, or None if this is no token."""
+    header = _HEADER.match(token) if isinstance(token, str) else None
+    return header[2] if header else None
+
+
+def decode(token: Any, version: str, size: int, field: str) -> bytes:
+    header = _HEADER.match(token) if isinstance(token, str) else None
+    if header is None:
+        raise InputError(
+            f"{field}: expected the state token of the previous step, or null to start an "
+            f"episode, received {describe_value(token)}."
+        )
+    if header[2] != version:
+        raise StateVersionError(
+            f"{field}: expected a token of policy version {version}, received one of version "
+            f"{header[2]}. Finish the episode on that policy, or start a new one with null."
+        )
+    if header[1] != FORMAT:
+        raise StateVersionError(
+            f"{field}: expected a token of format {FORMAT}, received format {header[1]}, from a "
+            "newer policyserve. Upgrade this one, or start a new episode with null."
+        )
+    try:
+        payload = base64.b64decode(token[header.end() :], validate=True)
+    except ValueError:
+        payload = b""
+    record = payload[:-4]
+    if len(record) != size or zlib.crc32(record).to_bytes(4, "little") != payload[-4:]:
+        raise InputError(
+            f"{field}: expected the state token of the previous step, received one that was cut "
+            "or changed. Pass it on exactly as it came."
+        )
+    return record

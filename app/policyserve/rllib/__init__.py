@@ -1,1 +1,0 @@
-"""The only importer of ray.rllib: its modules, connectors and EnvRunner, adapted."""

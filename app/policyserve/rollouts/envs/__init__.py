@@ -1,0 +1,1 @@
+"""Step the user's envs, with a seed and a step for every fault."""

@@ -1,0 +1,188 @@
+"""Every call into the user's envs, so that a fault always has a seed and a step."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Dict, Tuple
+
+from policyserve import envs
+from policyserve.errors import EnvError, InputError, JobError, summarize
+from policyserve.nests import Array, Nest
+from policyserve.spaces import Space
+from policyserve.wire.observations import describe_value, read_observation, read_observations
+
+_OLD_GYM = (
+    "Old Gym envs need a wrapper: give --env a factory function that returns "
+    "shimmy.GymV21CompatibilityV0(env=...), or port the env to Gymnasium."
+)
+
+
+class EnvFault(JobError):
+    """An env raised, hung or returned something unusable. Another try may go better."""
+
+    @classmethod
+    def at(cls, seed: int, step: int | None, what: str) -> "EnvFault":
+        where = "reset (step 0)" if step is None else f"step {step}"
+        return cls(f"In the episode with seed {seed}, at {where}, {what.rstrip('.')}.")
+
+    @classmethod
+    def raised(cls, seed: int, step: int | None, error: BaseException) -> "EnvFault":
+        """Names the last line of the user's own code, where it has one."""
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        return cls.at(seed, step, f"the env raised {summarize(error).rstrip('.')}{place}")
+
+
+class Stopped(Exception):
+    """The pool was told to stop."""
+
+
+class Position(NamedTuple):
+    """An env call in progress. It has no seed while an env is made, and no step in a reset."""
+
+    call: int
+    seed: int | None = None
+    step: int | None = None
+
+
+class EnvPool:
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.envs: list[Any] = []
+        self.stopping = False
+        self._make = make
+        self._cores: dict[int, Any] = {}
+        self._calls = 0
+        self._doing: Callable[[], Position] | None = None
+
+    def position(self) -> Position | None:
+        """For another thread to watch. None between env calls."""
+        doing = self._doing
+        return doing() if doing else None
+
+    def grow(self, count: int) -> None:
+        while len(self.envs) < count:
+            call = self._begin()
+            self._doing = partial(Position, call)
+            try:
+                env = self._make()
+            finally:
+                self._doing = None
+            if id(core := envs.innermost(env)) in self._cores:
+                raise SharedEnvError(
+                    "The env factory returned the same env object twice, so episodes would "
+                    "overwrite each other's state. Make it build a new env at every call."
+                )
+            self.envs.append(env)
+            self._cores[id(core)] = core
+
+    def reset(self, env: Any, seed: int) -> Any:
+        call = self._begin()
+        self._doing = lambda: Position(call, seed)
+        try:
+            result = env.reset(seed=seed)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, TypeError) and "keyword argument 'seed'" in str(error):
+                raise EnvError(f"The env's reset takes no seed. {_OLD_GYM}") from error
+            raise EnvFault.raised(seed, None, error) from error
+        finally:
+            self._doing = None
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise EnvError(
+                f"The env's reset returned {describe_value(result)}, not (observation, info). "
+                f"{_OLD_GYM}"
+            )
+        return result[0]
+
+    def step(
+        self, stepping: Sequence[Any], actions: Sequence[Any], seeds: Array, steps: Array
+    ) -> list[Any]:
+        """Step each env once. Gives the five columns of what they returned."""
+        call, last = self._begin(), len(stepping) - 1
+        results: list[Any] = []
+
+        def doing() -> Position:
+            row = min(len(results), last)
+            return Position(call, int(seeds[row]), int(steps[row]))
+
+        self._doing = doing
+        try:
+            for env, action in zip(stepping, actions, strict=True):
+                results.append(env.step(action))
+        except (Exception, SystemExit) as error:
+            _, seed, step = doing()
+            assert seed is not None
+            raise EnvFault.raised(seed, step, error) from error
+        finally:
+            self._doing = None
+        with suppress(TypeError, ValueError):
+            if len(columns := list(zip(*results, strict=True))) == 5:
+                return columns
+        raise EnvError(
+            f"The env's step returned {describe_value(results[0])}, not (observation, reward, "
+            f"terminated, truncated, info). {_OLD_GYM}"
+        )
+
+    def close(self) -> None:
+        self._cores.clear()
+        while self.envs:
+            call = self._calls = self._calls + 1
+            self._doing = partial(Position, call)
+            with suppress(Exception):
+                self.envs.pop().close()
+        self._doing = None
+
+    def _begin(self) -> int:
+        if self.stopping:
+            raise Stopped
+        self._calls += 1
+        return self._calls
+
+
+class SharedEnvError(EnvError):
+    """Two envs of a pool are one object."""
+
+
+Place = Callable[[int], tuple[int, int | None]]
+"""The seed and step of a row."""
+
+
+def stack_observations(space: Space, values: Sequence[Any], place: Place) -> Nest:
+    """Checked copies: envs reuse their arrays."""
+    try:
+        return _stack(space, values)
+    except (InputError, LookupError, TypeError) as error:
+        for row, value in enumerate(values):
+            try:
+                read_observation(space, value)
+            except InputError as fault:
+                raise EnvFault.at(*place(row), f"the env gave a bad {fault}") from None
+        raise EnvFault.at(*place(0), f"the env gave bad observations: {error}") from error
+
+
+def stack_rewards(values: Sequence[Any], place: Place) -> Array:
+    with suppress(TypeError, ValueError):
+        rewards = np.array(values, np.float64).reshape(len(values))
+        if np.isfinite(rewards).all():
+            return rewards
+    return np.array([read_reward(value, *place(row)) for row, value in enumerate(values)])
+
+
+def read_reward(value: Any, seed: int, step: int | None) -> float:
+    with suppress(TypeError, ValueError):
+        if np.isfinite(reward := float(np.asarray(value).item())):
+            return reward
+    raise EnvFault.at(seed, step, f"the env gave the reward {value!r}, not a finite number.")
+
+
+def _stack(space: Space, values: Sequence[Any]) -> Nest:
+    if isinstance(space, Dict):
+        return {key: _stack(part, [v[key] for v in values]) for key, part in space.spaces.items()}
+    if isinstance(space, Tuple):
+        return tuple(_stack(part, [v[i] for v in values]) for i, part in enumerate(space.spaces))
+    return read_observations(space, values)[0]

@@ -1,0 +1,1 @@
+"""The Serve applications: a policy, the gateway and jobs."""

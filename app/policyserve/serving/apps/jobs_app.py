@@ -1,0 +1,167 @@
+"""The jobs application: a driver that answers `/v1/jobs`, and workers that scale from zero."""
+
+import asyncio
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ray import serve
+from starlette.types import ASGIApp
+
+from policyserve.api.app import App
+from policyserve.api.metrics import JOB_BACKLOG, JOB_BYTES, JOB_STEPS
+from policyserve.api.v1.job_routes import job_routes
+from policyserve.errors import JobError, PolicyServeError, summarize
+from policyserve.jobs.queue.board import JobBoard, Served
+from policyserve.jobs.queue.scheduler import Scheduler
+from policyserve.jobs.queue.tickets import ServedSource
+from policyserve.jobs.queue.worker import JobWorker
+from policyserve.jobs.run.driver import WorkerLost
+from policyserve.jobs.run.shards import ShardReport
+from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
+from policyserve.serving.arguments import JobsArgs
+from policyserve.serving.directory import Directory
+from policyserve.serving.metrics.reporting import start_reporting
+from policyserve.storage import Location
+
+_LOWEST_PRIORITY = 19
+
+
+def build(args: JobsArgs) -> Any:
+    most_workers = args.max_workers or max((os.cpu_count() or 1) - 1, 1)
+    worker = serve.deployment(
+        RolloutWorker,
+        # A worker reserves nothing, so a policy replica never waits for what one holds.
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=1,
+        autoscaling_config={
+            "min_replicas": 0,
+            "initial_replicas": 0,
+            "max_replicas": most_workers,
+            "target_ongoing_requests": 1,
+            "metrics_interval_s": 1,
+            "look_back_period_s": 3,
+            "upscale_delay_s": 1,
+            "downscale_delay_s": 15,
+        },
+        # Scaling down picks any replica, and lets it finish its shard for this long.
+        graceful_shutdown_timeout_s=600,
+        graceful_shutdown_wait_loop_s=0.5,
+        logging_config=REPLICA_OPTIONS["logging_config"],
+    )
+    driver = serve.deployment(serve.ingress()(RolloutDriver), **REPLICA_OPTIONS)
+    return driver.bind(args, worker.bind(args.storage), most_workers)
+
+
+class RolloutWorker:
+    def __init__(self, storage: str) -> None:
+        self._worker = JobWorker(Location.parse(storage))
+
+    async def prepare(self, job_id: str) -> PolicyServeError | None:
+        return await self._work(partial(self._worker.prepare, job_id))  # type: ignore[no-any-return]
+
+    async def play(self, job_id: str, shard: int) -> ShardReport | PolicyServeError:
+        return await self._work(partial(self._worker.play, job_id, shard))  # type: ignore[no-any-return]
+
+    async def _work(self, task: Callable[[Callable[[], bool]], Any]) -> Any:
+        """Errors go back as values, so that whatever Serve raises means a lost worker."""
+        withdrawn = threading.Event()
+
+        def run() -> Any:
+            _yield_the_cpu()
+            return task(withdrawn.is_set)
+
+        try:
+            return await asyncio.to_thread(run)
+        except PolicyServeError as error:
+            return error
+        except Exception as error:
+            return JobError(f"A worker failed: {summarize(error)}")
+        finally:
+            withdrawn.set()
+
+
+class RolloutDriver:
+    async def __init__(self, args: JobsArgs, workers: Any, most_workers: int) -> None:  # type: ignore[misc]
+        start_replica()
+        self._loop = asyncio.get_running_loop()
+        self._directory = Directory()
+        self._meter = start_reporting()
+        self._count(ShardReport(0, 0, None))
+        self._board = JobBoard(Location.parse(args.storage), args.envs, self._served)
+        # Twice the workers, so that each has a shard waiting and the autoscaler sees a backlog.
+        crew = _ServeCrew(workers, self._loop, capacity=2 * most_workers)
+        self._scheduler = Scheduler(
+            self._board,
+            crew,
+            on_backlog=lambda n: self._on_loop(self._meter.set, JOB_BACKLOG, n),
+            on_shard=lambda report: self._on_loop(self._count, report),
+        )
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        app = App("/v1/jobs")
+        app.include_router(job_routes(self._board))
+        return without_routes(app)
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_scheduler"):
+            await asyncio.to_thread(self._scheduler.close)
+            await self._meter.flush()
+
+    def _served(self) -> Served:
+        entries = _start(self._directory.policies(), self._loop).result()
+        return {
+            name: ServedSource(**vars(entry.source)) if entry.source else None
+            for name, entry in entries.items()
+        }
+
+    def _count(self, report: ShardReport) -> None:
+        self._meter.count(JOB_STEPS, report.steps)
+        self._meter.count(JOB_BYTES, report.stored_bytes)
+
+    def _on_loop(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._loop.call_soon_threadsafe(function, *arguments)
+
+
+class _ServeCrew:
+    def __init__(self, handle: Any, loop: asyncio.AbstractEventLoop, capacity: int) -> None:
+        self.capacity = capacity
+        self._handle, self._loop = handle, loop
+
+    def prepare(self, job_id: str) -> "Future[None]":
+        return _start(self._call("prepare", job_id), self._loop)
+
+    def play(self, job_id: str, shard: int) -> "Future[ShardReport]":
+        return _start(self._call("play", job_id, shard), self._loop)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        response = getattr(self._handle, method).remote(*arguments)
+        try:
+            answer = await response
+        except asyncio.CancelledError as error:
+            task = asyncio.current_task()
+            if task is not None and task.cancelling():
+                response.cancel()
+                raise
+            raise WorkerLost("its request was cancelled") from error
+        except Exception as error:
+            raise WorkerLost(summarize(error)) from error
+        if isinstance(answer, PolicyServeError):
+            raise answer
+        return answer
+
+
+def _start(work: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> "Future[Any]":
+    """Outside any request's context, which would cancel it when that request ends."""
+    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, loop)
+
+
+def _yield_the_cpu() -> None:
+    """On Linux this holds for the calling thread and those it starts; health checks stay prompt."""
+    with suppress(AttributeError, OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, _LOWEST_PRIORITY)

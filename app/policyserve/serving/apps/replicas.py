@@ -1,0 +1,57 @@
+"""What every replica that answers HTTP does: its defaults, its logs and its check of the bind."""
+
+import json
+import logging
+from typing import Any
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from policyserve.serving import ray_private
+from policyserve.serving.exposure import check_exposure
+
+REPLICA_OPTIONS: dict[str, Any] = {
+    # Any number fit on one machine, and none on a head that offers no CPU.
+    "ray_actor_options": {"num_cpus": 0.01},
+    # An open WebSocket stream holds one of these.
+    "max_ongoing_requests": 512,
+    # Requests that arrive in one turn of the event loop all count as queued.
+    "max_queued_requests": 512,
+    "backpressure_config": {"status_code": 503, "retry_after_s": 1},
+    # New replicas start before old ones stop. Serve's default is the reverse.
+    "max_surge_percent": 100,
+    "health_check_period_s": 3,  # also how soon a dead replica is missed
+    "max_constructor_retry_count": 3,
+    # At INFO, Serve builds an access log record for each request even if it then drops it.
+    "logging_config": {"encoding": "JSON", "enable_access_log": False, "log_level": "WARNING"},
+}
+"""Defaults, which a config's `deployments` can override."""
+
+
+def start_replica() -> None:
+    logger = logging.getLogger("policyserve")
+    logger.handlers, logger.propagate = [_ToServeLog()], False
+    logger.setLevel(logging.INFO)
+    # `serve run` and KubeRay do not go through the launcher's own check.
+    check_exposure(ray_private.http_host())
+
+
+def without_routes(app: ASGIApp) -> ASGIApp:
+    """Serve matches each request against a FastAPI's routes, only to label its own metrics."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        await app(scope, receive, send)
+
+    return call
+
+
+class _ToServeLog(logging.Handler):
+    """Into the replica's rotated JSON log. A message that is a JSON object becomes its fields."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        fields: dict[str, Any] = {"event": "note"}
+        if record.name == "policyserve.requests":
+            fields = json.loads(message)
+            record.msg, record.args = fields["event"], None
+        record.ray_serve_extra_fields = fields
+        logging.getLogger("ray.serve").handle(record)

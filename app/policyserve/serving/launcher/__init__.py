@@ -1,0 +1,1 @@
+"""Start a config on this machine, and follow its file."""

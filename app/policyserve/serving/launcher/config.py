@@ -1,0 +1,240 @@
+"""Ray Serve configs: make one, read one, and find the mistakes that Serve would let pass."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from policyserve.errors import InputError, summarize
+from policyserve.serving.arguments import (
+    ID_PATTERN,
+    POLICIES_PREFIX,
+    GatewayArgs,
+    GatewaySettings,
+    JobsArgs,
+    PolicyArgs,
+    parse,
+    refuse_unknown_keys,
+)
+
+Config = dict[str, Any]
+
+GATEWAY, POLICY, JOBS = (f"policyserve.serving:{name}" for name in ("gateway", "policy", "jobs"))
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8000
+# Frees the slot of a stalled upload. It also cuts WebSocket streams, so it is long: an action's
+# own deadline is the policy's `deadline_s`.
+_CONNECTION_LIMIT_S = 600
+_DEPLOYMENT_NAMES = {GATEWAY: "Gateway", POLICY: "Policy"}
+
+
+def build_config(
+    policies: Mapping[str, PolicyArgs],
+    *,
+    jobs: JobsArgs | None = None,
+    host: str = DEFAULT_HOST,
+    port: int = DEFAULT_PORT,
+) -> Config:
+    # No policy ID starts with an underscore, so these names cannot clash with one.
+    applications: list[Config] = [{"name": "_gateway", "route_prefix": "/", "import_path": GATEWAY}]
+    # Half of the GPU stays free for the replicas that an update starts.
+    gpu_share = math.floor(500 / max(1, len(policies))) / 1000
+    applications += [policy_application(name, args, gpu_share) for name, args in policies.items()]
+    if jobs is not None:
+        applications.append(_application("_jobs", "/v1/jobs", JOBS, jobs))
+    http_options = {"host": host, "port": port, "request_timeout_s": _CONNECTION_LIMIT_S}
+    return {"http_options": http_options, "applications": applications}
+
+
+def policy_application(policy_id: str, args: PolicyArgs, gpu_share: float = 0.25) -> Config:
+    deployment: Config = {"name": "Policy", "num_replicas": 1}
+    if args.device == "cuda":
+        deployment["ray_actor_options"] = {"num_cpus": 0.01, "num_gpus": gpu_share}
+    application = _application(policy_id, POLICIES_PREFIX + policy_id, POLICY, args)
+    return application | {"deployments": [deployment]}
+
+
+def policy_applications(config: Config) -> Iterator[Config]:
+    return (app for app in config["applications"] if _builder(app) == POLICY)
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config, sort_keys=False)
+
+
+def load_config(path: str | os.PathLike[str]) -> Config:
+    """The file's contents with our defaults for `http_options`, not yet checked. Imports no Ray."""
+    try:
+        config = yaml.load(Path(path).expanduser().read_bytes(), _UniqueKeyLoader)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {summarize(error)}") from None
+    if not isinstance(config, dict):
+        raise InputError(
+            f"{path} is not a Ray Serve config. `policyserve serve SOURCE --print-config` "
+            "writes one to start from."
+        )
+    given = config.get("http_options") or {}
+    if not isinstance(given, dict):
+        raise InputError(f"http_options: expected keys such as host and port, received {given!r}.")
+    return config | {"http_options": build_config({})["http_options"] | given}
+
+
+def read_config(path: str | os.PathLike[str]) -> Config:
+    config = load_config(path)
+    check_config(config)
+    return config
+
+
+def check_config(config: Config) -> None:
+    """Raise an InputError at the first mistake. Serve itself ignores keys that it does not know."""
+    from ray.serve import config as serve_config
+    from ray.serve import schema
+
+    sections = {
+        "http_options": schema.HTTPOptionsSchema,
+        "grpc_options": schema.gRPCOptionsSchema,
+        "applications": schema.ServeApplicationSchema,
+        "deployments": schema.DeploymentSchema,
+        "ray_actor_options": schema.RayActorOptionsSchema,
+        "autoscaling_config": serve_config.AutoscalingConfig,
+    }
+
+    def check_keys(value: Any, model: Any, where: str) -> None:
+        if isinstance(value, list):
+            for index, item in enumerate(value):
+                check_keys(item, model, f"{where}[{index}]")
+        elif isinstance(value, dict):
+            refuse_unknown_keys(value, model.model_fields, where)
+            for key in sections.keys() & value.keys():
+                check_keys(value[key], sections[key], f"{where}.{key}".lstrip("."))
+            if model is serve_config.AutoscalingConfig:
+                parse(model, value, where)
+            elif isinstance(count := value.get("num_replicas"), str) and count != "auto":
+                raise InputError(
+                    f"{where}.num_replicas: expected auto or a number without quotes, "
+                    f"received {count!r}."
+                )
+
+    check_keys(config, schema.ServeDeploySchema, "")
+    parse(schema.ServeDeploySchema, config, "")
+    places = {f"applications[{i}]": app for i, app in enumerate(config["applications"])}
+    policy_ids = [app.get("name") for app in policy_applications(config)]
+    # The gateway comes last, or a mistake in a policy would show as one in an alias.
+    for where, application in sorted(places.items(), key=lambda it: _builder(it[1]) == GATEWAY):
+        _check_application(application, where, policy_ids)
+    if GATEWAY not in map(_builder, places.values()):
+        raise InputError(
+            f"applications: expected one with import_path {GATEWAY} and route_prefix /. It "
+            "answers the listing, health and readiness routes."
+        )
+
+
+def check_jobs(config: Config) -> None:
+    """Raise if jobs could not write their results, or find an env that they are offered."""
+    import gymnasium
+
+    from policyserve.envs import EnvSpec
+    from policyserve.jobs.store.folder import check_writable
+    from policyserve.storage import Location
+
+    for application in config["applications"]:
+        if _builder(application) == JOBS and not application.get("runtime_env"):
+            args = JobsArgs(**application["args"])
+            for env in args.envs.values():
+                make = EnvSpec(env).maker()
+                # Only making it tells a misspelt ID from one that leaves out its version.
+                if ":" not in env and env not in gymnasium.registry:
+                    make().close()
+            check_writable(Location.parse(args.storage))
+
+
+def _check_application(application: Config, where: str, policy_ids: list[Any]) -> None:
+    builder, args = _builder(application), application.get("args", {})
+    if builder == POLICY:
+        name = application.get("name", "")
+        if not re.fullmatch(ID_PATTERN, name):
+            raise InputError(
+                f"{where}.name: expected a policy ID of letters, digits, '_', '.' and '-' that "
+                f"starts with a letter or digit, received {name!r}."
+            )
+        prefix = POLICIES_PREFIX + name
+        _check_device(parse(PolicyArgs, args, f"{where}.args"), application, where)
+    elif builder == JOBS:
+        prefix = "/v1/jobs"
+        parse(JobsArgs, args, f"{where}.args")
+    elif builder == GATEWAY:
+        prefix = "/"
+        parse(GatewayArgs, args, f"{where}.args")
+    elif builder.startswith("policyserve"):
+        raise InputError(
+            f"{where}.import_path: expected one of {[GATEWAY, POLICY, JOBS]}, received {builder!r}."
+        )
+    else:
+        return  # the user's own application
+    if (given := application.get("route_prefix")) != prefix:
+        raise InputError(f"{where}.route_prefix: expected {prefix!r}, received {given!r}.")
+    for index, deployment in enumerate(application.get("deployments", [])):
+        place, name = f"{where}.deployments[{index}]", deployment["name"]
+        if name != (expected := _DEPLOYMENT_NAMES.get(builder, name)):
+            raise InputError(f"{place}.name: expected {expected!r}, received {name!r}.")
+        if index and builder in _DEPLOYMENT_NAMES:
+            raise InputError(f"{place}: {name!r} is listed twice. Merge the two entries.")
+        if builder == GATEWAY:
+            _check_aliases(deployment.get("user_config") or {}, f"{place}.user_config", policy_ids)
+        elif builder == POLICY and deployment.get("user_config") is not None:
+            raise InputError(f"{place}.user_config: a policy takes none. Its settings are `args`.")
+
+
+def _check_device(args: PolicyArgs, application: Config, where: str) -> None:
+    deployments = application.get("deployments", [])
+    has_gpu = any(d.get("ray_actor_options", {}).get("num_gpus") for d in deployments)
+    if args.device == "cuda" and not has_gpu:
+        raise InputError(
+            f"{where}.args.device: cuda needs a share of a GPU. Add "
+            "`deployments: [{name: Policy, ray_actor_options: {num_gpus: 0.25}}]`."
+        )
+
+
+def _check_aliases(user_config: Any, where: str, policy_ids: list[Any]) -> None:
+    for alias, weights in parse(GatewaySettings, user_config, where).aliases.items():
+        if alias in policy_ids:
+            raise InputError(f"{where}.aliases.{alias}: a policy has this ID. Rename one of them.")
+        for target in weights.keys() - set(policy_ids):
+            raise InputError(
+                f"{where}.aliases.{alias}: expected policy IDs from {policy_ids}, "
+                f"received {target!r}."
+            )
+
+
+def _application(name: str, prefix: str, builder: str, args: PolicyArgs | JobsArgs) -> Config:
+    arguments = args.model_dump(exclude_defaults=True)
+    return {"name": name, "route_prefix": prefix, "import_path": builder, "args": arguments}
+
+
+def _builder(application: Config) -> str:
+    """Serve also takes `module.name` for `module:name`."""
+    path: str = application["import_path"]
+    return path if ":" in path else ":".join(path.rsplit(".", 1))
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys and says nothing."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is repeated"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,219 @@
+"""A Serve config on a private Ray cluster on this machine. Import Ray only after it has begun."""
+
+import copy
+import http.client
+import logging
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from policyserve.errors import InputError, ServerError, summarize
+from policyserve.serving import exposure
+from policyserve.serving.arguments import PolicyArgs
+from policyserve.serving.launcher import modes
+from policyserve.serving.launcher.config import (
+    Config,
+    check_config,
+    check_jobs,
+    policy_applications,
+)
+from policyserve.serving.launcher.preflight import Loaded, preflight
+from policyserve.serving.pinning import HANDOVER_VARIABLE
+
+logger = logging.getLogger("policyserve")
+
+_POLL_S = 0.25
+_LOGICAL_CPUS = 4 * (os.cpu_count() or 1) + 32
+_SLOW_START_S = 60
+
+
+class LocalServer:
+    """Made by `launch`."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._bind_address = host
+        self.host = "127.0.0.1" if host == "0.0.0.0" else host
+        self.port = port
+        self.url = f"http://{self.host}:{port}"
+        self.policies: dict[str, Loaded] = {}
+        """Those that were loaded here, which leaves out any with a `runtime_env`."""
+
+    def prepare(self, config: Config) -> Config:
+        """Check a config, load what is new in it, and give it with each version pinned."""
+        check_config(config)
+        check_jobs(config)
+        config = copy.deepcopy(config)
+        config["http_options"]["host"] = self._bind_address
+        # A runtime_env may bring the code that the checkpoint needs, and only Ray can set it up.
+        apps = {a["name"]: a for a in policy_applications(config) if not a.get("runtime_env")}
+        wanted = {name: PolicyArgs(**app["args"]) for name, app in apps.items()}
+        kept = {name: it for name, it in self.policies.items() if wanted.get(name) == it.args}
+        fresh = {name: args for name, args in wanted.items() if name not in kept}
+        if fresh:
+            logger.info("Loading %s ...", ", ".join(fresh))
+        loaded = preflight(fresh)
+        for name, it in loaded.items():
+            for note in it.pinned.notes:
+                logger.warning("%s: %s", name, note)
+        self.policies = {name: kept.get(name) or loaded[name] for name in wanted}
+        for name, app in apps.items():
+            app["args"] = app["args"] | {"version": self.policies[name].pinned.source.version}
+        return config
+
+    def deploy(self, prepared: Config) -> None:
+        """Submit what `prepare` gave, and wait until it all answers."""
+        from policyserve.serving import ray_private
+
+        _check_resources(prepared)
+        try:
+            ray_private.deploy(prepared)
+        except Exception as error:
+            raise ServerError(
+                f"Ray Serve did not start: {_last_error(str(error))} "
+                f"(logs are in {ray_private.log_folder()})."
+            ) from error
+        names, remind_at = {app["name"] for app in prepared["applications"]}, _later()
+        while True:
+            time.sleep(_POLL_S)
+            states = ray_private.applications()
+            for name, state in states.items():
+                if state.failed:
+                    raise ServerError(f"{name} did not start: {_last_error(state.message)}")
+            waiting = {n: s for n, s in states.items() if s.status != "RUNNING"}
+            if states.keys() == names and not waiting:
+                ray_private.wait_for_routes()
+                if self._is_ready():
+                    return
+            if time.monotonic() > remind_at:
+                remind_at = _later()
+                logger.warning(
+                    "Still waiting for %s. Logs are in %s.",
+                    ", ".join(waiting) or "/readyz",
+                    ray_private.log_folder(),
+                )
+
+    def _is_ready(self) -> bool:
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=10)
+        try:
+            connection.request("GET", "/readyz")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+        finally:
+            connection.close()
+
+
+@contextmanager
+def launch(config: Config) -> Iterator[LocalServer]:
+    """Serve `config` until the block ends, and then leave no process behind.
+
+    It sets Ray's flags in this process's environment, so call it once, before Ray is imported.
+    """
+    options = config["http_options"]
+    host, port = exposure.resolve_host(options["host"]), options["port"]
+    exposure.check_exposure(host)
+    exposure.check_port(host, port)
+    # HAProxy dials the node's address, and replicas listen on `host`.
+    node_address = None if host in ("0.0.0.0", "127.0.0.1") else host
+    # Short, because HAProxy's socket paths go in it and must fit in about 100 bytes.
+    scratch = Path(tempfile.mkdtemp(prefix="ps-", dir="/tmp" if sys.platform == "linux" else None))
+    earlier_children = set(psutil.Process().children(recursive=True))
+    try:
+        modes.set_local_flags(scratch, loopback_node=node_address is None)
+        os.environ[HANDOVER_VARIABLE] = str(scratch)
+        server = LocalServer(host, port)
+        prepared = server.prepare(config)
+        logger.info("Starting Ray ...")
+        _start_ray(node_address)
+        server.deploy(prepared)
+        yield server
+    finally:
+        stop_ray(earlier_children)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _start_ray(node_address: str | None) -> None:
+    import ray
+
+    from policyserve.serving import ray_private
+
+    ray_private.silence_cluster_messages()
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    for name in ("ray", "ray.serve"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+    try:
+        ray.init(
+            address="local",
+            namespace="serve",
+            # Here replicas share the cores, and none waits for a reservation during an update.
+            num_cpus=_LOGICAL_CPUS,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            **({"_node_ip_address": node_address} if node_address else {}),
+        )
+    except Exception as error:
+        raise ServerError(f"Ray did not start: {summarize(error)}") from error
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own in
+
+
+def stop_ray(spared: set[psutil.Process]) -> None:
+    """Replicas hold nothing, so they are not drained. HAProxy can outlive Ray's own shutdown."""
+    started = set(psutil.Process().children(recursive=True)) - spared
+    if "ray" in sys.modules:
+        with suppress(Exception):
+            sys.modules["ray"].shutdown()
+    for process in started:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(started, timeout=3)
+
+
+def _check_resources(config: Config) -> None:
+    """Serve would wait for ever for a machine that cannot come."""
+    import ray
+
+    offered = ray.cluster_resources()
+    for resource, amount in _demand(config).items():
+        if amount > offered.get(resource, 0) + 1e-6:
+            raise InputError(
+                f"The config's replicas need {amount:g} {resource}, and this machine has "
+                f"{offered.get(resource, 0):g}. Lower num_replicas or ray_actor_options."
+            )
+
+
+def _demand(config: Config) -> dict[str, float]:
+    demand: dict[str, float] = defaultdict(float)
+    for application in config["applications"]:
+        for deployment in application.get("deployments", []):
+            options = deployment.get("ray_actor_options") or {}
+            replicas = deployment.get("num_replicas")
+            if not isinstance(replicas, int):
+                replicas = max(
+                    1, (deployment.get("autoscaling_config") or {}).get("min_replicas", 1)
+                )
+            asked = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus")}
+            for resource, amount in (asked | options.get("resources", {})).items():
+                demand[resource] += (amount or 0) * replicas
+    return demand
+
+
+def _last_error(message: str) -> str:
+    """Serve's messages are tracebacks inside tracebacks."""
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    ours = [line.partition(": ")[2] for line in lines if line.startswith("policyserve.errors.")]
+    return (ours or lines or ["no reason was given"])[-1]
+
+
+def _later() -> float:
+    return time.monotonic() + _SLOW_START_S

@@ -1,0 +1,1 @@
+"""Gather the replicas' meters and export them."""

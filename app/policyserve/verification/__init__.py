@@ -1,0 +1,1 @@
+"""Prove that a policy acts as RLlib does: the references and the comparison."""

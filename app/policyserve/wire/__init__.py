@@ -1,0 +1,1 @@
+"""The forms that client and server share: observations, steps and msgpack."""
