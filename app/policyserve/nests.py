@@ -55,6 +55,13 @@ def take(nest: Nest, rows: int | slice | Array) -> Nest:
     return nest[rows] if type(nest) is np.ndarray else map_leaves(lambda leaf: leaf[rows], nest)
 
 
+def row_of(values: Nest, row: int) -> Any:
+    """One row, with Python numbers where it holds scalars."""
+    if type(values) is np.ndarray:
+        return values.item(row) if values.ndim == 1 else values[row]
+    return map_leaves(lambda leaf: row_of(np.asarray(leaf), row), values)
+
+
 def stack(nests: Sequence[Nest]) -> Nest:
     return map_leaves(lambda *parts: np.array(parts), *nests)
 

@@ -2,11 +2,17 @@ import asyncio
 import inspect
 import multiprocessing
 import pickle
+import select
 import shutil
+import socket
 import subprocess
 import sys
+import threading
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import astuple
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -168,21 +174,83 @@ def test_a_forked_child_opens_its_own_connection(site, url):
     assert parent == parent_again != forked
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_tls_is_verified(connect, tmp_path, monkeypatch, request):
+@pytest.fixture
+def tls_server(tmp_path, request):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     files = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
     subprocess.run([*command.split(), *files], check=True, capture_output=True)
     request.addfinalizer(sockets._tls.cache_clear)
     with serving(Site({"a": linear()}), ssl_keyfile=key, ssl_certfile=certificate) as url:
-        with pytest.raises(policyserve.ServerError, match="not trusted"):
-            connect(url).policy("a")
-        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        sockets._tls.cache_clear()
-        client = connect(url)
-        assert value_of(client.policy("a", stream=True), 3) == 3
+        yield url, str(certificate)
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """A CONNECT proxy that asks for a password. Yields its address and the tunnels it has made."""
+    tunnels = []
+
+    class Tunnel(BaseHTTPRequestHandler):
+        def do_CONNECT(self):
+            if self.headers["Proxy-Authorization"] != f"Basic {b64encode(b'me:p@ss').decode()}":
+                return self.send_error(407)
+            tunnels.append(self.path)
+            with socket.create_connection(("127.0.0.1", self.path.split(":")[1])) as server:
+                self.send_response(200)
+                self.end_headers()
+                other = {server: self.connection, self.connection: server}
+                with suppress(ConnectionError):
+                    while data := (ready := select.select(other, [], [])[0][0]).recv(2**16):
+                        other[ready].sendall(data)
+            return None
+
+    for name in ("no_proxy", "NO_PROXY", "https_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Tunnel) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}", tunnels
+        server.shutdown()
+
+
+def test_tls_is_verified(connect, tls_server, monkeypatch):
+    url, certificate = tls_server
+    monkeypatch.setenv("no_proxy", "*")
+    with pytest.raises(policyserve.ServerError, match="not trusted"):
+        connect(url).policy("a")
+    monkeypatch.setenv("SSL_CERT_FILE", certificate)
+    sockets._tls.cache_clear()
+    client = connect(url)
+    assert value_of(client.policy("a", stream=True), 3) == 3
+    client.close()
+
+
+def test_https_goes_through_the_proxy(connect, tls_server, url, proxy, monkeypatch):
+    (tls_url, certificate), (address, tunnels) = tls_server, proxy
+    monkeypatch.setenv("SSL_CERT_FILE", certificate)
+    sockets._tls.cache_clear()
+
+    def ask(url, **options):
+        client = connect(url, retries=0)
+        assert value_of(client.policy(client.policies()[0]["id"], **options), 3) == 3
         client.close()
+
+    monkeypatch.setenv("HTTPS_PROXY", f"http://me:p%40ss@{address}")
+    ask(tls_url, stream=True)
+    assert tunnels == [tls_url.removeprefix("https://")] * 2
+
+    monkeypatch.setenv("HTTPS_PROXY", f"me:secret@{address}")
+    with pytest.raises(policyserve.UnavailableError, match=r"HTTPS_PROXY.*407") as refused:
+        ask(tls_url)
+    assert "secret" not in str(refused.value)
+    ask(url)
+    monkeypatch.setenv("HTTPS_PROXY", f"socks5://{address}")
+    with pytest.raises(InputError, match="HTTPS_PROXY: expected"):
+        ask(tls_url)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    ask(tls_url)
+    assert len(tunnels) == 2
 
 
 def test_the_client_imports_no_framework():

@@ -56,9 +56,15 @@ class AsyncClient(_Client):
         return AsyncJobs(self._session)
 
     async def policy(
-        self, policy_id: str = "default", *, stream: bool = False
+        self,
+        policy_id: str = "default",
+        *,
+        stream: bool = False,
+        deadline: float | None = None,
+        fallback: Any = None,
     ) -> AsyncRemotePolicy:
-        return AsyncRemotePolicy(self._session, policy_id, await self._describe(policy_id), stream)
+        description = await self._describe(policy_id)
+        return AsyncRemotePolicy(self._session, policy_id, description, stream, deadline, fallback)
 
     async def policies(self) -> list[Document]:
         """The description of every policy."""
@@ -86,9 +92,24 @@ class Client(_Client):
     def jobs(self) -> Jobs:
         return Jobs(self._session)
 
-    def policy(self, policy_id: str = "default", *, stream: bool = False) -> RemotePolicy:
-        """A policy or an alias. With `stream`, `act` goes over a WebSocket, which is quicker."""
-        return RemotePolicy(self._session, policy_id, self._described(policy_id), stream)
+    def policy(
+        self,
+        policy_id: str = "default",
+        *,
+        stream: bool = False,
+        deadline: float | None = None,
+        fallback: Any = None,
+    ) -> RemotePolicy:
+        """A policy or an alias.
+
+        Args:
+            stream: Send `act` over a WebSocket, which is quicker.
+            deadline: Seconds that one call may take, retries included.
+            fallback: The action to take when the deadline is missed, or a function from the
+                observation to it. The step's `version` is then "fallback".
+        """
+        description = self._described(policy_id)
+        return RemotePolicy(self._session, policy_id, description, stream, deadline, fallback)
 
     _described = blocking(_Client._describe)
     policies = blocking(AsyncClient.policies)

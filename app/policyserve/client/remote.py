@@ -3,9 +3,12 @@
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from policyserve import spaces
+import numpy as np
+
+from policyserve import nests, spaces
 from policyserve.client import batches
 from policyserve.client.assignments import AliasRoutes, mark, policy_path
+from policyserve.client.deadlines import FALLBACK, Deadline
 from policyserve.client.session import Session
 from policyserve.client.sockets import blocking
 from policyserve.errors import (
@@ -26,7 +29,17 @@ Document = dict[str, Any]
 class _Remote:
     """The attributes are as the server described the policy when this was made."""
 
-    def __init__(self, session: Session, name: str, description: Document, stream: bool) -> None:
+    _deadline: Deadline | None = None
+
+    def __init__(
+        self,
+        session: Session,
+        name: str,
+        description: Document,
+        stream: bool,
+        deadline: float | None = None,
+        fallback: Any = None,
+    ) -> None:
         self.id = name
         self.observation_space = spaces.from_json(description["observation_space"])
         self.action_space = spaces.from_json(description["action_space"])
@@ -40,6 +53,8 @@ class _Remote:
         self._path = policy_path(name)
         self._max_body_bytes = description["limits"]["max_body_bytes"]
         self._alias = None if description["id"] == name else AliasRoutes(session, name)
+        if deadline is not None or fallback is not None:
+            self._deadline = Deadline(deadline, fallback, self.action_space)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._session.url}{self._path} {self.version}>"
@@ -62,6 +77,16 @@ class _Remote:
         if type(answer) is not dict or "version" not in answer:
             raise ServerError(f"{self._session.url}{path} gave an answer that holds no action.")
         return answer
+
+    async def _answer(self, request: Document) -> Document:
+        if self._alias is None:
+            return await self._ask(self._path, "stream" if self._stream else "act", request)
+        return await _follow(self._act_by_alias, self._alias, request)
+
+    async def _answer_batch(self, request: Document) -> Document:
+        if self._alias is None:
+            return await self._ask(self._path, "act_batch", request)
+        return await _follow(self._batch_by_alias, self._alias, request)
 
     async def _act_by_alias(self, alias: AliasRoutes, request: Document, afresh: bool) -> Document:
         [holder] = await alias.choose([request.get("state")], afresh)
@@ -105,10 +130,11 @@ class AsyncRemotePolicy(_Remote):
         request["observation"] = observation
         if state is not OMITTED:
             request["state"] = state
-        if self._alias is None:
-            answer = await self._ask(self._path, "stream" if self._stream else "act", request)
-        else:
-            answer = await _follow(self._act_by_alias, self._alias, request)
+        if self._deadline is None:
+            answer = await self._answer(request)
+        elif not (answer := await self._deadline.within(self._answer(request))):
+            action = nests.row_of(self._deadline.actions([observation]), 0)
+            return Step(action, request.get("state"), FALLBACK)
         return Step(
             answer["action"], answer["state"], answer["version"], *map(answer.get, INCLUDES)
         )
@@ -131,10 +157,15 @@ class AsyncRemotePolicy(_Remote):
         request["observations"] = batches.for_the_wire(self.observation_space, observations)
         if states is not OMITTED:
             request["states"] = states
-        if self._alias is None:
-            answer = await self._ask(self._path, "act_batch", request)
-        else:
-            answer = await _follow(self._batch_by_alias, self._alias, request)
+        if self._deadline is None:
+            answer = await self._answer_batch(request)
+        elif not (answer := await self._deadline.within(self._answer_batch(request))):
+            columns = batches.by_row(self.observation_space, request)
+            rows = range(len(columns["observations"]))
+            actions = self._deadline.actions(columns["observations"])
+            if not isinstance(actions, np.ndarray):
+                actions = [nests.row_of(actions, row) for row in rows]
+            return Steps(actions, list(columns.get("states") or [None] * len(rows)), FALLBACK)
         values = (answer.get(name) for name in ("actions", "states", "version", *INCLUDES))
         fields: list[Any] = [list(value) if type(value) is tuple else value for value in values]
         return Steps(*fields)

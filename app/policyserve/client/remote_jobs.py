@@ -4,9 +4,8 @@ import time
 import uuid
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
-from policyserve.client.calls import Call, Pause, Plan
 from policyserve.client.session import Session
 from policyserve.client.sockets import blocking
 from policyserve.errors import InputError, JobError, UnavailableError
@@ -45,28 +44,58 @@ class AsyncJobs:
             "explore": explore,
             "record": record,
         }
-        call = Call("POST", "/v1/jobs", body, headers={"idempotency-key": key})
-        return dict(await self._session.run(_once(call)))
+        return dict(await self._session.call("POST", "/v1/jobs", body, {"idempotency-key": key}))
 
     async def get(self, job: str | Job) -> Job:
-        return dict(await self._session.run(_once(Call("GET", _path(job)))))
+        return dict(await self._session.call("GET", _path(job)))
 
-    async def list(self, *, limit: int = 50, offset: int = 0) -> Sequence[Job]:
-        """Newest first."""
-        path = f"/v1/jobs?limit={quote(str(limit))}&offset={quote(str(offset))}"
-        jobs: Sequence[Job] = (await self._session.run(_once(Call("GET", path))))["jobs"]
+    async def list(
+        self,
+        *,
+        limit: int = 50,
+        offset: int = 0,
+        before: str | Job | None = None,
+        brief: bool = False,
+    ) -> Sequence[Job]:
+        """Newest first.
+
+        `brief` leaves out the numbers of each episode. `before` takes the last job of one page
+        and gives the next, whatever has been submitted since.
+        """
+        query: dict[str, Any] = {"limit": limit, "offset": offset}
+        if before is not None:
+            query["before"] = _id_of(before)
+        if brief:
+            query["brief"] = "true"
+        path = f"/v1/jobs?{urlencode(query)}"
+        jobs: Sequence[Job] = (await self._session.call("GET", path))["jobs"]
         return jobs
 
     async def cancel(self, job: str | Job) -> Job:
-        return dict(await self._session.run(_once(Call("POST", f"{_path(job)}/cancel"))))
+        return dict(await self._session.call("POST", f"{_path(job)}/cancel"))
 
     async def wait(self, job: str | Job, *, timeout: float | None = None) -> Job:
         """The job once it has succeeded. Raises a JobError if it fails or is cancelled."""
-        return await self._session.run(_wait(_path(job), timeout))
+        path, started, pause = _path(job), time.monotonic(), 0.1
+        while True:
+            job = dict(await self._session.call("GET", path))
+            if job["status"] == "succeeded":
+                return job
+            if job["status"] == "failed":
+                raise JobError(f"The job {job['id']} failed. {job['error']['detail']}")
+            if job["status"] == "cancelled":
+                raise JobError(f"The job {job['id']} was cancelled.")
+            left = pause if timeout is None else started + timeout - time.monotonic()
+            if left <= 0:
+                raise UnavailableError(
+                    f"The job {job['id']} is still {job['status']} after {timeout} s."
+                )
+            await self._session.sleep(min(pause, left))
+            pause = min(2 * pause, _LONGEST_PAUSE_S)
 
     async def report(self, job: str | Job) -> str:
         """The HTML page."""
-        return str(await self._session.run(_once(Call("GET", f"{_path(job)}/report"))))
+        return str(await self._session.call("GET", f"{_path(job)}/report"))
 
 
 class Jobs:
@@ -81,31 +110,12 @@ class Jobs:
     report = blocking(AsyncJobs.report)
 
 
-def _once(call: Call) -> Plan[Any]:
-    return (yield call)
-
-
-def _wait(path: str, timeout: float | None) -> Plan[Job]:
-    started, pause = time.monotonic(), 0.1
-    while True:
-        job: Job = yield Call("GET", path)
-        if job["status"] == "succeeded":
-            return job
-        if job["status"] == "failed":
-            raise JobError(f"The job {job['id']} failed. {job['error']['detail']}")
-        if job["status"] == "cancelled":
-            raise JobError(f"The job {job['id']} was cancelled.")
-        left = pause if timeout is None else started + timeout - time.monotonic()
-        if left <= 0:
-            raise UnavailableError(
-                f"The job {job['id']} is still {job['status']} after {timeout} s."
-            )
-        yield Pause(min(pause, left))
-        pause = min(2 * pause, _LONGEST_PAUSE_S)
-
-
 def _path(job: str | Job) -> str:
+    return f"/v1/jobs/{quote(_id_of(job), safe='')}"
+
+
+def _id_of(job: str | Job) -> str:
     job_id = job.get("id") if isinstance(job, dict) else job
     if not isinstance(job_id, str) or not job_id:
         raise InputError(f"job: expected a job or its ID, received {job!r:.80}.")
-    return f"/v1/jobs/{quote(job_id, safe='')}"
+    return job_id

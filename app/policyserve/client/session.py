@@ -9,24 +9,21 @@ import ssl
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
 
 from policyserve import nests
-from policyserve.client.calls import Call, Pause, Plan
+from policyserve.client.addresses import parse_url
 from policyserve.client.connections import HttpConnection, Reply, StreamConnection
 from policyserve.client.replies import read_reply, retry_after
-from policyserve.client.sockets import Address, Socket
+from policyserve.client.sockets import DEADLINE, Socket
 from policyserve.errors import (
     InputError,
-    PolicyServeError,
     ServerError,
     UnavailableError,
     summarize,
 )
 from policyserve.wire.packing import MSGPACK
 
-T = TypeVar("T")
 Connection = HttpConnection | StreamConnection
 
 KEY_VARIABLE = "POLICYSERVE_API_KEY"
@@ -55,7 +52,7 @@ class Session:
         _check_options(api_key, timeout, retries)
         self._arguments = sockets, url, api_key, timeout, retries
         self._sockets, self._timeout, self._retries = sockets, timeout, retries
-        self._address, host, self._root = _parse_url(url)
+        self._address, host, self._root = parse_url(url)
         self.url = f"{'https' if self._address.tls else 'http'}://{host}{self._root}"
         self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key.strip() else {}
         self._head = _lines({"host": host, **self._headers})
@@ -78,19 +75,19 @@ class Session:
     async def stream_packed(self, path: str, body: bytes) -> Any:
         return (await self._send(path, body)).document
 
-    async def run(self, plan: Plan[T]) -> T:
+    async def call(
+        self, method: str, path: str, body: Any = None, headers: Mapping[str, str] | None = None
+    ) -> Any:
+        """A request in JSON. It may be sent more than once, so it must be safe to repeat."""
         try:
-            step = next(plan)
-            while True:
-                try:
-                    result = await self._take(step)
-                except PolicyServeError as error:
-                    step = plan.throw(error)
-                else:
-                    step = plan.send(result)
-        except StopIteration as finished:
-            value: T = finished.value
-            return value
+            text = b"" if body is None else json.dumps(nests.to_plain(body)).encode()
+        except TypeError as error:
+            raise InputError(f"The request cannot be sent: {error}.") from None
+        request = self._request(method, path, text, "application/json", _lines(headers or {}))
+        return (await self._send(_HTTP, request)).document
+
+    async def sleep(self, seconds: float) -> None:
+        await self._sockets.sleep(seconds)
 
     def close(self) -> None:
         idle, self._idle = self._idle, {}
@@ -98,18 +95,6 @@ class Session:
             with suppress(IndexError):  # another thread may take one meanwhile
                 while True:
                     connections.pop().socket.close()
-
-    async def _take(self, step: Call | Pause) -> Any:
-        if isinstance(step, Pause):
-            return await self._sockets.sleep(step.seconds)
-        try:
-            body = b"" if step.body is None else json.dumps(nests.to_plain(step.body)).encode()
-        except TypeError as error:
-            raise InputError(f"The request cannot be sent: {error}.") from None
-        request = self._request(
-            step.method, step.path, body, "application/json", _lines(step.headers or {})
-        )
-        return (await self._send(_HTTP, request)).document
 
     def _request(self, method: str, path: str, body: bytes, kind: str, extra: str = "") -> bytes:
         return (
@@ -131,13 +116,15 @@ class Session:
                     "Set SSL_CERT_FILE to its authority's."
                 ) from error
             except (OSError, UnavailableError) as error:
-                tries += 1
-                if tries > self._retries or time.monotonic() - started > 2 * self._timeout:
+                tries, now = tries + 1, time.monotonic()
+                pause = max(FIRST_PAUSE * 2 ** min(tries - 1, 10), retry_after(reply))
+                pause = min(pause, LONGEST_PAUSE) * _jitter.uniform(1, 1.25)
+                is_late = now - started > 2 * self._timeout or now + pause > DEADLINE.get()
+                if tries > self._retries or is_late:
                     raise UnavailableError(f"{self._explain(error)} Tries: {tries}.") from error
             if lane != _HTTP and reply and (stream := self._take_idle(lane)):
                 stream.socket.close()  # its replica is full; a new stream may reach another
-            pause = max(FIRST_PAUSE * 2 ** min(tries - 1, 10), retry_after(reply))
-            await self._sockets.sleep(min(pause, LONGEST_PAUSE) * _jitter.uniform(1, 1.25))
+            await self.sleep(pause)
 
     async def _try(self, lane: str, request: bytes) -> Reply:
         if connection := self._take_idle(lane):
@@ -173,6 +160,8 @@ class Session:
                 connection.socket.close()
 
     def _explain(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError) and time.monotonic() >= DEADLINE.get():
+            return f"{self.url} gave no answer before the deadline."
         if isinstance(error, TimeoutError):
             return f"{self.url} gave no answer in {self._timeout:g} s."
         if isinstance(error, OSError):
@@ -182,25 +171,6 @@ class Session:
 
 def _lines(headers: Mapping[str, str]) -> str:
     return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-
-
-def _parse_url(url: Any) -> tuple[Address, str, str]:
-    """The address, the Host header, and the path that an ingress puts before ours."""
-    expected = "url: expected a server's address such as 'http://127.0.0.1:8000', received"
-    if isinstance(url, str) and "@" in url:
-        raise InputError(f"{expected} one with a user name. Pass the key as api_key.")
-    try:
-        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-        tls = {"http": False, "https": True}[parts.scheme]
-        address = Address(parts.hostname or "", parts.port or (443 if tls else 80), tls)
-        is_sound = address.host.encode("idna") and not (parts.query or " " in parts.geturl())
-    except (AttributeError, KeyError, TypeError, ValueError):
-        is_sound = False
-    if not is_sound:
-        raise InputError(f"{expected} {url!r}.")
-    if "/v1/policies" in parts.path:
-        raise InputError(f"{expected} a policy's. Drop the path, and call .policy(ID).")
-    return address, parts.netloc, parts.path.rstrip("/")
 
 
 def _check_options(api_key: Any, timeout: Any, retries: Any) -> None:

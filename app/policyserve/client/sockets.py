@@ -5,25 +5,32 @@ Everything above it is written once, as coroutines. On blocking sockets those ne
 """
 
 import asyncio
+import math
 import os
 import socket
 import ssl
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache, wraps
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
+
+from policyserve.client.addresses import Address, dial
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _READ_SIZE = 2**16
 
+DEADLINE = ContextVar("deadline", default=math.inf)
+"""When the current call must be over, by `time.monotonic`. No wait goes past it."""
 
-class Address(NamedTuple):
-    host: str
-    port: int
-    tls: bool
+
+def patience(timeout: float) -> float:
+    if (left := DEADLINE.get() - time.monotonic()) <= 0:
+        raise TimeoutError
+    return min(timeout, left)
 
 
 class Socket(Protocol):
@@ -48,16 +55,16 @@ class Socket(Protocol):
 
 
 class BlockingSocket:
-    def __init__(self, connected: socket.socket) -> None:
-        self._socket = connected
+    def __init__(self, connected: socket.socket, timeout: float) -> None:
+        self._socket, self._timeout = connected, timeout
 
     @classmethod
     async def connect(cls, address: Address, timeout: float) -> Self:
-        connected = socket.create_connection((address.host, address.port), timeout)
+        connected = dial(address, patience(timeout))
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if address.tls:
             connected = _tls().wrap_socket(connected, server_hostname=address.host)
-        return cls(connected)
+        return cls(connected, timeout)
 
     @staticmethod
     def owner() -> object:
@@ -68,10 +75,15 @@ class BlockingSocket:
         time.sleep(seconds)
 
     async def send(self, data: bytes) -> None:
-        self._socket.sendall(data)
+        self._timed().sendall(data)
 
     async def receive(self) -> bytes:
-        return self._socket.recv(_READ_SIZE)
+        return self._timed().recv(_READ_SIZE)
+
+    def _timed(self) -> socket.socket:
+        if (timeout := patience(self._timeout)) != self._socket.gettimeout():
+            self._socket.settimeout(timeout)
+        return self._socket
 
     def close(self) -> None:
         self._socket.close()
@@ -87,9 +99,12 @@ class AsyncioSocket:
 
     @classmethod
     async def connect(cls, address: Address, timeout: float) -> Self:
-        tls = _tls() if address.tls else None
-        async with asyncio.timeout(timeout):
-            return cls(*await asyncio.open_connection(address.host, address.port, ssl=tls), timeout)
+        tls: dict[str, Any] = (
+            {"ssl": _tls(), "server_hostname": address.host} if address.tls else {}
+        )
+        async with asyncio.timeout(patience(timeout)):
+            connected = await asyncio.to_thread(dial, address, timeout)
+            return cls(*await asyncio.open_connection(sock=connected, **tls), timeout)
 
     @staticmethod
     def owner() -> object:
@@ -105,7 +120,7 @@ class AsyncioSocket:
         self._writer.write(data)  # no need to drain: nothing more is sent until it is answered
 
     async def receive(self) -> bytes:
-        async with asyncio.timeout(self._timeout):
+        async with asyncio.timeout(patience(self._timeout)):
             return await self._reader.read(_READ_SIZE)
 
     def close(self) -> None:

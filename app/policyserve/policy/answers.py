@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from policyserve import nests
-from policyserve.nests import Nest
+from policyserve.nests import Nest, row_of
 from policyserve.policy.batch import Outcome
 from policyserve.policy.state import tokens
 from policyserve.wire.steps import Step, Steps
@@ -31,13 +30,6 @@ def steps_between(outcome: Outcome, start: int, stop: int, version: str) -> Step
         states = [_token(outcome, row, version) for row in rows]
     included = {name: cut(values) for name, values in outcome.included.items()}
     return Steps(cut(outcome.actions), states, version, **included)
-
-
-def row_of(values: Nest, row: int) -> Any:
-    """One row, with Python numbers where it holds scalars."""
-    if type(values) is np.ndarray:
-        return values.item(row) if values.ndim == 1 else values[row]
-    return nests.map_leaves(lambda leaf: row_of(np.asarray(leaf), row), values)
 
 
 def _token(outcome: Outcome, row: int, version: str) -> str | None:

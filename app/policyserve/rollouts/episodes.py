@@ -8,8 +8,7 @@ import numpy as np
 
 from policyserve import nests
 from policyserve.errors import ActionError, InputError, JobError
-from policyserve.nests import Nest
-from policyserve.policy.answers import row_of
+from policyserve.nests import Nest, row_of
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import ACTION_PROBABILITIES
 from policyserve.policy.networks.network import Q_VALUES

@@ -10,8 +10,7 @@ import msgpack
 import msgpack_numpy
 
 from policyserve import nests
-from policyserve.nests import Array, Nest
-from policyserve.policy.answers import row_of
+from policyserve.nests import Array, Nest, row_of
 
 COLUMN = "item"
 
