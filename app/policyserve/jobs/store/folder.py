@@ -2,14 +2,12 @@
 
 import json
 import time
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pyarrow import fs
 from pydantic import ValidationError
 
 from policyserve.errors import InputError, StorageError
@@ -24,6 +22,7 @@ SUMMARY = "summary.json"
 REPORT = "report.html"
 FAILURE = "failure.json"
 CANCELLED = "cancelled.json"
+LEASE = "lease.json"
 EPISODES = "episodes"
 DATASET_FOLDERS = {"columns": "steps", "episodes": "rllib_episodes", "minari": "minari"}
 
@@ -31,6 +30,10 @@ OUTAGE_PATIENCE_S = 30.0
 
 _PARTIAL = ".partial"
 _ABANDONED_S = 600
+
+
+class DamagedError(InputError):
+    """A file in a job's folder is not what its name says."""
 
 
 def shard_file(shard: int) -> str:
@@ -58,19 +61,14 @@ class JobFolder:
     def sizes(self, subfolder: str = "", *, recursive: bool = False) -> dict[str, int]:
         """By path from the subfolder."""
         where = self.location / subfolder if subfolder else self.location
-        selector = fs.FileSelector(where.path, allow_not_found=True, recursive=recursive)
-        found = self._retrying(where, "list", lambda: where.filesystem.get_file_info(selector))
-        return {info.path.removeprefix(where.path).lstrip("/"): info.size for info in found}
+        found = self._retrying(lambda: where.listing(recursive=recursive))
+        return {path: info.size for path, info in found.items()}
+
+    def checksum(self, name: str) -> int:
+        return self._retrying((self.location / name).checksum)
 
     def read(self, name: str) -> bytes | None:
-        where = self.location / name
-
-        def attempt() -> bytes | None:
-            with suppress(FileNotFoundError), where.filesystem.open_input_file(where.path) as file:
-                return bytes(file.read())
-            return None
-
-        return self._retrying(where, "read", attempt)
+        return self._retrying((self.location / name).read_if_there)
 
     def read_json(self, name: str) -> Any:
         """None if there is no such file."""
@@ -79,8 +77,8 @@ class JobFolder:
             document = None if content is None else json.loads(content)
             version = FORMAT_VERSION if content is None else document["format_version"]  # type: ignore[index]
             newer = version > FORMAT_VERSION
-        except (ValueError, LookupError, TypeError):
-            raise self._not_ours(name) from None
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise self.damaged(name) from None
         if newer:
             raise InputError(
                 f"{self.location / name} has format version {version}, and this release reads up "
@@ -95,16 +93,10 @@ class JobFolder:
     def write(self, name: str, content: bytes | Path) -> None:
         where = self.location / name
         drafts = self.location / _PARTIAL
-        self._retrying(where, "write", lambda: where.write_bytes(content, drafts=drafts))
+        self._retrying(lambda: where.write_bytes(content, drafts=drafts))
 
     def remove(self, name: str) -> None:
-        where = self.location / name
-
-        def attempt() -> None:
-            with suppress(FileNotFoundError):
-                where.filesystem.delete_file(where.path)
-
-        self._retrying(where, "delete", attempt)
+        self._retrying((self.location / name).remove)
 
     def sweep(self) -> None:
         """Remove the drafts that killed writers left, and spare those of a second driver."""
@@ -121,7 +113,7 @@ class JobFolder:
         try:
             return None if document is None else JobSpec.model_validate(document)
         except ValidationError:
-            raise self._not_ours(SPEC) from None
+            raise self.damaged(SPEC) from None
 
     def spec_for(self, terms: Terms) -> JobSpec | None:
         """The spec of this very job, or None if the folder is free for it."""
@@ -132,10 +124,11 @@ class JobFolder:
                     "as it is: choose another --out."
                 )
             return spec
-        if taken := self.names() & {SUMMARY, REPORT, EPISODES, *DATASET_FOLDERS.values()}:
-            if self.spec():  # another driver began meanwhile
-                return self.spec_for(terms)
-            raise self._not_ours(min(taken))
+        for name in (SUMMARY, REPORT, EPISODES, *DATASET_FOLDERS.values()):
+            if self._retrying((self.location / name).entry):
+                if self.spec():  # another driver began meanwhile
+                    return self.spec_for(terms)
+                raise self.damaged(name)
         return None
 
     def claim(self, spec: JobSpec) -> JobSpec:
@@ -144,31 +137,23 @@ class JobFolder:
             self.write_json(SPEC, spec.model_dump(mode="json"))
         return held or self.spec_for(spec) or spec
 
-    def _retrying(self, where: Location, verb: str, attempt: Callable[[], T]) -> T:
+    def damaged(self, name: str) -> InputError:
+        return DamagedError(
+            f"{self} holds a {name} that belongs to no job of policyserve's, or is damaged. It "
+            "was left as it is: choose another --out."
+        )
+
+    def _retrying(self, attempt: Callable[[], T]) -> T:
         deadline, pause = time.monotonic() + self.patience_s, 0.25
         while True:
             try:
-                with where.explaining(verb):
-                    return attempt()
+                return attempt()
             except StorageError:
                 if time.monotonic() + pause > deadline:
                     raise
             time.sleep(pause)
             pause = min(2 * pause, 4.0)
 
-    def _not_ours(self, name: str) -> InputError:
-        return InputError(
-            f"{self} holds a {name} that belongs to no job of policyserve's, or is damaged. It "
-            "was left as it is: choose another --out."
-        )
-
 
 def check_writable(location: Location) -> None:
-    """Also shows missing credentials, or a missing bucket."""
-    name = f".writable-{uuid.uuid4().hex}"
-    try:
-        (location / name).write_bytes(b"")
-    except StorageError as error:
-        raise StorageError(str(error).replace(f"/{name}", "")) from error
-    with suppress(StorageError):  # a job needs no right to delete
-        JobFolder(location).remove(name)
+    location.check_writable()
