@@ -88,7 +88,7 @@ def test_code_reaches_the_nodes_of_an_existing_cluster(cluster, script, tmp_path
     done = script("-m", "policyserve", *arguments, cwd=tmp_path)
     here = policyserve.evaluate("demo", env=toy_envs.Walk, env_config={"length": 4})
     assert json.loads(done.stdout)["results"] == here["results"]
-    assert "policyserve-code-" in done.stderr
+    assert "py_modules_files" in done.stderr
 
 
 def test_a_worker_that_is_killed_loses_nothing(cluster, fault, tmp_path):

@@ -2,24 +2,28 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Protocol
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
 
 from policyserve.errors import EnvError, JobError, PolicyServeError, summarize
 from policyserve.jobs.planning import ATTEMPTS
 from policyserve.jobs.report.page import Clips, render_report
 from policyserve.jobs.report.results import Summary
 from policyserve.jobs.report.summary import summarize_job
-from policyserve.jobs.run.shards import MINARI_DATA, ShardReport
+from policyserve.jobs.run.shards import MINARI_DATA, STORED_BY_ANOTHER, ShardReport
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store import episode_table
-from policyserve.jobs.store.folder import FAILURE, REPORT, SUMMARY, JobFolder
+from policyserve.jobs.store.folder import FAILURE, REPORT, SUMMARY, DamagedError, JobFolder
 from policyserve.rollouts.envs.pool import EnvFault, Stopped
 
 logger = logging.getLogger("policyserve")
 
+T = TypeVar("T")
+
 MOST_LOSSES = 5
+_MINARI_TOTALS = f"{MINARI_DATA}/metadata.json"
 _POLL_S = 0.2
 
 
@@ -34,6 +38,50 @@ class Workers(Protocol):
     def submit(self, shard: int) -> "Future[ShardReport]": ...
 
 
+def as_value(work: Callable[[], T]) -> T | PolicyServeError:
+    """A worker returns its errors, so that whatever Ray raises means a lost worker."""
+    try:
+        return work()
+    except PolicyServeError as error:
+        return error
+    except Exception as error:
+        return JobError(f"A worker failed: {summarize(error)}")
+
+
+def run_tasks(
+    tasks: Iterable[int],
+    submit: "Callable[[int], Future[T]]",
+    capacity: int,
+    on_result: Callable[[int, T], None],
+    on_error: Callable[[int, PolicyServeError], None],
+    should_stop: Callable[[], bool],
+) -> None:
+    """A task that fails is submitted again, unless `on_error` raises."""
+    waiting = deque(tasks)
+    running: dict[Future[T], int] = {}
+    try:
+        while waiting or running:
+            if should_stop():
+                raise Stopped
+            while waiting and len(running) < capacity:
+                task = waiting.popleft()
+                running[submit(task)] = task
+            done = wait(running, _POLL_S, FIRST_COMPLETED).done
+            # Successes first, so that they are stored even if the job then fails.
+            for future in sorted(done, key=lambda future: future.exception() is not None):
+                task = running.pop(future)
+                try:
+                    result = future.result()
+                except (EnvFault, EnvError, WorkerLost) as error:
+                    on_error(task, error)
+                    waiting.appendleft(task)
+                else:
+                    on_result(task, result)
+    finally:
+        for future in running:
+            future.cancel()
+
+
 def play_shards(
     folder: JobFolder,
     spec: JobSpec,
@@ -42,41 +90,37 @@ def play_shards(
     on_shard: Callable[[int, ShardReport], None],
     should_stop: Callable[[], bool] = lambda: False,
 ) -> None:
-    waiting = deque(shards)
-    running: dict[Future[ShardReport], int] = {}
+    """Returns only once storage shows every shard of the job, whatever the workers reported."""
     failures: Counter[tuple[int, bool]] = Counter()
-    try:
-        while waiting or running:
-            if should_stop():
-                raise Stopped
-            while waiting and len(running) < workers.capacity:
-                shard = waiting.popleft()
-                running[workers.submit(shard)] = shard
-            done = wait(running, _POLL_S, FIRST_COMPLETED).done
-            # Successes first, so that they are stored even if the job then fails.
-            for future in sorted(done, key=lambda future: future.exception() is not None):
-                shard = running.pop(future)
-                try:
-                    report = future.result()
-                except (EnvFault, EnvError, WorkerLost) as error:
-                    _count_failure(failures, spec, shard, error)
-                    waiting.appendleft(shard)
-                    continue
-                if report.uncommitted is not None:
-                    episode_table.commit_shard(folder, shard, report.uncommitted)
-                on_shard(shard, report)
-    finally:
-        for future in running:
-            future.cancel()
+
+    def store(shard: int, report: ShardReport) -> None:
+        if report.uncommitted is not None:
+            if episode_table.is_stored(folder, spec, shard):
+                report = STORED_BY_ANOTHER
+            else:
+                episode_table.commit_shard(folder, shard, report.uncommitted)
+        on_shard(shard, report)
+
+    def count(shard: int, error: PolicyServeError) -> None:
+        _count_failure(failures, spec, shard, error)
+
+    while shards:
+        run_tasks(shards, workers.submit, workers.capacity, store, count, should_stop)
+        shards = missing_shards(folder, spec)
+        for shard in shards:
+            count(shard, JobError(f"{folder} does not hold shard {shard} as it was written."))
 
 
 def missing_shards(folder: JobFolder, spec: JobSpec) -> list[int]:
     """Also takes back whatever an earlier run said of how the job ended."""
     sound = set(episode_table.sound_shards(folder, spec))
     missing = [shard for shard in range(len(spec.shards)) if shard not in sound]
-    stale = {FAILURE, SUMMARY, REPORT} if missing else {FAILURE}
-    for name in folder.names() & stale:
+    names = folder.names()
+    finished = SUMMARY in names and not missing and _has_its_totals(folder, spec)
+    for name in names & ({FAILURE} if finished else {FAILURE, SUMMARY}):
         folder.remove(name)
+    if missing and REPORT in names:
+        folder.remove(REPORT)
     return missing
 
 
@@ -87,17 +131,29 @@ def finish(
     summary = summarize_job(spec, episode_table.read_episodes(folder, spec), folder)
     if spec.minari is not None:
         totals = {"total_episodes": spec.episodes, "total_steps": summary["results"][0]["steps"]}
-        folder.write_json(f"{MINARI_DATA}/metadata.json", spec.minari | totals)
+        folder.write_json(_MINARI_TOTALS, spec.minari | totals)
     clips = film(summary) if film else {}
-    folder.write(REPORT, render_report(spec, summary, clips).encode())
+    folder.write(REPORT, render_report(spec, summary, clips).encode(errors="replace"))
     folder.write_json(SUMMARY, summary)
     folder.sweep()
     return summary
 
 
-def record_failure(folder: JobFolder, error: BaseException) -> None:
+def describe_failure(error: BaseException) -> dict[str, Any]:
     code = error.code if isinstance(error, PolicyServeError) else PolicyServeError.code
-    folder.write_json(FAILURE, {"code": code, "detail": summarize(error)})
+    return {"code": code, "detail": summarize(error)}
+
+
+def record_failure(folder: JobFolder, error: BaseException) -> None:
+    folder.write_json(FAILURE, describe_failure(error))
+
+
+def _has_its_totals(folder: JobFolder, spec: JobSpec) -> bool:
+    """Whether what `finish` wrote can still be read."""
+    with suppress(DamagedError):
+        names = [SUMMARY] if spec.minari is None else [SUMMARY, _MINARI_TOTALS]
+        return all(len(folder.read_json(name) or {}) > 1 for name in names)
+    return False
 
 
 def _count_failure(

@@ -1,21 +1,23 @@
 """Play shards as Ray tasks: on the cluster in use or at RAY_ADDRESS, or else on a new local one."""
 
+import importlib
 import logging
 import os
 import pickle
+import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import cloudpickle
 
 from policyserve.errors import InputError, JobError, PolicyServeError, summarize
 from policyserve.jobs.planning import Order
-from policyserve.jobs.run.driver import WorkerLost
+from policyserve.jobs.run.driver import WorkerLost, as_value
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
-from policyserve.jobs.run.shipping import UserCode
+from policyserve.jobs.run.shipping import user_code
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.folder import JobFolder
 
@@ -38,8 +40,11 @@ def ray_workers(
             f"The policy or the env factory cannot be sent to a worker ({summarize(error)}). "
             "Use --workers 1."
         ) from error
-    with _cluster(count, len(parcel)) as (ray, is_local):
-        yield _RayWorkers(ray, parcel, count, is_local)
+    with (
+        _cluster(count, len(parcel)) as (ray, is_local),
+        nullcontext() if is_local else user_code() as upload,
+    ):
+        yield _RayWorkers(ray, parcel, count, upload)
 
 
 @contextmanager
@@ -73,17 +78,23 @@ def _cluster(cpus: int, parcel_bytes: int) -> Iterator[tuple[Any, bool]]:
 
 
 class _RayWorkers:
-    def __init__(self, ray: Any, parcel: bytes, capacity: int, is_local: bool) -> None:
+    def __init__(
+        self, ray: Any, parcel: bytes, capacity: int, upload: Callable[[], str] | None
+    ) -> None:
         self.capacity = capacity
-        self._ray = ray
+        self._ray, self._upload = ray, upload
         # The driver counts the tries, so that it can name the seeds when it gives up.
         self._task = ray.remote(num_cpus=1, max_retries=0)(_play_shard)
-        code = UserCode.gather(_node(ray), for_other_nodes=not is_local)
+        place = _node(ray), os.getcwd(), [os.path.abspath(entry) for entry in sys.path]
         # Inside a list a reference stays one, so a worker fetches the job only once.
-        self._job = uuid.uuid4().hex, [ray.put((code, parcel))]
+        self._job = uuid.uuid4().hex, [ray.put((place, parcel))]
 
     def submit(self, shard: int) -> "Future[ShardReport]":
-        reference = self._task.remote(*self._job, shard)
+        task = self._task
+        if self._upload is not None:
+            theirs = self._ray.get_runtime_context().runtime_env.get("py_modules", [])
+            task = task.options(runtime_env={"py_modules": [self._upload(), *theirs]})
+        reference = task.remote(*self._job, shard)
         future: Future[ShardReport] = Future()
 
         def settle(task: "Future[Any]") -> None:
@@ -105,24 +116,24 @@ class _RayWorkers:
 
 
 def _play_shard(job: str, parcel: list[Any], shard: int) -> ShardReport | PolicyServeError:
-    """Errors go back as values, so that whatever Ray raises means a lost worker."""
-    try:
+    def play() -> ShardReport:
         if job not in _players:
             while _players:
                 _players.popitem()[1].close()
             _players[job] = _unpack(parcel[0])
         return _players[job].play(shard)
-    except PolicyServeError as error:
-        return error
-    except Exception as error:
-        return JobError(f"A worker failed: {summarize(error)}")
+
+    return as_value(play)
 
 
 def _unpack(reference: Any) -> ShardPlayer:
     import ray
 
-    code, parcel = ray.get(reference)
-    code.install(_node(ray))
+    (node, folder, search_path), parcel = ray.get(reference)
+    if node == _node(ray):  # beside the driver the originals are used, with the files around them
+        sys.path[:] = dict.fromkeys([*search_path, *sys.path])
+        os.chdir(folder)
+        importlib.invalidate_caches()
     try:
         job = pickle.loads(parcel)
     except Exception as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from policyserve import envs
-from policyserve.errors import JobError, StorageError, summarize
+from policyserve.errors import JobError, summarize
 from policyserve.jobs.planning import Order
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store import episode_table
@@ -23,6 +23,7 @@ from policyserve.rollouts.episodes import Episode, Play
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.playing import make_alike, play_episodes
 from policyserve.rollouts.step_log import StepLog
+from policyserve.storage import Location
 
 MINARI_DATA = f"{DATASET_FOLDERS['minari']}/{DATASET_ID}/data"
 
@@ -33,6 +34,9 @@ class ShardReport:
     stored_bytes: int
     uncommitted: bytes | None
     """The episodes' rows, where the driver is to store them. Evaluating needs no shared storage."""
+
+
+STORED_BY_ANOTHER = ShardReport(0, 0, None)
 
 
 class ShardPlayer:
@@ -67,23 +71,25 @@ class ShardPlayer:
         try:
             with global_rng.preserved():
                 played = watched(work, pool, self._order.settings.step_timeout_s, should_stop)
-            files = self._store(shard, logs) if spec.record else {}
+            files = self._store(shard, logs) if spec.record else []
         except BaseException as error:
             self._pool = EnvPool(self._order.make_env)  # a thread that hangs may hold the old one
             if isinstance(error, OSError):
-                raise StorageError(
-                    f"Cannot keep steps in {tempfile.gettempdir()} ({summarize(error)}). Free "
-                    "some space there, or set TMPDIR."
+                raise JobError(
+                    f"Cannot keep steps in the temporary folder {tempfile.tempdir or ''} "
+                    f"({summarize(error)}). Free some space there, or set TMPDIR."
                 ) from error
             raise
         finally:
             for log in list(logs.values()):
                 log.close()
+        if files is None:
+            return STORED_BY_ANOTHER
         encoded = episode_table.encode_shard(spec, played, files, self._order.make_env.code)
         steps = sum(episode.length for episodes in played for episode in episodes)
         if spec.record:
             episode_table.commit_shard(self._folder, shard, encoded)
-        size = sum(files.values()) + len(encoded)
+        size = sum(file.size for file in files) + len(encoded)
         return ShardReport(steps, size, None if spec.record else encoded)
 
     def close(self) -> None:
@@ -139,16 +145,26 @@ class ShardPlayer:
             pool.close()  # so that no shard depends on which ones its worker played before
         return episodes
 
-    def _store(self, shard: int, logs: dict[str, StepLog]) -> dict[str, int]:
+    def _store(self, shard: int, logs: dict[str, StepLog]) -> list[episode_table.DataFile] | None:
+        """None if another driver's worker has stored the shard meanwhile."""
         with tempfile.TemporaryDirectory(prefix="policyserve-") as scratch:
             for module, log in logs.items():
                 self._write(Path(scratch), shard, module, log)
             paths = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
-            names = [path.relative_to(scratch).as_posix() for path in paths]
+            files = [
+                episode_table.DataFile(
+                    path.relative_to(scratch).as_posix(),
+                    path.stat().st_size,
+                    Location.parse(path).checksum(),
+                )
+                for path in paths
+            ]
             self._check_folder()
-            for name, path in zip(names, paths, strict=True):
-                self._folder.write(name, path)
-            return {name: path.stat().st_size for name, path in zip(names, paths, strict=True)}
+            if episode_table.is_stored(self._folder, self._spec, shard):
+                return None
+            for file, path in zip(files, paths, strict=True):
+                self._folder.write(file.name, path)
+            return files
 
     def _write(self, scratch: Path, shard: int, module: str, log: StepLog) -> None:
         spec, actors = self._spec, self._order.entrants[0].lineup.actors

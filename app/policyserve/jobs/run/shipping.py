@@ -1,60 +1,56 @@
-"""Carry the user's own code to workers, whose machines may never have seen it."""
+"""Carry the user's own code to workers on other machines, as Ray's `py_modules`."""
 
-import importlib
-import io
 import logging
 import os
+import shutil
 import site
 import sys
 import sysconfig
 import tempfile
-import zipfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 logger = logging.getLogger("policyserve")
 
 _LARGEST_DATA_FILE = 10 * 2**20
-_LARGEST_ARCHIVE = 200 * 2**20
+_MOST_DATA = 200 * 2**20
 
 
-@dataclass(frozen=True)
-class UserCode:
-    node: str
-    search_path: list[str]
-    folder: str
-    archive: bytes | None
-    """Every imported module and package that is not installed, for other nodes."""
+@contextmanager
+def user_code() -> Iterator[Callable[[], str]]:
+    """Packs every imported module that is not installed, and gives a function for its URI.
 
-    @classmethod
-    def gather(cls, node: str, *, for_other_nodes: bool) -> "UserCode":
-        search_path = [os.path.abspath(entry) for entry in sys.path]
-        return cls(node, search_path, os.getcwd(), _archive() if for_other_nodes else None)
+    Call that for each task: Ray drops a package ten minutes after it was last asked for.
+    """
+    # Ray's public way uploads only in `ray.init`, which the caller may have run already.
+    from ray._private.runtime_env.packaging import get_uri_for_directory, upload_package_if_needed
 
-    def install(self, node: str) -> None:
-        """Beside the driver the originals are used, with whatever files lie around them."""
-        if node == self.node or self.archive is None:
-            sys.path[:] = dict.fromkeys([*self.search_path, *sys.path])
-            os.chdir(self.folder)
-        else:
-            folder = tempfile.mkdtemp(prefix="policyserve-code-")
-            zipfile.ZipFile(io.BytesIO(self.archive)).extractall(folder)
-            sys.path.insert(0, folder)
-        importlib.invalidate_caches()
+    with tempfile.TemporaryDirectory(prefix="policyserve-") as scratch:
+        code = Path(scratch, "code")
+        _gather(code)
+        uri: str = get_uri_for_directory(str(code), include_gitignore=False)
+
+        def upload() -> str:
+            upload_package_if_needed(uri, scratch, str(code), include_gitignore=False)
+            return uri
+
+        yield upload
 
 
-def _archive() -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for root in sorted(_user_roots()):
-            for file in _files_in(root):
-                room = min(_LARGEST_DATA_FILE, _LARGEST_ARCHIVE - buffer.tell())
-                if file.suffix == ".py" or file.stat().st_size <= room:
-                    archive.write(file, file.relative_to(root.parent))
-                else:
-                    logger.warning("%s is too large to send to other nodes.", file)
-    return buffer.getvalue()
+def _gather(target: Path) -> None:
+    target.mkdir()
+    room = _MOST_DATA
+    for root in sorted(_user_roots()):
+        for file in _files_in(root):
+            size = 0 if file.suffix == ".py" else file.stat().st_size
+            if size > min(_LARGEST_DATA_FILE, room):
+                logger.warning("%s is too large to send to other nodes.", file)
+                continue
+            room -= size
+            copy = target / file.relative_to(root.parent)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
 
 
 def _user_roots() -> set[Path]:

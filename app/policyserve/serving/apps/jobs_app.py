@@ -16,12 +16,12 @@ from starlette.types import ASGIApp
 from policyserve.api.app import App
 from policyserve.api.metrics import JOB_BACKLOG, JOB_BYTES, JOB_STEPS
 from policyserve.api.v1.job_routes import job_routes
-from policyserve.errors import JobError, PolicyServeError, summarize
+from policyserve.errors import PolicyServeError, summarize
 from policyserve.jobs.queue.board import JobBoard, Served
 from policyserve.jobs.queue.scheduler import Scheduler
 from policyserve.jobs.queue.tickets import ServedSource
 from policyserve.jobs.queue.worker import JobWorker
-from policyserve.jobs.run.driver import WorkerLost
+from policyserve.jobs.run.driver import WorkerLost, as_value
 from policyserve.jobs.run.shards import ShardReport
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
 from policyserve.serving.arguments import JobsArgs
@@ -69,7 +69,6 @@ class RolloutWorker:
         return await self._work(partial(self._worker.play, job_id, shard))  # type: ignore[no-any-return]
 
     async def _work(self, task: Callable[[Callable[[], bool]], Any]) -> Any:
-        """Errors go back as values, so that whatever Serve raises means a lost worker."""
         withdrawn = threading.Event()
 
         def run() -> Any:
@@ -77,11 +76,7 @@ class RolloutWorker:
             return task(withdrawn.is_set)
 
         try:
-            return await asyncio.to_thread(run)
-        except PolicyServeError as error:
-            return error
-        except Exception as error:
-            return JobError(f"A worker failed: {summarize(error)}")
+            return await asyncio.to_thread(as_value, run)
         finally:
             withdrawn.set()
 
