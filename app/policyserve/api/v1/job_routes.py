@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 
 from policyserve.errors import StorageError, UnavailableError
-from policyserve.jobs.queue.tickets import Job, JobRequest
+from policyserve.jobs.queue.tickets import BriefJob, Job, JobRequest
 
 # The report holds no script and loads nothing, and this keeps it so.
 _REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -20,13 +20,15 @@ class Jobs(Protocol):
 
     def submit(self, request: JobRequest, idempotency_key: str | None) -> Job: ...
     def get(self, job_id: str) -> Job: ...
-    def newest(self, limit: int, offset: int) -> list[Job]: ...
+    def newest(
+        self, limit: int, offset: int, before: str | None, *, brief: bool
+    ) -> list[Job | BriefJob]: ...
     def cancel(self, job_id: str) -> Job: ...
     def report(self, job_id: str) -> bytes: ...
 
 
 class JobList(BaseModel):
-    jobs: list[Job]
+    jobs: list[Job | BriefJob]
 
 
 def job_routes(jobs: Jobs | None) -> APIRouter:
@@ -58,11 +60,16 @@ def job_routes(jobs: Jobs | None) -> APIRouter:
 
     @router.get("")
     def list_jobs(
-        limit: Annotated[int, Query(ge=1, le=200)] = 50, offset: Annotated[int, Query(ge=0)] = 0
+        limit: Annotated[int, Query(ge=1, le=200)] = 50,
+        offset: Annotated[int, Query(ge=0)] = 0,
+        before: Annotated[
+            str | None, Query(description="The ID of the last job of the previous page.")
+        ] = None,
+        brief: Annotated[bool, Query(description="Leave out the numbers of each episode.")] = False,
     ) -> JobList:
         """Newest first."""
         with board() as held:
-            return JobList(jobs=held.newest(limit, offset))
+            return JobList(jobs=held.newest(limit, offset, before, brief=brief))
 
     @router.get("/{job_id}")
     def get_job(job_id: str) -> Job:

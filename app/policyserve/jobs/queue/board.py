@@ -6,21 +6,25 @@ import re
 import secrets
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import ValidationError
-
-from policyserve.errors import InputError, NotFoundError, UnavailableError, UnknownPolicyError
-from policyserve.jobs.queue.tickets import Job, JobRequest, Progress, ServedSource, Status, Ticket
-from policyserve.jobs.store import episode_table
+from policyserve.errors import (
+    InputError,
+    NotFoundError,
+    StorageError,
+    UnavailableError,
+    UnknownPolicyError,
+)
+from policyserve.jobs.queue.status import UNFINISHED, job_fields, status_of
+from policyserve.jobs.queue.tickets import BriefJob, Failure, Job, JobRequest, ServedSource, Ticket
 from policyserve.jobs.store.folder import (
     CANCELLED,
     FAILURE,
     REPORT,
     REQUEST,
-    SPEC,
-    SUMMARY,
+    DamagedError,
     JobFolder,
 )
 from policyserve.rollouts.datasets.minari_episodes import check_minari_installed
@@ -33,13 +37,8 @@ Served = Mapping[str, ServedSource | None]
 
 _ID = re.compile(r"[0-9a-f]{24}")
 _MOST_QUEUED = 1000
-_STATUS_OF_FILE: dict[str, Status] = {
-    CANCELLED: "cancelled",
-    SUMMARY: "succeeded",
-    FAILURE: "failed",
-    SPEC: "running",
-}
-_UNFINISHED = ("queued", "running")
+_INDEX = ".jobs"
+"""An empty file a job, where listing the root's folders would list every file of every job."""
 
 
 class JobBoard:
@@ -51,7 +50,11 @@ class JobBoard:
         """Set when a job is submitted or cancelled."""
         self._envs, self._served = envs, served
         self._tickets: dict[str, Ticket] = {}
-        self._finished: set[str] = set()
+        self._unfinished: dict[str, Ticket] = {}
+        self._unrecorded: dict[str, Failure] = {}
+        """Failures that the storage did not take, as when the disk is full."""
+        self._unreadable: set[str] = set()
+        self._unindexed: set[str] | None = None
         self._submitting = threading.Lock()
 
     def submit(self, request: JobRequest, idempotency_key: str | None) -> Job:
@@ -61,9 +64,11 @@ class JobBoard:
         with self._submitting:
             if (earlier := read_ticket(self.folder(job_id))) is None:
                 ticket = self._new_ticket(request)
+                if not self.root.lists_folders:
+                    JobFolder(self.root).write(f"{_INDEX}/{job_id}", b"")
                 self.folder(job_id).write_json(REQUEST, ticket.model_dump(mode="json"))
-                self._tickets[job_id] = ticket
-                self._finished.discard(job_id)
+                self._unrecorded.pop(job_id, None)
+                self._tickets[job_id] = self._unfinished[job_id] = ticket
                 self.changed.set()
             elif earlier.request != request:
                 raise InputError(
@@ -73,72 +78,118 @@ class JobBoard:
         return self.get(job_id)
 
     def get(self, job_id: str) -> Job:
-        names = self.folder(job_id).names() if _ID.fullmatch(job_id) else set()
-        if REQUEST not in names or (ticket := self._ticket(job_id)) is None:
-            raise NotFoundError(f"id: expected a job from /v1/jobs, received {job_id[:80]!r}.")
-        folder, status, request = self.folder(job_id), _status(names), ticket.request
-        done, outcome = 0, dict[str, Any]()
-        if status == "succeeded":
-            done, outcome = request.episodes, folder.read_json(SUMMARY) or {}
-        elif SPEC in names and (spec := folder.spec()):
-            done = sum(len(spec.episodes_of(s)) for s in episode_table.listed_shards(folder, spec))
-        count = len(request.policies)
-        return Job(
-            id=job_id,
-            status=status,
-            created=ticket.created,
-            request=request,
-            progress=Progress(episodes_done=done * count, episodes=request.episodes * count),
-            uri=str(folder),
-            error=folder.read_json(FAILURE) if status == "failed" else None,
-            # Not the summary's, which is out of date once the storage has moved.
-            dataset=folder.dataset(request.record) if status == "succeeded" else None,
-            **{name: outcome.get(name) for name in ("results", "comparisons", "notes")},
-        )
+        return Job(**self._look_up(job_id, brief=False))
 
-    def newest(self, limit: int, offset: int) -> list[Job]:
-        return [self.get(job_id) for job_id in self._ids()[::-1][offset : offset + limit]]
+    def newest(
+        self, limit: int, offset: int, before: str | None, *, brief: bool
+    ) -> list[Job | BriefJob]:
+        tickets = self._all_tickets()
+        ids = list(_oldest_first(tickets))[::-1]
+        if before is not None:
+            if before not in tickets:
+                raise InputError(f"before: expected a job from /v1/jobs, received {before[:80]!r}.")
+            offset += ids.index(before) + 1
+        kind = BriefJob if brief else Job
+        return [kind(**self._fields(i, tickets[i], brief)) for i in ids[offset : offset + limit]]
 
     def cancel(self, job_id: str) -> Job:
         """A job that has ended stays as it is."""
-        if self.get(job_id).status in _UNFINISHED:
+        if self._look_up(job_id, brief=True)["status"] in UNFINISHED:
             self.folder(job_id).write_json(CANCELLED, {"cancelled": _now()})
+            self._unfinished.pop(job_id, None)
             self.changed.set()
         return self.get(job_id)
 
     def report(self, job_id: str) -> bytes:
-        status = self.get(job_id).status
+        status = self._look_up(job_id, brief=True)["status"]
         if status != "succeeded" or (page := self.folder(job_id).read(REPORT)) is None:
             raise NotFoundError(f"The job {job_id} has no report: its status is {status}.")
         return page
 
+    def scan(self) -> None:
+        """Find the jobs that others submitted. One that is known costs no call to storage."""
+        self._all_tickets()
+        for job_id in list(self._unrecorded):
+            self._record(job_id)
+
     def unfinished(self) -> dict[str, Ticket]:
-        """Oldest first."""
-        waiting = {}
-        for job_id in self._ids():
-            if job_id not in self._finished and _status(self.folder(job_id).names()) in _UNFINISHED:
-                waiting[job_id] = self._tickets[job_id]
-            else:
-                self._finished.add(job_id)
-        return waiting
+        """Oldest first, as last seen."""
+        return _oldest_first(self._unfinished.copy())
+
+    def is_unfinished(self, job_id: str) -> bool:
+        """Asks the storage, and brings `unfinished` up to date."""
+        if job_id in self._unfinished:
+            names = self.folder(job_id).names()
+            if REQUEST not in names:
+                self._tickets.pop(job_id, None)  # so that it is found again if it comes back
+            if REQUEST not in names or status_of(names) not in UNFINISHED:
+                self._unfinished.pop(job_id, None)
+        return job_id in self._unfinished
+
+    def is_away(self) -> bool:
+        with suppress(StorageError):
+            return not self._ids()
+        return True
+
+    def fail(self, job_id: str, failure: Mapping[str, str]) -> None:
+        self._unrecorded[job_id] = Failure(**failure)
+        self._unfinished.pop(job_id, None)
+        self._record(job_id)
 
     def folder(self, job_id: str) -> JobFolder:
         return JobFolder(self.root / job_id)
 
+    def _record(self, job_id: str) -> None:
+        with suppress(StorageError):
+            self.folder(job_id).write_json(FAILURE, self._unrecorded[job_id].model_dump())
+            del self._unrecorded[job_id]
+
+    def _look_up(self, job_id: str, *, brief: bool) -> dict[str, Any]:
+        listed = _ID.fullmatch(job_id) and REQUEST in self.folder(job_id).names()
+        try:
+            ticket = self._ticket(job_id) if listed else None
+        except InputError as error:
+            raise NotFoundError(f"The job {job_id} cannot be shown. {error}") from error
+        if ticket is None:
+            raise NotFoundError(f"id: expected a job from /v1/jobs, received {job_id[:80]!r}.")
+        fields = self._fields(job_id, ticket, brief)
+        if "error" in fields and fields["status"] not in ("failed", "cancelled"):
+            raise StorageError(fields["error"].detail)
+        return fields
+
+    def _fields(self, job_id: str, ticket: Ticket, brief: bool) -> dict[str, Any]:
+        return job_fields(self.folder(job_id), ticket, self._unrecorded.get(job_id), brief=brief)
+
     def _ids(self) -> list[str]:
-        ids = [name for name in JobFolder(self.root).names() if _ID.fullmatch(name)]
-        dated = [(ticket.created, i) for i in ids if (ticket := self._ticket(i)) is not None]
-        return [job_id for _, job_id in sorted(dated)]
+        if self.root.lists_folders:
+            names = set(self.root.listing())
+        else:
+            if self._unindexed is None:  # copied in, or submitted to an earlier release
+                self._unindexed = {folder.name for folder in self.root.folders()}
+            names = self._unindexed | set((self.root / _INDEX).listing())
+        return [name for name in names if _ID.fullmatch(name)]
+
+    def _all_tickets(self) -> dict[str, Ticket]:
+        tickets = {}
+        for job_id in self._ids():
+            try:
+                if (ticket := self._ticket(job_id)) is not None:
+                    tickets[job_id] = ticket
+            except (InputError, StorageError) as error:  # one bad folder must not stop the rest
+                if isinstance(error, StorageError) and self.is_away():
+                    raise
+                if job_id not in self._unreadable:
+                    self._unreadable.add(job_id)
+                    logger.warning("The job %s is left out. %s", job_id, error)
+        return tickets
 
     def _ticket(self, job_id: str) -> Ticket | None:
-        if job_id not in self._tickets:
-            try:
-                ticket = read_ticket(self.folder(job_id))
-            except InputError as error:  # one bad folder must not stop the rest
-                logger.warning("%s", error)
-                return None
-            if ticket is not None:
-                self._tickets[job_id] = ticket
+        folder = self.folder(job_id)
+        if job_id not in self._tickets and (ticket := read_ticket(folder)) is not None:
+            if status_of(folder.names()) in UNFINISHED:
+                self._unfinished[job_id] = ticket
+                self.changed.set()
+            self._tickets[job_id] = ticket
         return self._tickets.get(job_id)
 
     def _new_ticket(self, request: JobRequest) -> Ticket:
@@ -156,18 +207,25 @@ class JobBoard:
             check_minari_installed()
         served = self._served()
         sources = [_source_of(policy_id, served) for policy_id in request.policies]
-        if len(self._tickets) - len(self._finished) >= _MOST_QUEUED:
+        if len(self._unfinished) >= _MOST_QUEUED:
             raise UnavailableError(f"{_MOST_QUEUED} jobs are queued already. Try again later.")
         env = None if request.env is None else self._envs[request.env]
         return Ticket(created=_now(), request=request, sources=sources, env=env)
 
 
 def read_ticket(folder: JobFolder) -> Ticket | None:
-    document = folder.read_json(REQUEST)
     try:
-        return None if document is None else Ticket.model_validate(document)
-    except ValidationError as error:
+        if (document := folder.read_json(REQUEST)) is None:
+            return None
+        ticket = Ticket.model_validate(document)
+        ticket.model_dump_json(include={"created", "request"})  # as an answer will
+    except (DamagedError, ValueError) as error:
         raise InputError(f"{folder} holds a damaged {REQUEST}.") from error
+    return ticket
+
+
+def _oldest_first(tickets: Mapping[str, Ticket]) -> dict[str, Ticket]:
+    return dict(sorted(tickets.items(), key=lambda item: (item[1].created, item[0])))
 
 
 def _source_of(policy_id: str, served: Served) -> ServedSource:
@@ -190,10 +248,6 @@ def _source_of(policy_id: str, served: Served) -> ServedSource:
         )
     assert found[0] is not None
     return found[0]
-
-
-def _status(names: set[str]) -> Status:
-    return next((status for name, status in _STATUS_OF_FILE.items() if name in names), "queued")
 
 
 def _now() -> str:

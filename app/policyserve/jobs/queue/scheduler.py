@@ -3,25 +3,31 @@
 import logging
 import threading
 import time
+import uuid
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
 from typing import Protocol
 
-from policyserve.errors import PolicyServeError, StorageError, summarize
+from policyserve.errors import JobError, PolicyServeError, StorageError, summarize
 from policyserve.jobs.queue.board import JobBoard
-from policyserve.jobs.queue.tickets import Ticket
+from policyserve.jobs.queue.lease import Lease
 from policyserve.jobs.run import driver
 from policyserve.jobs.run.shards import ShardReport
 from policyserve.jobs.spec import MOST_SIDE_BY_SIDE, JobSpec, plan_shards
-from policyserve.jobs.store.folder import CANCELLED, JobFolder
+from policyserve.jobs.store.folder import JobFolder
 from policyserve.rollouts.envs.pool import Stopped
 
 logger = logging.getLogger("policyserve")
 
 _SCAN_PERIOD_S = 10.0
 _CHECK_PERIOD_S = 2.0
+_MOST_REFUSALS = 2
+"""Attempts in a row that end in a storage error although the job's folder can be listed."""
 
 
 class Crew(Protocol):
@@ -56,6 +62,8 @@ class Scheduler:
         self._board, self._crew = board, crew
         self._on_backlog, self._on_shard = on_backlog, on_shard
         self._backlog: dict[str, int] = {}
+        self._refusals: Counter[str] = Counter()
+        self._name = uuid.uuid4().hex
         self._checked_at = 0.0
         self._closing = False
         self._thread = threading.Thread(target=self._keep_going, name="scheduler", daemon=True)
@@ -71,91 +79,102 @@ class Scheduler:
         while not self._closing:
             self._board.changed.clear()
             try:
-                waiting = self._survey()
-            except StorageError as error:
-                logger.warning("Jobs are waiting for their storage: %s", error)
-                self._board.changed.wait(_CHECK_PERIOD_S)
-                continue
-            # A job whose storage is away stays unfinished, and lets the next one by.
-            if not any(self._attempt(job_id) for job_id in waiting):
-                self._board.changed.wait(_CHECK_PERIOD_S if waiting else _SCAN_PERIOD_S)
+                self._board.scan()
+                job_id = next(iter(self._count_backlog()), None)
+                if job_id is not None and self._attempt(job_id):
+                    continue
+            except Exception as error:
+                bug = not isinstance(error, StorageError)
+                logger.warning("Jobs are waiting: %s", summarize(error), exc_info=bug)
+            self._board.changed.wait(_CHECK_PERIOD_S if self._backlog else _SCAN_PERIOD_S)
 
-    def _survey(self) -> dict[str, Ticket]:
-        waiting = self._board.unfinished()
+    def _count_backlog(self) -> dict[str, int]:
+        """From memory, so that a long queue costs the running job no call to storage."""
         self._backlog = {
-            job_id: self._backlog.get(job_id, _likely_shards(ticket))
-            for job_id, ticket in waiting.items()
+            job_id: self._backlog.get(job_id, _likely_shards(ticket.request.episodes))
+            for job_id, ticket in self._board.unfinished().items()
         }
         self._on_backlog(sum(self._backlog.values()))
-        return waiting
+        return self._backlog
 
     def _attempt(self, job_id: str) -> bool:
-        """Whether the job has ended."""
-        folder = self._board.folder(job_id).patient()
+        """Whether the job has ended. While the whole storage is away, it raises."""
         try:
-            try:
-                self._run(job_id, folder)
-            except (Stopped, StorageError):
-                raise
-            except Exception as error:
-                bug = not isinstance(error, PolicyServeError)
-                logger.error("Job %s failed: %s", job_id, summarize(error), exc_info=bug)
-                driver.record_failure(folder, error)
+            if self._board.is_unfinished(job_id):
+                with Lease(self._board.folder(job_id), self._name) as lease:
+                    if not lease.lost:
+                        self._run(job_id, lease)
         except Stopped:
             pass
         except StorageError as error:
-            logger.warning("Job %s is waiting for its storage: %s", job_id, error)
-            return False
-        return True
+            if self._board.is_away():
+                raise
+            self._refusals[job_id] += 1
+            if self._refusals[job_id] < _MOST_REFUSALS:
+                logger.warning("Job %s: %s Trying again.", job_id, error)
+                return False
+            self._fail(job_id, error)
+        except Exception as error:
+            self._fail(job_id, error)
+        return not self._board.is_unfinished(job_id)
 
-    def _run(self, job_id: str, folder: JobFolder) -> None:
+    def _fail(self, job_id: str, error: Exception) -> None:
+        bug = not isinstance(error, PolicyServeError)
+        logger.error("Job %s failed: %s", job_id, summarize(error), exc_info=bug and error)
+        del self._refusals[job_id]
+        self._board.fail(job_id, driver.describe_failure(error))
+
+    def _run(self, job_id: str, lease: Lease) -> None:
         def should_stop() -> bool:
-            return self._closing or self._was_withdrawn(job_id)
+            return self._closing or lease.lost or self._was_withdrawn(job_id)
 
         def on_shard(_: int, report: ShardReport) -> None:
+            del self._refusals[job_id]
             self._backlog[job_id] = max(self._backlog.get(job_id, 0) - 1, 0)
             self._on_backlog(sum(self._backlog.values()))
             self._on_shard(report)
 
+        folder = self._board.folder(job_id).patient()
         spec = folder.spec() or self._prepare(job_id, folder, should_stop)
         missing = driver.missing_shards(folder, spec)
         self._backlog[job_id] = len(missing)
         self._on_backlog(sum(self._backlog.values()))
         workers = _CrewOnJob(self._crew, job_id, self._crew.capacity)
         driver.play_shards(folder, spec, missing, workers, on_shard, should_stop)
-        if CANCELLED not in folder.names():
+        if self._board.is_unfinished(job_id):
             driver.finish(folder, spec)
 
     def _prepare(self, job_id: str, folder: JobFolder, should_stop: Callable[[], bool]) -> JobSpec:
-        for tries_left in reversed(range(driver.MOST_LOSSES)):
-            future = self._crew.prepare(job_id)
-            while not wait([future], 0.2).done:
-                if should_stop():
-                    future.cancel()
-                    raise Stopped
-            try:
-                future.result()
-                break
-            except driver.WorkerLost as error:
-                if not tries_left:
-                    message = (
-                        f"Workers keep dying as they load the policy or try the env ({error})."
-                    )
-                    raise driver.WorkerLost(message) from error
+        losses = count(1)
+
+        def on_error(_: int, error: PolicyServeError) -> None:
+            if not isinstance(error, driver.WorkerLost):
+                raise error  # the worker has tried the env again already
+            if next(losses) >= driver.MOST_LOSSES:
+                raise JobError(
+                    f"Workers keep dying as they load the policy or try the env ({error})."
+                ) from error
+
+        driver.run_tasks(
+            [0], lambda _: self._crew.prepare(job_id), 1, lambda *_: None, on_error, should_stop
+        )
         spec = folder.spec()
         assert spec is not None
         return spec
 
     def _was_withdrawn(self, job_id: str) -> bool:
         """Another driver may have cancelled or finished it, so storage is asked now and then."""
-        changed = self._board.changed
-        if changed.is_set() or time.monotonic() - self._checked_at > _CHECK_PERIOD_S:
-            changed.clear()
-            self._checked_at = time.monotonic()
+        if time.monotonic() - self._checked_at > _CHECK_PERIOD_S:
             with suppress(StorageError):
-                self._survey()
+                self._board.is_unfinished(job_id)
+            self._checked_at = time.monotonic()
+            self._board.changed.set()
+        if self._board.changed.is_set():
+            self._board.changed.clear()
+            self._count_backlog()
         return job_id not in self._backlog
 
 
-def _likely_shards(ticket: Ticket) -> int:
-    return len(plan_shards(ticket.request.episodes, MOST_SIDE_BY_SIDE))
+@lru_cache(maxsize=1024)
+def _likely_shards(episodes: int) -> int:
+    return len(plan_shards(episodes, MOST_SIDE_BY_SIDE))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from policyserve.jobs.report.results import Comparison, Result
 from policyserve.jobs.spec import Format, Stored
@@ -10,6 +10,8 @@ from policyserve.jobs.spec import Format, Stored
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 MOST_EPISODES = 1_000_000
+
+_PER_EPISODE = {"returns", "lengths", "agent_returns"}
 
 
 class JobRequest(BaseModel):
@@ -60,8 +62,27 @@ class Failure(BaseModel):
     code: str
     detail: str
 
+    @field_validator("detail", mode="before")
+    @classmethod
+    def _as_utf8(cls, text: Any) -> Any:
+        """An env's error may quote a file name that is not UTF-8, which no answer can carry."""
+        return text.encode(errors="backslashreplace").decode() if isinstance(text, str) else text
 
-class Job(BaseModel):
+
+class Outcome(BaseModel):
+    """What a job shows of its `summary.json`."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    results: list[Result]
+    comparisons: list[Comparison]
+    notes: list[str]
+
+    def brief(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"results": {"__all__": _PER_EPISODE}})
+
+
+class JobFacts(BaseModel):
     id: str
     status: Status
     created: str
@@ -69,7 +90,16 @@ class Job(BaseModel):
     progress: Progress
     uri: str = Field(description="The job's folder.")
     error: Failure | None = None
-    results: list[Result] | None = None
     comparisons: list[Comparison] | None = None
     notes: list[str] | None = None
     dataset: str | None = None
+
+
+class Job(JobFacts):
+    results: list[Result] | None = None
+
+
+class BriefJob(JobFacts):
+    results: list[dict[str, Any]] | None = Field(
+        None, description="Without `returns`, `lengths` and `agent_returns`."
+    )
