@@ -7,7 +7,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import gymnasium
 from gymnasium import spaces
 
+from policyserve import lives
 from policyserve.errors import EnvError, InputError, PolicyServeError, summarize
 
 _HOW_TO_NAME = "Name it with --env: a Gymnasium ID, module:Class or module:factory_function."
@@ -37,18 +38,26 @@ class EnvSpec:
     name: str | None
     """None where the checkpoint names no env that could be imported."""
     config: Mapping[str, Any] = field(default_factory=dict)
+    rebuild: Callable[[], Mapping[str, Any]] | None = None
+    """Where `config` only has stand-ins for a checkpoint's objects, this gives the real one."""
 
     def overridden(self, name: str | None, config: Mapping[str, Any] | None) -> "EnvSpec":
         """With the user's choices. The saved config stays unless another one is given."""
-        return EnvSpec(name or self.name, self.config if config is None else config)
+        if config is None:
+            return replace(self, name=name or self.name)
+        return EnvSpec(name or self.name, config)
+
+    def opened(self) -> "EnvSpec":
+        """With the real config, which may run the checkpoint's code."""
+        return EnvSpec(self.name, self.rebuild()) if self.rebuild else self
 
     def make(self) -> Any:
         return self.maker()()
 
-    def maker(self) -> "EnvMaker":
+    def maker(self, *, whole_games: bool = False) -> "EnvMaker":
         if self.name is None:
             raise EnvError(f"The checkpoint names no env that can be imported. {_HOW_TO_NAME}")
-        return EnvMaker(self, _resolve(self.name), _hash_source(self.name))
+        return EnvMaker(self.opened(), _resolve(self.name), _hash_source(self.name), whole_games)
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ class EnvMaker:
     factory: Callable[[EnvConfig, dict[str, Any]], Any]
     code: str
     """A hash of the file that `module:name` names; empty for a plain ID."""
+    whole_games: bool = False
 
     def __call__(self, *, rendering: bool = False) -> Any:
         name, config = self.spec.name, dict(self.spec.config)
@@ -69,7 +79,9 @@ class EnvMaker:
                 raise TypeError(f"it gave a {type(env).__name__}, which has no reset and step")
             if rendering and getattr(env, "render_mode", None) is None:
                 innermost(env).render_mode = "rgb_array"
-            return OldGymAdapter(env) if _follows_old_gym(env) else env
+            if _follows_old_gym(env):
+                return OldGymAdapter(env)
+            return lives.joined(env) if self.whole_games else env
         except PolicyServeError:
             raise
         except Exception as error:

@@ -75,7 +75,8 @@ class Alias:
     def versions(self) -> dict[str, str]:
         """Who can finish each version's episodes. It need not be behind the alias any more."""
         by_weight = sorted(self.policies, key=lambda p: self.configured.get(p, -1))
-        return {known["version"]: p for p in by_weight if (known := self.policies[p])}
+        ready = [(p, known) for p in by_weight if (known := self.policies[p])]
+        return {it[key]: p for key in ("former_version", "version") for p, it in ready if key in it}
 
     def choose(self, states: Iterable[Any] = ()) -> str:
         made_by = {version for state in states if (version := version_of(state))}

@@ -9,6 +9,7 @@ from policyserve.checkpoints.rllib.saved import Played
 from policyserve.envs import EnvSpec
 from policyserve.errors import CheckpointError, InputError, UnsupportedError
 from policyserve.policy.function import PolicyFunction
+from policyserve.policy.networks.devices import check_device
 from policyserve.spaces import Space
 from policyserve.storage import Location
 
@@ -40,6 +41,16 @@ class ModuleSummary:
     transforms: list[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """Where the run's `evaluation_config` departs from training, in what bears on a score."""
+
+    env: str | None = None
+    env_config: Mapping[str, Any] | None = None
+    explore: bool = False
+    others: tuple[str, ...] = ()
+
+
 class Checkpoint(ABC):
     """Opening one runs none of its code and imports neither Ray nor torch."""
 
@@ -51,6 +62,13 @@ class Checkpoint(ABC):
     module_ids: tuple[str, ...]
     multi_agent: bool
     env: EnvSpec
+    """With the caller's choices."""
+    trained_env: EnvSpec
+    evaluation = Evaluation()
+    unsaved_modules: tuple[str, ...] = ()
+    """Those that played in training, but whose weights are not in the checkpoint."""
+    partial = False
+    """Whether the source may be one module of a run that had several."""
 
     @abstractmethod
     def summarize(self, module_id: str) -> ModuleSummary: ...
@@ -61,6 +79,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def agent_mapping(self) -> AgentMapping:
         """The mapping of a multi-agent run. Raises a CheckpointError if it cannot run here."""
+
+    def replaced_mapping(self) -> str | None:
+        """A fingerprint of the mapping, if it is no longer the one that training began with."""
+        return None
 
     def fixed_agents(self) -> dict[str, str] | None:
         """Each agent's module. None if the mapping cannot run, or varies, as in self-play."""
@@ -87,7 +109,7 @@ class Checkpoint(ABC):
         if not (str(device) in ("auto", "cpu", "cuda") or (kind == "cuda" and index.isdigit())):
             raise InputError(f"device: expected auto, cpu, cuda or cuda:N, received {device!r}.")
         try:
-            return self._build(self.choose_module(module_id), str(device), runtime)
+            function = self._build(self.choose_module(module_id), str(device), runtime)
         except ModuleNotFoundError as error:
             if (error.name or "").partition(".")[0] not in ("ray", "torch"):
                 raise
@@ -95,6 +117,8 @@ class Checkpoint(ABC):
                 f"{self.location} needs {error.name}, which is not installed here. Install it, or "
                 "export a bundle where it is."
             ) from error
+        check_device(function, str(device))
+        return function
 
     def choose_module(self, module_id: str | None) -> str:
         if module_id is None and len(self.module_ids) == 1:

@@ -50,6 +50,11 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
         help="1 plays in this process; more play on Ray, at RAY_ADDRESS if it is set (default: 1)",
     )
     add(
+        "--device",
+        default="auto",
+        help="where networks run: auto (CUDA if there is a GPU), cpu, cuda or cuda:N",
+    )
+    add(
         "--envs-per-worker",
         type=positive_int,
         metavar="N",
@@ -67,8 +72,18 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
 def run_and_print(args: argparse.Namespace, job: Callable[..., "Summary"]) -> int:
     from policyserve.cli.job_tables import print_summary
 
-    names = ("out", "episodes", "seed", "max_steps", "explore", "workers", "video", "module_id")
-    options: dict[str, Any] = {name: getattr(args, name) for name in (*names, "envs_per_worker")}
+    names: tuple[str, ...] = (
+        "out",
+        "episodes",
+        "seed",
+        "max_steps",
+        "explore",
+        "workers",
+        "video",
+        "module_id",
+    )
+    names += ("envs_per_worker", "device")
+    options: dict[str, Any] = {name: getattr(args, name) for name in names}
     if args.step_timeout is not None:
         options["step_timeout"] = args.step_timeout
     with _stdout_to_stderr():

@@ -45,6 +45,7 @@ class JobOptions(TypedDict, total=False):
     envs_per_worker: int | None
     step_timeout: float
     module_id: str | None
+    device: str
     assume_default_connectors: bool
     metric: str | None
     mode: str | None
@@ -71,7 +72,7 @@ def evaluate(
         agents: Module IDs by agent ID, in place of the checkpoint's mapping.
         envs_per_worker: How many envs are stepped side by side, at most.
         step_timeout: Seconds after which an env call counts as hung; 0 waits for ever.
-        module_id, assume_default_connectors, metric, mode: As for `load`.
+        module_id, device, assume_default_connectors, metric, mode: As for `load`.
     """
     return _run(sources, out, top, None, options)
 
@@ -143,10 +144,16 @@ def _entrants(
         named = _best_of_each(named, top, reading)
         reading = replace(reading, metric=None, mode=None)
     agents = {str(agent): module for agent, module in (options.get("agents") or {}).items()}
+    if (agents or options.get("module_id")) and all(_is_served(item.source) for item in named):
+        raise InputError(
+            "A served policy plays every agent, so --agent and --module-id would do nothing. "
+            "Give its checkpoint, or the URL of the module that should play."
+        )
+    device = options.get("device", "auto")
     entrants = [
         _served(item.name, item.source, reading, record)
         if _is_served(item.source)
-        else Entrant.open(item.name, item.source, reading, options.get("module_id"), agents)
+        else Entrant.open(item.name, item.source, reading, options.get("module_id"), agents, device)
         for item in named
     ]
     if not (reading.env or any(e.env.name for e in entrants)) and _is_served(named[0].source):

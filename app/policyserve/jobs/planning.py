@@ -2,6 +2,7 @@
 
 import json
 import logging
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -9,10 +10,11 @@ from typing import Any, get_args
 import numpy as np
 
 from policyserve import nests, spaces
-from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.base import Evaluation, SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.envs import EnvMaker, EnvSpec
 from policyserve.errors import EnvError, InputError
+from policyserve.jobs.report import caveats
 from policyserve.jobs.spec import (
     DEFAULT_MAX_STEPS,
     MOST_SIDE_BY_SIDE,
@@ -23,7 +25,7 @@ from policyserve.jobs.spec import (
     Terms,
     plan_shards,
 )
-from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.fingerprint import fingerprint, former_fingerprint
 from policyserve.rollouts.datasets import minari_episodes
 from policyserve.rollouts.env_probe import Findings, TapingPool, probe
 from policyserve.rollouts.envs import global_rng
@@ -47,6 +49,10 @@ class Entrant:
     source: str
     lineup: Lineup
     env: EnvSpec
+    trained_env: EnvSpec = field(default_factory=lambda: EnvSpec(None))
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    partial: bool = False
+    """It is one module of a multi-agent run, and the user did not say that it plays all sides."""
 
     @classmethod
     def open(
@@ -56,12 +62,23 @@ class Entrant:
         options: SourceOptions,
         module_id: str | None = None,
         agents: Mapping[str, str] | None = None,
+        device: str = "auto",
     ) -> "Entrant":
         checkpoint = open_checkpoint(source, options)
-        lineup = Lineup.of(checkpoint, module_id, agents or {})
+        lineup = Lineup.of(checkpoint, module_id, agents or {}, device)
         where = str(checkpoint.location)
-        env = checkpoint.env.overridden(options.env, options.env_config)
-        return cls(name or where, where, lineup, env)
+        env = trained = checkpoint.env.opened()
+        if options.env_config is not None:
+            trained = checkpoint.trained_env
+        return cls(
+            name or where,
+            where,
+            lineup,
+            env,
+            EnvSpec(checkpoint.trained_env.name, trained.config),
+            checkpoint.evaluation,
+            checkpoint.partial and module_id is None and len(checkpoint.module_ids) == 1,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +126,8 @@ class Order:
     entrants: Sequence[Entrant]
     settings: Settings
     make_env: EnvMaker = field(init=False)
+    config_hash: str = field(init=False)
+    """Taken once, since a copy of an object need not hash as the original does."""
 
     def __post_init__(self) -> None:
         if self.settings.record and len(self.entrants) != 1:
@@ -116,21 +135,40 @@ class Order:
         if self.settings.explore:
             for entrant in self.entrants:
                 entrant.lineup.check_can_explore()
-        object.__setattr__(self, "make_env", _common_env(self.entrants).maker())
+        object.__setattr__(self, "make_env", _common_env(self.entrants).maker(whole_games=True))
+        # A config that cannot be read is like no other, so its job is never taken for another.
+        config_hash = fingerprint(self.make_env.spec.config, unreadable=uuid.uuid4().hex)
+        object.__setattr__(self, "config_hash", config_hash)
+
+    def notes(self, multi_agent: bool) -> list[str]:
+        notes: list[str] = []
+        played, explore = self.make_env.spec, self.settings.explore
+        for it in self.entrants:
+            notes += caveats.other_env(it.name, it.trained_env, played)
+            notes += caveats.unused_evaluation(
+                it.name, it.evaluation, it.trained_env, played, explore
+            )
+            if multi_agent and it.partial:
+                notes.append(caveats.every_agent(it.name, it.lineup.sole_module()))
+        return notes
 
     def terms(self) -> Terms:
         env, settings = self.make_env.spec, self.settings
         assert env.name is not None
+        lineups, former = [entrant.lineup for entrant in self.entrants], dict[str, Any]()
+        if any(lineup.former_version != lineup.version for lineup in lineups):
+            former["policy versions"] = [lineup.former_version for lineup in lineups]
+        if (former_hash := former_fingerprint(env.config)) != self.config_hash:
+            former["env_config hash"] = former_hash
         return Terms(
             policies=[_describe(entrant) for entrant in self.entrants],
-            env=EnvRecord(
-                name=env.name, config=_plain(env.config), config_hash=fingerprint(env.config)
-            ),
+            env=EnvRecord(name=env.name, config=_plain(env.config), config_hash=self.config_hash),
             episodes=settings.episodes,
             seed=settings.seed,
             max_steps=settings.max_steps,
             explore=settings.explore,
             record=settings.record,
+            former=former,
         )
 
 
@@ -153,6 +191,7 @@ def plan(order: Order, should_stop: Callable[[], bool] = lambda: False) -> JobSp
         side_by_side=width,
         shards=plan_shards(int(settings.episodes), int(width)),
         minari=minari,
+        notes=order.notes(findings.multi_agent) + [caveats.WHOLE_GAMES] * findings.whole_games,
     )
 
 
@@ -213,9 +252,10 @@ def _describe(entrant: Entrant) -> PolicySpec:
         version=lineup.version,
         algorithm=next(iter(lineup.actors.values())).algorithm,
         modules=lineup.versions,
+        agents=dict(lineup.agents) if lineup.agents else None,
     )
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
-    text = json.dumps(nests.to_plain(dict(config)), default=lambda v: f"<{type(v).__name__}>")
+    text = json.dumps(nests.to_plain(dict(config)), default=caveats.describe)
     return dict(json.loads(text, parse_constant=str))

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Final, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT_VERSION: Final = 1
 MOST_SHARDS = 256
@@ -26,6 +26,8 @@ class PolicySpec(Stored):
     algorithm: str
     modules: dict[str, str]
     """The version of each."""
+    agents: dict[str, str] | None = None
+    """Each agent's module, where there are several and that never varies."""
 
 
 class EnvRecord(Stored):
@@ -45,11 +47,27 @@ class Terms(Stored):
     max_steps: int | None
     explore: bool
     record: Format | None
+    former: dict[str, Any] = Field(default={}, exclude=True)
+    """The parts of the identity that the first release hashed otherwise, as it had them."""
 
     def differences(self, other: "Terms") -> list[str]:
         """Empty if they are the same job. A policy may be moved or renamed."""
         ours, theirs = self._identity(), other._identity()
-        return [f"{k} {ours[k]}, not {theirs[k]}" for k in ours if ours[k] != theirs[k]]
+        unsure = self.unsure_of(other)
+        found = [
+            f"{k} {ours[k]}, not {theirs[k]}"
+            for k in ours
+            if ours[k] != theirs[k] and k not in unsure
+        ]
+        return found or [
+            f"agents {a.agents}, not {b.agents}"
+            for a, b in zip(self.policies, other.policies, strict=True)
+            if a.agents and b.agents and a.agents != b.agents
+        ]
+
+    def unsure_of(self, other: "Terms") -> list[str]:
+        """What agrees only as far as the first release looked: by the types of its objects."""
+        return [key for key, value in other.former.items() if self._identity()[key] == value]
 
     def _identity(self) -> dict[str, Any]:
         return {
@@ -77,6 +95,8 @@ class JobSpec(Terms):
     shards: list[tuple[int, int]]
     """Episodes from the first number up to the second. A shard plays them with every policy."""
     minari: dict[str, Any] | None = None
+    notes: list[str] | None = None
+    """What planning found that the user should know. None in a job of the first release."""
 
     def episodes_of(self, shard: int) -> range:
         return range(*self.shards[shard])

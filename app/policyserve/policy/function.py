@@ -49,6 +49,8 @@ class PolicyFunction:
     """None where the network chooses the actions itself."""
     action_transforms: Sequence[Transform]
     version: str
+    former_version: str | None = None
+    """What the first release called it, if that differs. Its tokens and jobs carry that."""
     algorithm: str
     masked: bool = False
     """Whether the network obeys the observation's `action_mask`."""

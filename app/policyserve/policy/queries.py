@@ -100,10 +100,11 @@ def _complete(
         check_masks(batch.observations, name)
     if function.memory is not None:
         start, dtype = function.memory.initial_record, function.memory.dtype
+        version, former = function.version, function.former_version
         records = (
             start
             if token is None
-            else tokens.decode(token, function.version, dtype.itemsize, name("state", row))
+            else tokens.decode(token, version, dtype.itemsize, name("state", row), former)
             for row, token in enumerate(states)
         )
         batch.memory = np.frombuffer(b"".join(records), dtype)

@@ -16,6 +16,7 @@ import numpy as np
 
 from policyserve import envs
 from policyserve.errors import EnvError
+from policyserve.lives import WholeGame
 from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool, SharedEnvError
 from policyserve.rollouts.episodes import Play
@@ -32,6 +33,7 @@ class Findings:
     repeatable: bool
     multi_agent: bool
     own_step_limit: int | None
+    whole_games: bool
 
 
 @dataclass
@@ -113,6 +115,7 @@ def probe(
         repeatable=side_by_side or all(_repeats(pool, [tape]) for tape in tapes),
         multi_agent=envs.is_multi_agent(first),
         own_step_limit=getattr(getattr(first, "spec", None), "max_episode_steps", None),
+        whole_games=isinstance(first, WholeGame),
     )
 
 

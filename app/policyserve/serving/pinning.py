@@ -35,7 +35,7 @@ class PinnedSource:
         function = _open(self.location, self.options).build(
             self.module_id, device=device, runtime=runtime
         )
-        _check_version(self.location, function.version, self.version)
+        _check_version(self.location, function, self.version)
         return function
 
 
@@ -62,7 +62,7 @@ def pin(args: PolicyArgs) -> PinnedPolicy:
     module_id = checkpoint.choose_module(args.module_id)
     function = checkpoint.build(module_id, device="cpu", runtime=args.runtime)
     location = str(checkpoint.location)
-    _check_version(location, function.version, args.version or function.version)
+    _check_version(location, function, args.version or function.version)
     return PinnedPolicy(
         PinnedSource(location, module_id, args.source_options(), function.version),
         function.network.runtime,
@@ -100,8 +100,8 @@ def _pickled(function: "PolicyFunction") -> bytes | None:
     return pickled if len(pickled) <= _LARGEST_PICKLE else None
 
 
-def _check_version(location: str, found: str, expected: str) -> None:
-    if found != expected:
+def _check_version(location: str, function: "PolicyFunction", expected: str) -> None:
+    if expected not in (found := function.version, function.former_version):
         raise CheckpointError(
             f"{location} holds policy version {found}, but this deployment is pinned to "
             f"{expected}. Restore the files, or deploy the new ones by setting `version: "

@@ -30,7 +30,7 @@ def describe(policy_id: str, function: PolicyFunction, limits: Limits) -> Descri
         "device": function.network.device,
         "limits": asdict(limits),
         "example_request": example_request(function),
-    }
+    } | ({"former_version": function.former_version} if function.former_version else {})
 
 
 def example_request(function: PolicyFunction) -> dict[str, Any]:

@@ -42,8 +42,9 @@ class BundleCheckpoint(Checkpoint):
         self.location = location
         self.algorithm, self.ray_version = manifest.origin.algorithm, manifest.origin.ray_version
         self.module_ids, self.multi_agent = tuple(manifest.modules), manifest.multi_agent
-        saved_env = EnvSpec(manifest.env.name, manifest.env.config)
-        self.env = saved_env.overridden(options.env, options.env_config)
+        self.partial = manifest.multi_agent
+        self.trained_env = EnvSpec(manifest.env.name, manifest.env.config)
+        self.env = self.trained_env.overridden(options.env, options.env_config)
 
     def summarize(self, module_id: str) -> ModuleSummary:
         module = self._manifest.modules[module_id]

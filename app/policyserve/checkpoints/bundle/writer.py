@@ -100,7 +100,7 @@ def _storable_env(checkpoint: Checkpoint) -> manifest.Env:
         stored = json.loads(json.dumps(config, allow_nan=False))
     except (TypeError, ValueError):
         stored = None
-    if stored != config:
+    if checkpoint.env.rebuild or stored != config:
         return manifest.Env(name=None, config={})
     return manifest.Env(name=checkpoint.env.name, config=config)
 

@@ -29,14 +29,23 @@ class Inert:
     state: Any
     items: dict[Any, Any]
     elements: list[Any]
+    keywords: dict[str, Any]
+    call: tuple[Any, tuple[Any, ...]] | None
+    """What was called, and with what. None for an instance made without its `__init__`."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
         self = super().__new__(cls)
         self.args, self.state, self.items, self.elements = args, None, {}, []
+        self.keywords, self.call = kwargs, None
         return self
 
+    def __init__(self, *args: Any) -> None:
+        self.call = type(self), args
+
     def __call__(self, *args: Any, **kwargs: Any) -> "Inert":
-        return type(self)(self, *args)
+        made = type(self)(self, *args)
+        made.call = self, args
+        return made
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.items[key] = value
@@ -51,9 +60,6 @@ class Inert:
 
     def __repr__(self) -> str:
         return f"<{name_of(self)}>"
-
-    def settings(self) -> Any:
-        return name_of(self)
 
 
 def is_name(value: Any) -> bool:
@@ -142,7 +148,7 @@ class InertUnpickler(pickle._Unpickler):
         if allowed := _ALLOWED.get((module, name)):
             return allowed
         if (origin := f"{module}:{name}") not in self._stand_ins:
-            self._stand_ins[origin] = _stand_in(origin)
+            self._stand_ins[origin] = stand_in(origin)
         return self._stand_ins[origin]
 
     def _build(self) -> None:
@@ -186,7 +192,7 @@ InertUnpickler.dispatch |= {
 }
 
 
-def _stand_in(origin: str) -> type[Inert]:
+def stand_in(origin: str) -> type[Inert]:
     return type("Inert", (Inert,), {"origin": origin})
 
 
@@ -196,9 +202,20 @@ class PickledClass(Inert):
     origin = "cloudpickle:class"
 
 
-def _class_by_value(_metaclass: Any, name: str, _bases: Any, fields: Any, *_: Any) -> type[Inert]:
+def _class_by_value(*skeleton: Any) -> type[Inert]:
+    _metaclass, name, _bases, fields, *_ = skeleton
     module = fields.get("__module__", "__main__")
-    return type("Inert", (PickledClass,), {"origin": f"{module}:{name}"})
+    return type("Inert", (PickledClass,), {"origin": f"{module}:{name}", "skeleton": skeleton})
+
+
+def _filler(name: str) -> Callable[[Any, Any], None]:
+    """cloudpickle fills a function or a class by a call, whose result it then drops."""
+
+    def fill(target: Any, state: Any) -> None:
+        if is_name(target) or isinstance(target, Inert):
+            target.filling = stand_in(f"cloudpickle:{name}"), state
+
+    return fill
 
 
 def _reconstructor(cls: Any, _base: Any, state: Any) -> Any:
@@ -218,4 +235,6 @@ _ALLOWED: dict[tuple[str, str], Callable[..., Any]] = {
     ("numpy._core.multiarray", "scalar"): pickled_arrays.make_scalar,
     ("numpy._core.numeric", "_frombuffer"): pickled_arrays.array_from_buffer,
     ("cloudpickle", "_make_skeleton_class"): _class_by_value,
+    ("cloudpickle", "_class_setstate"): _filler("_class_setstate"),
+    ("cloudpickle", "_function_setstate"): _filler("_function_setstate"),
 }

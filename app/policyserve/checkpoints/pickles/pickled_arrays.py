@@ -21,7 +21,11 @@ def make_dtype(code: Any, *_: Any) -> np.dtype[Any]:
 
 
 def set_dtype_state(dtype: np.dtype[Any], state: Any) -> None:
-    """Only the byte order of numbers is taken. Records stay raw bytes; times lose their unit."""
+    """Only the byte order of numbers and the unit of times are taken. Records stay raw bytes."""
+    if dtype.kind in "mM" and not dtype.isbuiltin:
+        unit, count = state[8][1][:2]
+        checked = np.dtype(f"{dtype.kind}8[{int(count)}{unit.decode()}]")
+        dtype.__setstate__(checked.__reduce__()[2])  # type: ignore[attr-defined]
     if dtype.kind in "iufc" and state[1] == ">" and dtype.itemsize > 1 and not dtype.isbuiltin:
         dtype.__setstate__((3, ">", None, None, None, -1, -1, 0))  # type: ignore[attr-defined]
 

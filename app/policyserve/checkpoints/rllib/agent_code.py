@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from ray.rllib.connectors.common.agent_to_module_mapping import AgentToModuleMapping
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
@@ -14,21 +13,14 @@ from policyserve.checkpoints.rllib.unpickling import require_present, unpickle
 from policyserve.errors import CheckpointError, UnsupportedError, summarize
 
 
-def load_agent_mapping(pipeline: SavedCode) -> Callable[[Any, str], str]:
+def load_agent_mapping(saved: SavedCode) -> Callable[[Any, str], str]:
     with hushed():
-        _, pipeline_kwargs = unpickle(pipeline)["ctor_args_and_kwargs"]
-    functions = [
-        kwargs["agent_to_module_mapping_fn"]
-        for cls, _, kwargs in pipeline_kwargs["connectors"]
-        if cls is AgentToModuleMapping
-    ]
-    if not functions:
-        raise CheckpointError(f"{pipeline.file} holds no policy_mapping_fn.")
-    require_present(functions)
+        function = unpickle(saved)
+    require_present(function)
 
     def module_of(agent: Any, episode_id: str) -> str:
         try:
-            return str(functions[0](agent, MultiAgentEpisode(id_=episode_id)))
+            return str(function(agent, MultiAgentEpisode(id_=episode_id)))
         except Exception as error:
             raise CheckpointError(
                 f"The policy_mapping_fn failed for the agent {agent!r} ({summarize(error)}). "

@@ -19,7 +19,7 @@ from policyserve.checkpoints.rllib.saved import SavedModule
 from policyserve.errors import ActionError, PolicyServeError, UnsupportedError, summarize
 from policyserve.nests import Nest
 from policyserve.policy.distributions import Distribution, EpsilonGreedy
-from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.fingerprint import fingerprint, former_fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks import onnx_network
 from policyserve.policy.networks.network import Network
@@ -62,6 +62,7 @@ def assemble(
     if not recipe.known and probes.is_random_when_greedy(module, examples):
         notes.append(f"{saved.name} samples even when it is not exploring, as it does in RLlib.")
     identity = [observation_space, action_space, transforms, rule, recipe.identity(module.critic)]
+    version, former = fingerprint(identity), former_fingerprint(identity)
     function = PolicyFunction(
         observation_space=observation_space,
         action_space=action_space,
@@ -69,7 +70,8 @@ def assemble(
         network=network,
         distribution=rule,
         action_transforms=action_transforms,
-        version=fingerprint(identity),
+        version=version,
+        former_version=None if former == version else former,
         algorithm=algorithm,
         masked=all(map(_has_mask, (observation_space, saved.observation_space))),
         cannot_explore=_why_no_exploring(rule),

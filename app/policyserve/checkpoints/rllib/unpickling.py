@@ -11,16 +11,15 @@ import pickle
 import types
 from typing import Any, ClassVar, NoReturn
 
-import torch
-
 from policyserve.checkpoints.rllib.saved import SavedCode, SavedState
 from policyserve.errors import CheckpointError, summarize
 
 
-def unpickle(saved: SavedCode) -> Any:
+def unpickle(saved: SavedCode, *, whole: bool = False) -> Any:
+    """`whole` refuses it if any name in it cannot be imported."""
     unpickler = _TolerantUnpickler(saved)
     try:
-        return unpickler.load()
+        value = unpickler.load()
     except Exception as error:
         raise CheckpointError(
             f"{saved.file} cannot be loaded ({summarize(error)}). It holds your own code: use the "
@@ -28,6 +27,9 @@ def unpickle(saved: SavedCode) -> Any:
         ) from error
     finally:
         unpickler.finished = True
+    if whole and unpickler.problems:
+        raise CheckpointError(unpickler.problems[0])
+    return value
 
 
 def open_state(saved: SavedState) -> Any:
@@ -76,10 +78,13 @@ class _TolerantUnpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(saved.data))
         self._file = saved.file
         self.finished = False
+        self.problems: list[str] = []
 
     def find_class(self, module: str, name: str) -> Any:
         if replacement := _REPLACEMENTS.get((module, name)):
             return replacement
+        if module == "ray.actor" or name == "_actor_handle_deserializer":
+            return self._missing("a Ray actor", LookupError("it ended with its training run"))
         try:
             found = super().find_class(module, name)
         except Exception as error:
@@ -101,6 +106,7 @@ class _TolerantUnpickler(pickle.Unpickler):
             f"{self._file} needs {name}, which cannot be imported ({summarize(error)}). Install "
             "it, or put the folder with your training code on PYTHONPATH."
         )
+        self.problems.append(problem)
         return type("Missing", (_Missing,), {"problem": problem, "unpickler": self})
 
 
@@ -137,12 +143,22 @@ def _is_native(bytecode: bytes) -> bool:
     return "RESUME" in names
 
 
+def _cpu(*_: Any) -> Any:
+    import torch
+
+    return torch.device("cpu")
+
+
+def _storage_on_cpu(data: bytes) -> Any:
+    import torch
+
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
 _REPLACEMENTS: dict[tuple[str, str], Any] = {
     ("pathlib", "WindowsPath"): pathlib.PureWindowsPath,
     ("pathlib._local", "WindowsPath"): pathlib.PureWindowsPath,
     # Connectors work on the CPU, and a module is moved to its device once it is built.
-    ("torch", "device"): lambda *_: torch.device("cpu"),
-    ("torch.storage", "_load_from_bytes"): lambda data: torch.load(
-        io.BytesIO(data), map_location="cpu", weights_only=False
-    ),
+    ("torch", "device"): _cpu,
+    ("torch.storage", "_load_from_bytes"): _storage_on_cpu,
 }

@@ -64,7 +64,7 @@ def _load(ticket: Ticket) -> Order:
 def _entrant(name: str, source: ServedSource, env: str | None) -> Entrant:
     entrant = Entrant.open(name, source.location, SourceOptions(**source.options))
     found = entrant.lineup.versions.get(source.module_id)
-    if found != source.version:
+    if not entrant.lineup.has_version(source.module_id, source.version):
         raise JobError(
             f"{source.location} now holds version {found} of the policy, and the job is for "
             f"{source.version}, which was being served. Restore the files, or deploy the new ones."

@@ -94,7 +94,7 @@ def _compare(results: list[Result], paired: bool) -> list[Comparison]:
 
 
 def _notes(spec: JobSpec, results: list[Result], env_versions: int) -> list[str]:
-    notes = []
+    notes = list(spec.notes or ())
     if env_versions > 1:
         notes.append(
             f"The env's source file changed while the job was unfinished, so {env_versions} "

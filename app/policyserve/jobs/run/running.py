@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 
-from policyserve.errors import InputError, JobError, PolicyServeError, StorageError
+from policyserve.errors import EnvError, InputError, JobError, PolicyServeError, StorageError
 from policyserve.jobs.planning import Order, plan
 from policyserve.jobs.report.filming import film_extremes
 from policyserve.jobs.report.results import Summary
@@ -17,6 +17,9 @@ from policyserve.jobs.run.shards import ShardPlayer, ShardReport
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.episode_table import env_codes, read_episodes
 from policyserve.jobs.store.folder import CANCELLED, REPORT, SUMMARY, JobFolder, check_writable
+from policyserve.lives import WholeGame
+from policyserve.rollouts.envs import global_rng
+from policyserve.rollouts.envs.pool import EnvPool
 
 logger = logging.getLogger("policyserve")
 
@@ -29,6 +32,9 @@ def run_job(
     check_writable(folder.location)
     if spec and SUMMARY in folder.names():
         _refuse_stale_results(order, spec, folder)
+    if spec:
+        _check_width(order, spec, folder)
+        spec = _from_first_release(order, spec, folder) if spec.notes is None else spec
     try:
         spec = spec or folder.claim(plan(order))
     except JobError as error:
@@ -60,6 +66,39 @@ def _refuse_stale_results(order: Order, spec: JobSpec, folder: JobFolder) -> Non
             f"{folder} holds a finished job, and the source of {spec.env.name} has changed since. "
             "It was left as it is: choose another --out."
         )
+
+
+def _check_width(order: Order, spec: JobSpec, folder: JobFolder) -> None:
+    """It is part of the plan: an env that shares state gives other episodes beside its like."""
+    asked = order.settings.envs_per_worker
+    if asked is not None and asked < spec.side_by_side:
+        raise InputError(
+            f"{folder} holds a job that steps up to {spec.side_by_side} envs side by side, and "
+            f"--envs-per-worker asks for {asked}. It was left as it is: choose another --out."
+        )
+    if asked is not None and asked > spec.side_by_side:
+        logger.warning(
+            "The job in %s keeps its plan of %d envs a worker, though --envs-per-worker allows %d.",
+            *(folder, spec.side_by_side, asked),
+        )
+
+
+def _from_first_release(order: Order, spec: JobSpec, folder: JobFolder) -> JobSpec:
+    """Its spec has no notes, knows objects only by their type, and took a life for a game."""
+    with suppress(EnvError), global_rng.preserved(), closing(EnvPool(order.make_env)) as pool:
+        pool.grow(1)
+        if isinstance(pool.envs[0], WholeGame):
+            raise InputError(
+                f"{folder} holds a job of an earlier release, whose episodes each last one life, "
+                "not a whole game. It was left as it is: choose another --out."
+            )
+    notes = order.notes(spec.multi_agent)
+    if unsure := spec.unsure_of(order.terms()):
+        notes.append(
+            f"An earlier release began this job, and left objects such as paths out of its "
+            f"{' and '.join(unsure)}. If any has changed since, choose another --out."
+        )
+    return spec.model_copy(update={"notes": notes})
 
 
 def _play(order: Order, spec: JobSpec, folder: JobFolder, workers: int, shown: bool) -> None:

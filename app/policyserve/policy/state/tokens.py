@@ -23,14 +23,14 @@ def version_of(token: Any) -> str | None:
     return header[2] if header else None
 
 
-def decode(token: Any, version: str, size: int, field: str) -> bytes:
+def decode(token: Any, version: str, size: int, field: str, former: str | None = None) -> bytes:
     header = _HEADER.match(token) if isinstance(token, str) else None
     if header is None:
         raise InputError(
             f"{field}: expected the state token of the previous step, or null to start an "
             f"episode, received {describe_value(token)}."
         )
-    if header[2] != version:
+    if header[2] not in (version, former):
         raise StateVersionError(
             f"{field}: expected a token of policy version {version}, received one of version "
             f"{header[2]}. Finish the episode on that policy, or start a new one with null."

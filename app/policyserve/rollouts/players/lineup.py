@@ -4,6 +4,7 @@ import logging
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from policyserve.nests import Array
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.noise import mix
+from policyserve.rollouts.envs import global_rng
 from policyserve.spaces import Space
 
 logger = logging.getLogger("policyserve")
@@ -51,6 +53,10 @@ class Lineup:
     why_unmapped: str = ""
     solo: str | None = None
     """Which of several modules plays an env that has a single agent."""
+    agents: Mapping[str, str] | None = None
+    """What `mapping` gives each agent, where that is known and never varies."""
+    replaced_mapping: str | None = None
+    unsaved: tuple[str, ...] = ()
 
     @classmethod
     def alone(cls, module_id: str, actor: Actor) -> "Lineup":
@@ -58,7 +64,11 @@ class Lineup:
 
     @classmethod
     def of(
-        cls, checkpoint: Checkpoint, module_id: str | None, assigned: Mapping[str, str]
+        cls,
+        checkpoint: Checkpoint,
+        module_id: str | None,
+        assigned: Mapping[str, str],
+        device: str = "auto",
     ) -> "Lineup":
         """`module_id` plays every agent that is not `assigned`, in place of the saved mapping."""
         for agent, module in assigned.items():
@@ -67,19 +77,29 @@ class Lineup:
                     f"--agent {agent}={module}: expected one of the modules "
                     f"{list(checkpoint.module_ids)} of {checkpoint.location}."
                 )
-        if module_id is not None or len(checkpoint.module_ids) == 1:
+        unsaved, build = checkpoint.unsaved_modules, partial(checkpoint.build, device=device)
+        if module_id is not None or (len(checkpoint.module_ids) == 1 and not unsaved):
             chosen = checkpoint.choose_module(module_id)
-            actors = {name: checkpoint.build(name) for name in {chosen, *assigned.values()}}
+            actors = {name: build(name) for name in {chosen, *assigned.values()}}
             return cls(actors, _Always(chosen), assigned)
         try:
             mapping = checkpoint.agent_mapping()
         except CheckpointError as error:
+            why = f"{_not_saved(unsaved)}{error}"
             if not assigned:
-                hint = "" if "--agent" in str(error) else f" {_HOW_TO_MAP}"
-                raise type(error)(f"{error}{hint}") from error
-            actors = {name: checkpoint.build(name) for name in set(assigned.values())}
-            return cls(actors, None, assigned, str(error))
-        return cls({m: checkpoint.build(m) for m in checkpoint.module_ids}, mapping, assigned)
+                raise type(error)(why if "--agent" in why else f"{why} {_HOW_TO_MAP}") from error
+            actors = {name: build(name) for name in set(assigned.values())}
+            return cls(actors, None, assigned, why)
+        with global_rng.preserved():
+            agents = checkpoint.fixed_agents()
+        return cls(
+            {module: build(module) for module in checkpoint.module_ids},
+            mapping,
+            assigned,
+            agents=agents and {**agents, **assigned},
+            replaced_mapping=checkpoint.replaced_mapping(),
+            unsaved=unsaved,
+        )
 
     @property
     def versions(self) -> dict[str, str]:
@@ -88,10 +108,24 @@ class Lineup:
     @property
     def version(self) -> str:
         """With one module, the version that it has everywhere else."""
-        if len(self.actors) == 1:
-            return next(iter(self.versions.values()))
+        return self._combine(self.versions)
+
+    @property
+    def former_version(self) -> str:
+        """What a job of the first release knows it by."""
+        return self._combine({module: self._former(module) for module in self.actors})
+
+    def has_version(self, module: str, version: str) -> bool:
+        return module in self.actors and version in (self.versions[module], self._former(module))
+
+    def _former(self, module: str) -> str:
+        return getattr(self.actors[module], "former_version", None) or self.actors[module].version
+
+    def _combine(self, versions: dict[str, str]) -> str:
+        if len(versions) == 1:
+            return next(iter(versions.values()))
         default = self.mapping.module if isinstance(self.mapping, _Always) else None
-        return fingerprint([self.versions, dict(self.assigned), default])
+        return fingerprint([versions, dict(self.assigned), default or self.replaced_mapping])
 
     def check_can_explore(self) -> None:
         for actor in self.actors.values():
@@ -132,7 +166,8 @@ class Lineup:
         if module not in self.actors:
             raise EnvError(
                 f"The checkpoint maps the agent {agent!r} to {module!r}, which is not among its "
-                f"modules {sorted(self.actors)}. Check --env. {_HOW_TO_MAP}"
+                f"modules {sorted(self.actors)}. "
+                f"{_not_saved(self.unsaved) or 'Check --env. '}{_HOW_TO_MAP}"
             )
         return module
 
@@ -177,6 +212,15 @@ def draw_seeds(episode_seeds: Array, steps: Array, agents: list[str] | None = No
     if agents is not None:
         keys = mix(keys + np.array([zlib.crc32(agent.encode()) for agent in agents], np.uint64))
     return keys + steps.astype(np.uint64)
+
+
+def _not_saved(modules: tuple[str, ...]) -> str:
+    if not modules:
+        return ""
+    return (
+        f"The weights of {list(modules)} were not saved, as happens with "
+        "checkpoint_trainable_policies_only, so another module would have to play that side. "
+    )
 
 
 def _fits(kind: str, expected: Space, found: Space) -> bool:

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from policyserve.checkpoints.rllib.process_state import hushed, seeded
 from policyserve.checkpoints.rllib.saved import SavedCode
 from policyserve.checkpoints.rllib.unpickling import require_present, unpickle
 from policyserve.errors import CheckpointError, PolicyServeError, UnsupportedError, summarize
-from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.fingerprint import fingerprint, former_fingerprint
 from policyserve.spaces import Space
 
 _SPACE_ARGUMENTS = ("input_observation_space", "input_action_space")
@@ -61,22 +62,38 @@ def build_from_config(
 
 def own_attributes(connector: Any) -> bytes:
     """A snapshot to tell whether a connector changed itself."""
+    return former_fingerprint(_unfolded(_attributes(connector))).encode()
+
+
+def identify_attributes(connector: Any) -> bytes:
+    """The same, unless it holds what the snapshot passes over, such as a function or a table."""
+    attributes = _attributes(connector)
+    options = connector.get_ctor_args_and_kwargs()[1]
+    spaces = [v for k, v in options.items() if k not in _SPACE_ARGUMENTS and _is_space(v)]
+    return fingerprint([*_unfolded(attributes, exact=True), *spaces]).encode()
+
+
+def _is_space(value: Any) -> bool:
+    return type(value).__module__.startswith("gymnasium.spaces")
+
+
+def _attributes(connector: Any) -> list[dict[str, Any]]:
     own = {k: v for k, v in vars(connector).items() if k not in _BASE_ATTRIBUTES}
     plain = {
         k: v for k, v in vars(type(connector)).items() if isinstance(v, _PLAIN) and k[:2] != "__"
     }
-    return fingerprint(_unfolded([own, plain])).encode()
+    return [own, plain]
 
 
 _PLAIN = (int, float, list, dict, set)
 
 
-def _unfolded(value: Any, depth: int = 6) -> Any:
-    """Objects as plain values, since the fingerprint of an unknown object is only its type."""
+def _unfolded(value: Any, depth: int = 6, *, exact: bool = False) -> Any:
+    """Objects as plain values. `exact` leaves whole those of which that would lose a part."""
     if isinstance(value, dict):
-        return {str(key): _unfolded(item, depth) for key, item in value.items()}
+        return {str(key): _unfolded(item, depth, exact=exact) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_unfolded(item, depth) for item in value]
+        return [_unfolded(item, depth, exact=exact) for item in value]
     module = type(value).__module__.partition(".")[0]
     if module == "gymnasium":
         return type(value).__name__
@@ -84,11 +101,14 @@ def _unfolded(value: Any, depth: int = 6) -> Any:
         return value.detach().cpu().numpy()
     if module == "builtins" or hasattr(value, "dtype") or depth == 0 or isinstance(value, type):
         return value
+    sized = hasattr(value, "__len__") and not isinstance(value, deque)
+    if exact and (callable(value) or sized or getattr(value, "__dict__", None) == {}):
+        return value
     if hasattr(value, "__dict__") and not hasattr(value, "__len__"):
-        return _unfolded(vars(value), depth - 1)
+        return _unfolded(vars(value), depth - 1, exact=exact)
     try:
         return (
-            _unfolded(list(value), depth - 1)
+            _unfolded(list(value), depth - 1, exact=exact)
             if hasattr(value, "__len__")
             else cloudpickle.dumps(value)
         )
@@ -172,7 +192,8 @@ def _find_in_config(
 
 
 def _without_spaces(options: dict[str, Any]) -> str:
-    return fingerprint(_unfolded({k: v for k, v in options.items() if k not in _SPACE_ARGUMENTS}))
+    own = {k: v for k, v in options.items() if k not in _SPACE_ARGUMENTS}
+    return former_fingerprint(_unfolded(own))
 
 
 def _call_factory(config: SavedCode, after_network: bool, spaces: Any) -> list[Any]:

@@ -20,7 +20,7 @@ from policyserve.checkpoints.rllib.connectors.episode_window import (
     Window,
     WindowEpisode,
 )
-from policyserve.checkpoints.rllib.connectors.rebuilding import own_attributes
+from policyserve.checkpoints.rllib.connectors.rebuilding import identify_attributes, own_attributes
 from policyserve.checkpoints.rllib.modules.device_arrays import close
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
 from policyserve.checkpoints.rllib.process_state import hushed, seeded
@@ -28,6 +28,7 @@ from policyserve.checkpoints.rllib.saved import SavedState
 from policyserve.checkpoints.rllib.unpickling import open_state
 from policyserve.errors import ActionError, CheckpointError, UnsupportedError, summarize
 from policyserve.nests import Nest
+from policyserve.policy.fingerprint import Revised
 from policyserve.policy.networks.network import ACTIONS, LOG_PROB, Q_VALUES, VALUE
 from policyserve.policy.state.memory import Lookback
 from policyserve.policy.transforms import Transform, Turn
@@ -47,6 +48,7 @@ class UserConnector(Transform):
         self._connector, self.after_network = connector, after_network
         self._restore(state)
         self._attributes = own_attributes(connector)
+        self._identity = identify_attributes(connector)
         self._needs = Needs()
         self._lookback = Lookback(LONGEST_HISTORY, LONGEST_HISTORY, LONGEST_HISTORY, True)
         self._module_id: str | None = None
@@ -86,7 +88,8 @@ class UserConnector(Transform):
         return f"{self.class_name} (your own connector, run as its own code)"
 
     def settings(self) -> dict[str, Any]:
-        return {"code": identify_class(type(self._connector)), "attributes": self._attributes}
+        attributes = Revised(self._attributes, self._identity)
+        return {"code": identify_class(type(self._connector)), "attributes": attributes}
 
     def apply(self, turn: Turn) -> None:
         with self._lock:

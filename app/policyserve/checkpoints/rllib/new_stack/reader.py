@@ -7,7 +7,8 @@ from typing import Any
 
 from policyserve import spaces
 from policyserve.checkpoints.base import AgentMapping, Checkpoint, ModuleSummary, SourceOptions
-from policyserve.checkpoints.pickles.inert import name_of, reading
+from policyserve.checkpoints.pickles.inert import attributes, name_of, reading, short_name
+from policyserve.checkpoints.pickles.repickling import repickle
 from policyserve.checkpoints.rllib.new_stack import chains
 from policyserve.checkpoints.rllib.new_stack.chains import Chain
 from policyserve.checkpoints.rllib.new_stack.earlier_modules import input_casts
@@ -21,13 +22,16 @@ from policyserve.checkpoints.rllib.new_stack.pipelines import (
 )
 from policyserve.checkpoints.rllib.new_stack.saved_modules import (
     find_modules,
+    holds_code,
     read_module,
     saved_code,
+    unsaved_modules,
 )
 from policyserve.checkpoints.rllib.new_stack.training import read_timestep, read_training
 from policyserve.checkpoints.rllib.new_stack.user_code import UserConnectors, connector_states
 from policyserve.checkpoints.rllib.saved import Played, SavedModule
 from policyserve.errors import ActionError, CheckpointError, UnsupportedError
+from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.transforms import Transform, Turn
 
@@ -49,12 +53,16 @@ class CurrentCheckpoint(Checkpoint):
         self.algorithm = self._training.algorithm or "RLModule"
         self.ray_version = self._training.ray_version
         self.module_ids = tuple(self._folders)
-        self.env = self._training.env.overridden(options.env, options.env_config)
+        self.trained_env, self.evaluation = self._training.env, self._training.evaluation
+        self.env = self.trained_env.overridden(options.env, options.env_config)
         folder = layout.connector_folder(offline=self._training.offline)
         self._saved_pipelines = read_pipelines(folder, self._training.config) if folder else None
         self.multi_agent = len(self.module_ids) > 1 or bool(
             self._saved_pipelines and self._saved_pipelines.multi_agent
         )
+        self.partial = layout.only is not None
+        if self.multi_agent and not self.partial:
+            self.unsaved_modules = unsaved_modules(layout, self._training.config)
 
     def summarize(self, module_id: str) -> ModuleSummary:
         with reading(self.location):
@@ -77,15 +85,38 @@ class CurrentCheckpoint(Checkpoint):
     def agent_mapping(self) -> AgentMapping:
         from policyserve.checkpoints.rllib.agent_code import load_agent_mapping
 
-        if self._saved_pipelines is None or self._saved_pipelines.folder is None:
+        return load_agent_mapping(repickle(self._mappings[1], "The policy_mapping_fn"))
+
+    def replaced_mapping(self) -> str | None:
+        first, last = map(fingerprint, self._mappings)
+        return None if first == last else last
+
+    @cached_property
+    def _mappings(self) -> tuple[Any, Any]:
+        """The one that training began with and the one that it ended with, both inert.
+
+        Self-play replaces it in the EnvRunner's config, while the connectors keep the first.
+        """
+        if self._saved_pipelines is None or (folder := self._saved_pipelines.folder) is None:
             raise CheckpointError(f"{self.location} does not say which agent uses which module.")
-        file = self._saved_pipelines.folder / ENV_TO_MODULE / CONSTRUCTOR_FILE
-        if not read_constructor(file.parent).kwargs:
+        with reading(folder):
+            first = [
+                kwargs["agent_to_module_mapping_fn"]
+                for cls, _, kwargs in read_constructor(folder / ENV_TO_MODULE).kwargs.get(
+                    "connectors", ()
+                )
+                if short_name(cls) == "AgentToModuleMapping"
+            ]
+            config = self._training.config
+            if (folder / CONSTRUCTOR_FILE).is_file():
+                config = attributes(read_constructor(folder).kwargs.get("config")) or config
+        if not first:
             raise CheckpointError(
                 f"Ray {self.ray_version} did not save the policy_mapping_fn with the connectors. "
                 f"Give each agent one of {list(self.module_ids)} with --agent AGENT=MODULE."
             )
-        return load_agent_mapping(saved_code(file))
+        last = config.get("policy_mapping_fn")
+        return first[0], last if holds_code(last) else first[0]
 
     def fixed_agents(self) -> dict[str, str] | None:
         space = self._saved_pipelines and self._saved_pipelines.observation_space

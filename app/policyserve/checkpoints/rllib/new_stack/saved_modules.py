@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from policyserve.checkpoints.base import DEFAULT_MODULE
 from policyserve.checkpoints.pickles.inert import (
     Inert,
@@ -49,6 +51,15 @@ def find_modules(layout: Layout) -> dict[str, Location]:
         for module_id in sorted(specs, key=str)
         if not attributes(specs[module_id]).get("learner_only")
     }
+
+
+def unsaved_modules(layout: Layout, config: dict[str, Any]) -> tuple[str, ...]:
+    """A frozen opponent may be on the EnvRunners alone, and only the Learner's are saved."""
+    saved = read_constructor(layout.modules).kwargs.get("rl_module_specs")
+    named = config.get("policies")
+    if not (isinstance(saved, dict) and isinstance(named, dict | set | list | tuple)):
+        return ()
+    return tuple(sorted({*map(str, named)} - {*map(str, saved)}))
 
 
 def read_module(folder: Location) -> SavedModule:
@@ -111,7 +122,9 @@ def _plain_model_config(saved: Any) -> dict[str, Any] | None:
 
 def holds_code(value: Any) -> bool:
     if isinstance(value, dict):
-        return any(map(holds_code, value.values()))
-    if isinstance(value, list | tuple):
+        return any(map(holds_code, value.items()))
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "V" or (value.dtype.hasobject and holds_code(value.tolist()))
+    if isinstance(value, list | tuple | set | frozenset):
         return any(map(holds_code, value))
     return isinstance(value, Inert) or is_name(value)

@@ -1,8 +1,11 @@
 """What a checkpoint tells of the run that made it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from policyserve.checkpoints.base import Evaluation
 from policyserve.checkpoints.pickles.inert import (
     Inert,
     PickledClass,
@@ -12,14 +15,30 @@ from policyserve.checkpoints.pickles.inert import (
     name_of,
     short_name,
 )
+from policyserve.checkpoints.pickles.repickling import repickle
 from policyserve.checkpoints.rllib.new_stack.files import read_constructor, read_state, state_file
 from policyserve.checkpoints.rllib.new_stack.layout import CONSTRUCTOR_FILE, Layout
 from policyserve.checkpoints.rllib.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.rllib.releases import ray_version
 from policyserve.envs import EnvSpec
+from policyserve.errors import CheckpointError, EnvError
+from policyserve.policy.fingerprint import fingerprint
 from policyserve.storage import Location
 
 _STEPS = "num_env_steps_sampled_lifetime"
+_ACTING_KEYS = (
+    "policy_mapping_fn",
+    "multiagent",
+    "horizon",
+    "normalize_actions",
+    "clip_actions",
+    "observation_filter",
+    "exploration_config",
+    "env_to_module_connector",
+    "_env_to_module_connector",
+    "module_to_env_connector",
+    "_module_to_env_connector",
+)
 
 
 @dataclass(frozen=True)
@@ -35,14 +54,65 @@ class Training:
 
     @property
     def env(self) -> EnvSpec:
-        env, saved = self.config.get("env"), self.config.get("env_config")
-        config = saved.items if isinstance(saved, Inert) else saved  # an EnvContext
-        if isinstance(env, type) and is_name(env) and not issubclass(env, PickledClass):
-            env = name_of(env)
-        if not isinstance(env, str) or holds_code(config):
-            # An env made with part of its config would be another env.
-            return EnvSpec(None, {} if holds_code(config) else config or {})
-        return EnvSpec(env, config or {})
+        saved = self.config.get("env_config")
+        rebuild = partial(_rebuild_env_config, saved) if holds_code(saved) else None
+        if short_name(saved) == "EnvContext" and not holds_code(saved.items):  # type: ignore[union-attr]
+            rebuild = None
+        return EnvSpec(_env_name(self.config.get("env")), _entries(saved), rebuild)
+
+    @property
+    def evaluation(self) -> Evaluation:
+        """`evaluation_config` holds a few overrides, or a whole config."""
+        own = attributes(self.config.get("evaluation_config"))
+        changed = {
+            key: value
+            for key, value in own.items()
+            if key in (*_ACTING_KEYS, "env", "env_config") and _differ(value, self.config.get(key))
+        }
+        trained = self.env.config
+        merged = merged_config(trained, _entries(changed.get("env_config")))
+        env = changed.get("env")
+        return Evaluation(
+            env=env and (_env_name(env) or short_name(env)),
+            env_config=merged if _differ(merged, trained) else None,
+            explore=own.get("explore") is True,
+            others=tuple(key.lstrip("_") for key in _ACTING_KEYS if key in changed),
+        )
+
+
+def _env_name(env: Any) -> str | None:
+    if isinstance(env, type) and is_name(env) and not issubclass(env, PickledClass):
+        return name_of(env)
+    return env if isinstance(env, str) else None
+
+
+def _entries(config: Any) -> dict[str, Any]:
+    return (config.items if isinstance(config, Inert) else config) or {}
+
+
+def merged_config(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overrides.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merged_config(base[key], value) if both else value
+    return merged
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return first is not second and fingerprint(first) != fingerprint(second)
+
+
+def _rebuild_env_config(saved: Any) -> dict[str, Any]:
+    """An env made with part of its config would be another env, so it is all or nothing."""
+    from policyserve.checkpoints.rllib.unpickling import unpickle
+
+    keys = [key for key, value in _entries(saved).items() if holds_code(value)]
+    what = f"The checkpoint's env_config{f', with objects under {keys},' if keys else ''}"
+    try:
+        source = saved.items if short_name(saved) == "EnvContext" else saved
+        return dict(unpickle(repickle(source, what), whole=True))
+    except (CheckpointError, TypeError) as error:
+        raise EnvError(f"{error} Or give the whole config with --env-config.") from error
 
 
 def read_training(layout: Layout) -> Training:

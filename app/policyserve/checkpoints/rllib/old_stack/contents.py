@@ -56,6 +56,10 @@ class SavedRun:
     algorithm: str | None = None
     policies: Mapping[str, Callable[[], SavedPolicy]] = field(default_factory=dict)
     """Each is read when it is first wanted, since a league can hold hundreds."""
+    unsaved: tuple[str, ...] = ()
+    """Policies that `checkpoint_trainable_policies_only` left out."""
+    partial: bool = False
+    """The user named one policy's folder."""
 
     def first(self) -> SavedPolicy:
         if not self.policies:

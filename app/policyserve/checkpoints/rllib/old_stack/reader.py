@@ -16,6 +16,7 @@ from policyserve.checkpoints.base import (
 )
 from policyserve.checkpoints.pickles.inert import parse_inert, reading
 from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
+from policyserve.checkpoints.rllib.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.rllib.new_stack.training import Training
 from policyserve.checkpoints.rllib.old_stack import pipeline
 from policyserve.checkpoints.rllib.old_stack.action_rules import has_sorted_keys, why_not_explore
@@ -59,8 +60,10 @@ class OldStackCheckpoint(Checkpoint):
         with reading(location):
             first = run.first()
             self.algorithm = run.algorithm or algorithm_of(first)
-            saved_env = Training(None, None, first.config).env
-        self.env = saved_env.overridden(options.env, options.env_config)
+            training = Training(None, None, first.config)
+            self.trained_env, self.evaluation = training.env, training.evaluation
+        self.unsaved_modules, self.partial = run.unsaved, run.partial
+        self.env = self.trained_env.overridden(options.env, options.env_config)
 
     def summarize(self, module_id: str) -> ModuleSummary:
         plan = self._blueprint(module_id)
@@ -72,7 +75,7 @@ class OldStackCheckpoint(Checkpoint):
         )
 
     def agent_mapping(self) -> AgentMapping:
-        if len(self.module_ids) == 1:
+        if len(self.module_ids) == 1 and not self.unsaved_modules:
             only = self.module_ids[0]
             return lambda _agent, _episode: only
         raise CheckpointError(
@@ -155,13 +158,17 @@ class OldStackCheckpoint(Checkpoint):
     @cached_property
     def _env_spaces(self) -> tuple[Space, Space]:
         # A name from the checkpoint could import anything; one that Gymnasium has cannot.
-        if self._options.env is None and self.env.name not in gymnasium.registry:
+        harmless = self.env.name in gymnasium.registry and self.env.rebuild is None
+        if self._options.env is None and not harmless:
             trained_on = f" ({self.env.name})" if self.env.name else ""
             raise UnsupportedError(
                 f"it stores no spaces, as Ray {self.ray_version} saved none. Name the env that it "
                 f"trained on{trained_on} with env= or --env: a Gymnasium ID or module:name."
             )
-        env = self.env.make()
+        # `inspect` comes here too, so the checkpoint's own objects are left out.
+        config = self.env.config.items()
+        plain = {k: v for k, v in config if not (self.env.rebuild and holds_code(v))}
+        env = self.env.overridden(None, plain).make()
         try:
             return _as_gymnasium(env.observation_space), _as_gymnasium(env.action_space)
         finally:

@@ -34,6 +34,7 @@ def read_learner_folder(root: Location, only: str | None = None) -> SavedRun:
             ray_version=str(metadata["ray_version"]),
             algorithm=algorithm,
             policies={n: cache(partial(_read_module, modules / n, config)) for n in names},
+            partial=only is not None,
         )
 
 

@@ -37,6 +37,7 @@ def read_policy_folders(given: Location) -> SavedRun:
         state = read_state(state_file) if state_file else {}
         worker = state.get("worker") or {}
         filters = dict(worker.get("filters") or {})
+        played = {*map(str, worker.get("policy_ids") or ())}
         algorithm = class_name(state["algorithm_class"]) if "algorithm_class" in state else None
 
     def read(folder: Location, policy_id: str) -> SavedPolicy:
@@ -53,6 +54,8 @@ def read_policy_folders(given: Location) -> SavedRun:
         ray_version=version and str(version),
         algorithm=algorithm,
         policies={name: cache(partial(read, folder, name)) for name, folder in folders.items()},
+        unsaved=() if alone else tuple(sorted(played - folders.keys())),
+        partial=alone and len(played) != 1,
     )
 
 

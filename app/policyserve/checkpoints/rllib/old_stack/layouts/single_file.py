@@ -12,6 +12,7 @@ from policyserve.checkpoints.pickles.inert import (
     read_inert,
     reading,
 )
+from policyserve.checkpoints.rllib.new_stack.training import merged_config
 from policyserve.checkpoints.rllib.old_stack.contents import (
     SavedPolicy,
     SavedRun,
@@ -68,7 +69,7 @@ def _read_policy(
         if "weights" not in state:  # as it was before Ray 1.5
             bare = {key: value for key, value in state.items() if key != "_optimizer_variables"}
             state = {"weights": bare.get("_state", bare)}
-        own = _merged(config, attributes(spec.get("config")))
+        own = merged_config(config, attributes(spec.get("config")))
         return policy_from_state(state, spec, own, release, worker["filters"][name])
 
 
@@ -78,14 +79,6 @@ def _spec_fields(spec: Any) -> dict[str, Any]:
     if isinstance(values, tuple | list) and len(values) == len(_SPEC_FIELDS):
         return dict(zip(_SPEC_FIELDS, values, strict=True))
     return attributes(spec)
-
-
-def _merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in overrides.items():
-        both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if both else value
-    return merged
 
 
 def _ray_version(file: Location) -> str:

@@ -1,0 +1,74 @@
+"""Notes on how a job differs from the training of its policies."""
+
+import json
+from collections.abc import Iterator, Mapping
+from datetime import date
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+
+from policyserve import nests
+from policyserve.checkpoints.base import Evaluation
+from policyserve.checkpoints.pickles.inert import Inert
+from policyserve.envs import EnvSpec
+from policyserve.policy.fingerprint import fingerprint
+
+_LONGEST_CONFIG = 200
+
+WHOLE_GAMES = (
+    "The env's wrappers end an episode at each lost life. Each episode here is a whole game "
+    "instead, so returns are higher than those that training logs for a life. A policy that has "
+    "a memory keeps it from one life to the next."
+)
+
+
+def other_env(name: str, trained: EnvSpec, played: EnvSpec) -> Iterator[str]:
+    if trained.name and trained.name != played.name:
+        yield f"{name} was trained on the env {trained.name}, and plays {played.name} here."
+    if (trained.name or trained.config) and not _same(trained.config, played.config):
+        yield (
+            f"{name} was trained with the env_config {_show(trained.config)}, and plays with "
+            f"{_show(played.config)} here."
+        )
+
+
+def unused_evaluation(
+    name: str, evaluation: Evaluation, trained: EnvSpec, played: EnvSpec, explore: bool
+) -> Iterator[str]:
+    """Says nothing of a setting that the user has chosen for themselves."""
+    unused = list(evaluation.others)
+    if evaluation.explore and not explore:
+        unused.insert(0, "explore (--explore)")
+    if evaluation.env_config is not None and _same(trained.config, played.config):
+        unused.insert(0, f"the env_config {_show(evaluation.env_config)} (--env-config)")
+    if evaluation.env not in (None, played.name):
+        unused.insert(0, f"the env {evaluation.env} (--env)")
+    if unused:
+        yield (
+            f"The evaluation_config of {name} is not applied, so this is not the score that "
+            f"RLlib's evaluation gave. It sets {', and '.join(unused)}."
+        )
+
+
+def every_agent(name: str, module: str) -> str:
+    return (
+        f"{name} gives only the module {module!r} of a multi-agent run. It plays every agent "
+        "here, any opponent included."
+    )
+
+
+def describe(value: Any) -> str:
+    """For what JSON cannot hold. Most objects' own text would have an address in it."""
+    if isinstance(value, PurePath | date | Enum | Decimal):
+        return f"<{type(value).__name__} {value}>"
+    return repr(value) if isinstance(value, Inert) else f"<{type(value).__name__}>"
+
+
+def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return first is second or fingerprint(first) == fingerprint(second)
+
+
+def _show(config: Mapping[str, Any]) -> str:
+    text = json.dumps(nests.to_plain(dict(config)), default=describe)
+    return text if len(text) <= _LONGEST_CONFIG else f"{text[:_LONGEST_CONFIG]}..."
