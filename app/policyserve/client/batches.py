@@ -11,7 +11,7 @@ from policyserve.errors import InputError
 from policyserve.spaces import Space
 from policyserve.wire.observations import describe_value, read_observations
 
-_PER_ROW = ("states", "prev_rewards", "agent_ids", "seeds")
+_PER_ROW = ("states", "prev_rewards", "agent_ids", "seeds", "episode_ids", "steps")
 
 
 def for_the_wire(space: Space, observations: Any) -> Any:

@@ -124,9 +124,19 @@ class AsyncRemotePolicy(_Remote):
         explore: bool = False,
         seed: int | None = None,
         include: Iterable[str] = (),
+        episode_id: str | None = None,
+        step: int | None = None,
     ) -> Step:
         """The action for one raw observation. The arguments are those of `Policy.act`."""
-        request = _given(explore, include, prev_reward=prev_reward, agent_id=agent_id, seed=seed)
+        request = _given(
+            explore,
+            include,
+            prev_reward=prev_reward,
+            agent_id=agent_id,
+            seed=seed,
+            episode_id=episode_id,
+            step=step,
+        )
         request["observation"] = observation
         if state is not OMITTED:
             request["state"] = state
@@ -149,10 +159,18 @@ class AsyncRemotePolicy(_Remote):
         explore: bool = False,
         seeds: Sequence[int | None] | Array | None = None,
         include: Iterable[str] = (),
+        episode_ids: Sequence[str | None] | None = None,
+        steps: Sequence[int | None] | Array | None = None,
     ) -> Steps:
         """`act` for many episodes at once. The arguments are those of `Policy.act_batch`."""
         request = _given(
-            explore, include, prev_rewards=prev_rewards, agent_ids=agent_ids, seeds=seeds
+            explore,
+            include,
+            prev_rewards=prev_rewards,
+            agent_ids=agent_ids,
+            seeds=seeds,
+            episode_ids=episode_ids,
+            steps=steps,
         )
         request["observations"] = batches.for_the_wire(self.observation_space, observations)
         if states is not OMITTED:

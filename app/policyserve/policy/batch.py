@@ -8,6 +8,7 @@ import numpy as np
 
 from policyserve import nests
 from policyserve.nests import Array, Nest
+from policyserve.wire.step_keys import StepKey
 
 
 @dataclass(slots=True)
@@ -22,6 +23,9 @@ class Batch:
     seeds: Array | None = None
     """One uint64 a row to explore with; None acts greedily."""
     include: tuple[str, ...] = ()
+    keys: Sequence[StepKey | None] | None = None
+    request_ids: Sequence[str] | None = None
+    """These two are for the decision log. Only a server that keeps one fills in the IDs."""
 
     @property
     def kind(self) -> tuple[bool, tuple[str, ...]]:
@@ -40,9 +44,13 @@ class Batch:
                 return None
             if name == "memory":  # concatenating structured arrays compares their dtypes, slowly
                 return np.frombuffer(b"".join(p.tobytes() for p in parts), parts[0].dtype)
-            if name == "agents":
-                return [agent for part in parts for agent in part]
+            if name in ("agents", "request_ids"):
+                return [item for part in parts for item in part]
             return nests.concatenate(parts)
+
+        keys = None
+        if any(batch.keys for batch in batches):
+            keys = [key for batch in batches for key in batch.keys or [None] * batch.size]
 
         return cls(
             column("observations"),
@@ -52,6 +60,8 @@ class Batch:
             column("agents"),
             column("seeds"),
             first.include,
+            keys,
+            column("request_ids"),
         )
 
 

@@ -27,6 +27,8 @@ class Policy:
         explore: bool = False,
         seed: int | None = None,
         include: Iterable[str] = (),
+        episode_id: str | None = None,
+        step: int | None = None,
     ) -> Step:
         """The action for one raw observation, ready for `env.step`.
 
@@ -38,6 +40,8 @@ class Policy:
             explore: Sample as in training. The default is RLlib's greedy action.
             seed: Fixes this one draw, so vary it from step to step.
             include: Any of `probabilities`, `log_prob`, `q_values` and `value`.
+            episode_id, step: Name this step. Without a `seed`, a sampled action is seeded from
+                them. A server logs its decision under them.
         """
         batch = read_query(
             self._function,
@@ -48,6 +52,8 @@ class Policy:
             explore=explore,
             seed=seed,
             include=include,
+            episode_id=episode_id,
+            step=step,
         )
         return step_at(self._function(batch), 0, self._function.version)
 
@@ -61,6 +67,8 @@ class Policy:
         explore: bool = False,
         seeds: Sequence[int | None] | Array | None = None,
         include: Iterable[str] = (),
+        episode_ids: Sequence[str | None] | None = None,
+        steps: Sequence[int | None] | Array | None = None,
     ) -> Steps:
         """`act` for many episodes in one forward pass, with an item of each list an episode."""
         batch = read_batch_query(
@@ -72,6 +80,8 @@ class Policy:
             explore=explore,
             seeds=seeds,
             include=include,
+            episode_ids=episode_ids,
+            steps=steps,
         )
         return steps_between(self._function(batch), 0, batch.size, self._function.version)
 

@@ -18,6 +18,7 @@ from policyserve.policy.noise import fresh_seeds
 from policyserve.policy.state import tokens
 from policyserve.spaces import MASK_KEY
 from policyserve.wire.observations import describe_value, read_observation, read_observations
+from policyserve.wire.step_keys import StepKey, read_key, seed_of
 from policyserve.wire.steps import INCLUDES, OMITTED
 
 _Namer = Callable[[str, int], str]
@@ -36,8 +37,12 @@ def read_query(
     explore: Any = False,
     seed: Any = None,
     include: Any = (),
+    episode_id: Any = None,
+    step: Any = None,
 ) -> Batch:
     batch = Batch(read_observation(function.observation_space, observation), 1)
+    if episode_id is not None or step is not None:
+        batch.keys = [read_key(episode_id, step, agent_id)]
     if state is OMITTED and function.memory is not None:
         raise _state_required("state", "null")
     rows = [state], [prev_reward], [agent_id], [seed]
@@ -54,8 +59,12 @@ def read_batch_query(
     explore: Any = False,
     seeds: Any = None,
     include: Any = (),
+    episode_ids: Any = None,
+    steps: Any = None,
 ) -> Batch:
     batch = Batch(*read_observations(function.observation_space, observations))
+    if episode_ids is not None or steps is not None:
+        batch.keys = _read_keys(episode_ids, steps, agent_ids, batch.size)
     if states is OMITTED and function.memory is not None:
         raise _state_required("states", "null for each row, or for the whole list,")
     return _complete(
@@ -114,7 +123,7 @@ def _complete(
     if function.agents:
         batch.agents = _read_agents(name, agent_ids, function.agents)
     if explore is not False:
-        batch.seeds = _read_seeds(function, explore, seeds)
+        batch.seeds = _read_seeds(function, explore, seeds, batch.keys)
     if include is not None and not (isinstance(include, tuple | list) and not include):
         batch.include = _read_include(function, include)
     return batch
@@ -131,6 +140,19 @@ def _per_row(field: str, values: Any, count: int) -> Sequence[Any]:
             f"received {describe_value(values)}."
         )
     return values
+
+
+def _read_keys(episode_ids: Any, steps: Any, agent_ids: Any, count: int) -> list[StepKey]:
+    columns = {"episode_ids": episode_ids, "steps": steps, "agent_ids": agent_ids}
+    rows = zip(*(_per_row(field, values, count) for field, values in columns.items()), strict=True)
+    keys: list[StepKey] = []
+
+    def name(field: str) -> str:
+        return f"{field}s[{len(keys)}]"
+
+    for episode_id, step, agent_id in rows:
+        keys.append(read_key(episode_id, step, agent_id, name))
+    return keys
 
 
 def _check_types(
@@ -178,13 +200,20 @@ def _read_agents(name: _Namer, agent_ids: Sequence[Any], known: tuple[str, ...])
     return [str(agent) for agent in agent_ids]
 
 
-def _read_seeds(function: PolicyFunction, explore: Any, seeds: Sequence[Any]) -> Array | None:
+def _read_seeds(
+    function: PolicyFunction,
+    explore: Any,
+    seeds: Sequence[Any],
+    keys: Sequence[StepKey | None] | None,
+) -> Array | None:
     if not isinstance(explore, bool | np.bool_):
         raise _mismatch("explore", "true or false", explore)
     if not explore:
         return None
     if function.cannot_explore:
         raise UnsupportedError(f"explore: {function.cannot_explore}")
+    if keys:
+        seeds = [seed_of(key) if s is None else s for s, key in zip(seeds, keys, strict=True)]
     spare = fresh_seeds(len(seeds)).tolist()
     return np.array([spare[i] if s is None else int(s) for i, s in enumerate(seeds)], np.uint64)
 

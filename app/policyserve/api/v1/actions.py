@@ -16,7 +16,17 @@ Compute = Callable[[Batch], Awaitable[tuple[Outcome, int]]]
 """Runs a checked batch, perhaps among others, and gives the row at which its part starts."""
 
 _FIELDS = {
-    "act": ("observation", "state", "prev_reward", "agent_id", "explore", "seed", "include"),
+    "act": (
+        "observation",
+        "state",
+        "prev_reward",
+        "agent_id",
+        "explore",
+        "seed",
+        "include",
+        "episode_id",
+        "step",
+    ),
     "act_batch": (
         "observations",
         "states",
@@ -25,6 +35,8 @@ _FIELDS = {
         "explore",
         "seeds",
         "include",
+        "episode_ids",
+        "steps",
     ),
 }
 _ACT, _ACT_BATCH = map(frozenset, _FIELDS.values())

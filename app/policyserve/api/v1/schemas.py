@@ -6,8 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from policyserve.api.problems import PROBLEM_JSON
 from policyserve.wire.packing import MSGPACK
+from policyserve.wire.step_keys import MAX_ID_LENGTH
 
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
+EpisodeId = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
+StepNumber = Annotated[int, Field(ge=0, lt=2**53)]
 
 
 class _Query(BaseModel):
@@ -31,6 +34,12 @@ class ActRequest(_Query):
     )
     agent_id: str | int | None = Field(None, description="Required if the policy has `agent_ids`.")
     seed: Seed | None = Field(None, description="Fixes this one draw, so vary it by step.")
+    episode_id: EpisodeId | None = Field(
+        None, description="Your name for the episode. An alias gives all of it to one policy."
+    )
+    step: StepNumber | None = Field(
+        None, description="From 0. With `episode_id` it seeds the draw, and rewards refer to it."
+    )
 
 
 class ActBatchRequest(_Query):
@@ -43,6 +52,8 @@ class ActBatchRequest(_Query):
     prev_rewards: list[float | None] | None = None
     agent_ids: list[str | int | None] | None = None
     seeds: list[Seed | None] | None = None
+    episode_ids: list[EpisodeId | None] | None = None
+    steps: list[StepNumber | None] | None = None
 
 
 class _Answer(BaseModel):

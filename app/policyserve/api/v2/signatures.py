@@ -14,7 +14,14 @@ from policyserve.api.v2.tensors import datatype_of
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 
-_PER_ROW = {"state": "BYTES", "prev_reward": "FP64", "agent_id": "BYTES", "seed": "UINT64"}
+_PER_ROW = {
+    "state": "BYTES",
+    "prev_reward": "FP64",
+    "agent_id": "BYTES",
+    "seed": "UINT64",
+    "episode_id": "BYTES",
+    "step": "INT64",
+}
 
 
 class Signature:
@@ -55,8 +62,8 @@ class Signature:
         query = {"observations": observations}
         for name in inputs.keys() & _PER_ROW.keys():
             query[f"{name}s"] = _shaped(name, inputs[name], (count,)).tolist()
-        if "states" in query:
-            query["states"] = [None if state == "" else state for state in query["states"]]
+        for name in query.keys() & {"states", "episode_ids"}:  # a tensor has no null
+            query[name] = [None if text == "" else text for text in query[name]]
         query["include"] = [name for name in self._includes if _is_wanted(name, wanted)]
         return query
 
