@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from policyserve.checkpoints.rllib.saved import Played
+from policyserve.checkpoints.source_options import SourceOptions as SourceOptions
 from policyserve.envs import EnvSpec
 from policyserve.errors import CheckpointError, InputError, UnsupportedError
 from policyserve.policy.function import PolicyFunction
@@ -18,17 +19,6 @@ RUNTIMES = ("auto", "torch", "onnx")
 
 AgentMapping = Callable[[Any, str], str]
 """From an agent's ID and its episode's ID to the ID of the module that acts for it."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class SourceOptions:
-    """What a caller may have to add to a source. All of it survives JSON."""
-
-    assume_default_connectors: bool = False
-    env: str | None = None
-    env_config: Mapping[str, Any] | None = None
-    metric: str | None = None
-    mode: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

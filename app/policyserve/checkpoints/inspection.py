@@ -2,41 +2,35 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from policyserve import spaces
-from policyserve.checkpoints.base import Checkpoint, SourceOptions
+from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.source_options import (
+    SourceKeywords,
+    SourceOptions,
+    spelling_out_options,
+)
 from policyserve.checkpoints.sources import open_ranked
 from policyserve.checkpoints.tune.ranking import Ranking
 from policyserve.errors import CheckpointError
 
 
+@spelling_out_options
 def inspect(
     source: Any,
     *,
     load: bool = False,
     module_id: str | None = None,
-    assume_default_connectors: bool = False,
-    env: str | None = None,
-    env_config: Mapping[str, Any] | None = None,
-    metric: str | None = None,
-    mode: str | None = None,
+    **options: Unpack[SourceKeywords],
 ) -> dict[str, Any]:
     """Describe a source, as `policyserve inspect --json` does, without running any of its code.
 
     `load=True` does run it, and adds each module's runtime, version, statefulness and notes.
-    The other arguments are those of `policyserve.load`.
     """
-    options = SourceOptions(
-        assume_default_connectors=assume_default_connectors,
-        env=env,
-        env_config=env_config,
-        metric=metric,
-        mode=mode,
-    )
-    checkpoint, ranking = open_ranked(source, options)
+    checkpoint, ranking = open_ranked(source, SourceOptions.of(options))
     chosen = checkpoint.module_ids if module_id is None else [checkpoint.choose_module(module_id)]
     return {
         "checkpoint": str(checkpoint.location),

@@ -6,12 +6,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from policyserve.checkpoints.base import Checkpoint, SourceOptions
+from policyserve.checkpoints.base import Checkpoint
 from policyserve.checkpoints.bundle.reader import BundleCheckpoint, is_bundle
+from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.pickles.inert import reading
 from policyserve.checkpoints.rllib.new_stack.layout import find_layout
 from policyserve.checkpoints.rllib.new_stack.reader import CurrentCheckpoint
 from policyserve.checkpoints.rllib.old_stack.layouts.recognition import open_legacy
+from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.tune.ranking import Ranking, rank
 from policyserve.checkpoints.tune.trials import find_trials
 from policyserve.errors import CheckpointError, InputError
@@ -55,6 +57,7 @@ def open_ranked(
     """The checkpoint and, if the source is a Tune folder, the ranking that it heads."""
     options = options or SourceOptions()
     location = locate(source)
+    import_modules(options.imports)
     if location.is_file():
         if not _PART_OF_ITS_FOLDER.fullmatch(location.name):
             raise CheckpointError(

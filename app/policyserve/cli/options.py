@@ -4,12 +4,10 @@ import argparse
 import json
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from policyserve.checkpoints.source_options import OPTION_NAMES, SourceOptions
 from policyserve.errors import InputError
-
-if TYPE_CHECKING:
-    from policyserve.checkpoints.base import SourceOptions
 
 SOURCE_HELP = "a checkpoint, bundle or Tune folder: a path, s3:// or gs://"
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -19,6 +17,18 @@ def add_source_options(parser: argparse.ArgumentParser, *, env: bool = True) -> 
     """`env=False` is for a command whose own --env means something else."""
     group = parser.add_argument_group("reading the source")
     group.add_argument("--module-id", metavar="ID", help="one module of a multi-agent checkpoint")
+    group.add_argument(
+        "--import",
+        action="append",
+        dest="imports",
+        metavar="MODULE",
+        help="import your module or .py file first, for what it registers; may be repeated",
+    )
+    group.add_argument(
+        "--training-config",
+        metavar="FILE",
+        help="params.json, params.pkl or YAML, for a checkpoint that lacks its config",
+    )
     group.add_argument(
         "--assume-default-connectors",
         action="store_true",
@@ -39,17 +49,12 @@ def add_source_options(parser: argparse.ArgumentParser, *, env: bool = True) -> 
 
 
 def source_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    """What `add_source_options` parsed, less `module_id`, as the Python API's keywords."""
-    names = ["assume_default_connectors", "metric", "mode"]
-    if hasattr(args, "env_config"):
-        names += ["env", "env_config"]
-    return {name: getattr(args, name) for name in names}
+    """Those that the user gave, as the Python API's keywords."""
+    return source_options(args).given()
 
 
-def source_options(args: argparse.Namespace) -> "SourceOptions":
-    from policyserve.checkpoints.base import SourceOptions
-
-    return SourceOptions(**source_arguments(args))
+def source_options(args: argparse.Namespace) -> SourceOptions:
+    return SourceOptions.of({name: getattr(args, name, None) for name in OPTION_NAMES})
 
 
 def split_named_source(argument: str) -> tuple[str | None, str]:

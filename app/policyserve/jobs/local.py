@@ -3,12 +3,14 @@
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 from policyserve import envs
-from policyserve.checkpoints.base import DEFAULT_MODULE, SourceOptions
+from policyserve.checkpoints.base import DEFAULT_MODULE
+from policyserve.checkpoints.imports import import_modules
+from policyserve.checkpoints.source_options import OPTION_NAMES, SourceKeywords, SourceOptions
 from policyserve.checkpoints.sources import best_checkpoints, open_ranked
 from policyserve.errors import InputError
 from policyserve.jobs.planning import DEFAULT_STEP_TIMEOUT_S, Entrant, Order, Settings, check_whole
@@ -29,11 +31,9 @@ class Named:
     source: Any
 
 
-class JobOptions(TypedDict, total=False):
+class JobOptions(SourceKeywords, total=False):
     """What `evaluate` and `rollout` both take."""
 
-    env: str | Callable[..., Any] | None
-    env_config: Mapping[str, Any] | None
     episodes: int
     seed: int
     max_steps: int | None
@@ -46,9 +46,6 @@ class JobOptions(TypedDict, total=False):
     step_timeout: float
     module_id: str | None
     device: str
-    assume_default_connectors: bool
-    metric: str | None
-    mode: str | None
 
 
 def evaluate(
@@ -72,7 +69,7 @@ def evaluate(
         agents: Module IDs by agent ID, in place of the checkpoint's mapping.
         envs_per_worker: How many envs are stepped side by side, at most.
         step_timeout: Seconds after which an env call counts as hung; 0 waits for ever.
-        module_id, device, assume_default_connectors, metric, mode: As for `load`.
+        module_id, device, and the options for opening a source: As for `load`.
     """
     return _run(sources, out, top, None, options)
 
@@ -131,14 +128,7 @@ def _check_options(out: Out | None, options: JobOptions) -> None:
 def _entrants(
     sources: Any, top: int | None, record: Format | None, options: JobOptions
 ) -> list[Entrant]:
-    env = options.get("env")
-    reading = SourceOptions(
-        assume_default_connectors=options.get("assume_default_connectors", False),
-        env=None if env is None else envs.name_of(env),
-        env_config=options.get("env_config"),
-        metric=options.get("metric"),
-        mode=options.get("mode"),
-    )
+    reading = SourceOptions.of({k: v for k, v in options.items() if k in OPTION_NAMES})
     named = _named(sources)
     if top is not None:
         named = _best_of_each(named, top, reading)
@@ -204,7 +194,8 @@ def _served(name: str | None, url: str, reading: SourceOptions, record: Format |
             "actions at the module's scale. Give its checkpoint, or POST the job to its server."
         )
     env = envs.EnvSpec(reading.env, reading.env_config or {})
-    return Entrant(name or url, url, Lineup.alone(DEFAULT_MODULE, ServedActor(url)), env)
+    lineup = Lineup.alone(DEFAULT_MODULE, ServedActor(url))
+    return Entrant(name or url, url, lineup, env, imported=import_modules(reading.imports))
 
 
 def _with_unique_names(entrants: list[Entrant]) -> list[Entrant]:

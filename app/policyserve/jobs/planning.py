@@ -10,7 +10,9 @@ from typing import Any, get_args
 import numpy as np
 
 from policyserve import nests, spaces
-from policyserve.checkpoints.base import Evaluation, SourceOptions
+from policyserve.checkpoints.base import Evaluation
+from policyserve.checkpoints.imports import Imported, import_modules
+from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.envs import EnvMaker, EnvSpec
 from policyserve.errors import EnvError, InputError
@@ -45,6 +47,8 @@ _SIDE_BY_SIDE_BYTES = 2**18
 
 @dataclass(frozen=True)
 class Entrant:
+    imported: Imported = field(default_factory=Imported, kw_only=True)
+    """First, so that a worker imports these before it unpickles the rest."""
     name: str
     source: str
     lineup: Lineup
@@ -78,6 +82,7 @@ class Entrant:
             EnvSpec(checkpoint.trained_env.name, trained.config),
             checkpoint.evaluation,
             checkpoint.partial and module_id is None and len(checkpoint.module_ids) == 1,
+            imported=import_modules(options.imports),
         )
 
 

@@ -1,12 +1,14 @@
 """The parts of a Serve config that are ours: each builder's `args`, and the gateway's aliases."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
 
 from policyserve.api.aliases import check_aliases
+from policyserve.checkpoints.source_options import OPTION_NAMES, SourceOptions
 from policyserve.errors import InputError
 
 ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
@@ -20,7 +22,17 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class PolicyArgs(_Strict):
+if TYPE_CHECKING:
+    _SourceKeys = _Strict
+else:
+    _SourceKeys = create_model(
+        "_SourceKeys",
+        __base__=_Strict,
+        **{option.name: (option.type, option.default) for option in fields(SourceOptions)},
+    )
+
+
+class PolicyArgs(_SourceKeys):
     source: str = Field(min_length=1)
     module_id: str | None = Field(default=None, coerce_numbers_to_str=True)
     version: str | None = None
@@ -29,16 +41,9 @@ class PolicyArgs(_Strict):
     runtime: Literal["auto", "torch", "onnx"] = "auto"
     max_batch_size: int = Field(default=1024, ge=1)
     deadline_s: float = Field(default=5.0, gt=0, allow_inf_nan=False)
-    assume_default_connectors: bool = False
-    env: str | None = None
-    env_config: dict[str, Any] | None = None
-    metric: str | None = None
-    mode: Literal["max", "min"] | None = None
 
-    def source_options(self) -> dict[str, Any]:
-        """The fields of `SourceOptions`."""
-        names = {"assume_default_connectors", "env", "env_config", "metric", "mode"}
-        return self.model_dump(include=names)
+    def source_options(self) -> SourceOptions:
+        return SourceOptions.of(self.model_dump(include=set(OPTION_NAMES)))
 
 
 class JobsArgs(_Strict):

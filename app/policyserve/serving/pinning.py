@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from policyserve.checkpoints.imports import import_modules
+from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.errors import CheckpointError
 from policyserve.serving.arguments import PolicyArgs
 
@@ -50,6 +52,7 @@ class PinnedPolicy:
     def load(self, device: str, runtime: str) -> "PolicyFunction":
         if device != "cpu" or self.pickled is None:
             return self.source.build(device, runtime)
+        import_modules(self.source.options.get("imports", ()))
         function: PolicyFunction = pickle.loads(self.pickled)
         return function
 
@@ -58,13 +61,14 @@ def pin(args: PolicyArgs) -> PinnedPolicy:
     if (path := _handover_path(args)) and path.exists():
         pinned: PinnedPolicy = pickle.loads(path.read_bytes())
         return pinned
-    checkpoint = _open(args.source, args.source_options())
+    options = args.source_options().given()
+    checkpoint = _open(args.source, options)
     module_id = checkpoint.choose_module(args.module_id)
     function = checkpoint.build(module_id, device="cpu", runtime=args.runtime)
     location = str(checkpoint.location)
     _check_version(location, function, args.version or function.version)
     return PinnedPolicy(
-        PinnedSource(location, module_id, args.source_options(), function.version),
+        PinnedSource(location, module_id, options, function.version),
         function.network.runtime,
         tuple(function.notes),
         _pickled(function),
@@ -86,10 +90,9 @@ def _handover_path(args: PolicyArgs) -> Path | None:
 
 
 def _open(source: str, options: dict[str, Any]) -> "Checkpoint":
-    from policyserve.checkpoints.base import SourceOptions
     from policyserve.checkpoints.sources import open_checkpoint
 
-    return open_checkpoint(source, SourceOptions(**options))
+    return open_checkpoint(source, SourceOptions.of(options))
 
 
 def _pickled(function: "PolicyFunction") -> bytes | None:

@@ -1,13 +1,16 @@
 """`policyserve.verify`: proof, on the user's own checkpoint, that we act as RLlib does."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from policyserve import nests
-from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.source_options import (
+    SourceKeywords,
+    SourceOptions,
+    spelling_out_options,
+)
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.errors import EnvError, InputError
 from policyserve.policy.policy import Policy
@@ -47,20 +50,17 @@ class Verification:
         return self.ok
 
 
+@spelling_out_options
 def verify(
     source: Any,
     *,
-    env: str | None = None,
-    env_config: Mapping[str, Any] | None = None,
     episodes: int = 3,
     max_steps: int = 1000,
     seed: int = 0,
     module_id: str | None = None,
     device: str = "auto",
     runtime: str = "auto",
-    assume_default_connectors: bool = False,
-    metric: str | None = None,
-    mode: str | None = None,
+    **options: Unpack[SourceKeywords],
 ) -> Verification:
     """Let RLlib's EnvRunner play greedy episodes, and compare our action at each of its steps.
 
@@ -73,14 +73,7 @@ def verify(
     ):
         if not isinstance(value, int) or value < least:
             raise InputError(f"{name}: expected a whole number from {least}, received {value!r}.")
-    options = SourceOptions(
-        assume_default_connectors=assume_default_connectors,
-        env=env,
-        env_config=env_config,
-        metric=metric,
-        mode=mode,
-    )
-    checkpoint = open_checkpoint(source, options)
+    checkpoint = open_checkpoint(source, SourceOptions.of(options))
     seeds = range(seed, seed + episodes)
     reference = checkpoint.play_in_rllib(checkpoint.env.make, seeds, max_steps)
     chosen = checkpoint.module_ids if module_id is None else [module_id]

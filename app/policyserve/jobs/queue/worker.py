@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
-from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.errors import JobError
 from policyserve.jobs.planning import Entrant, Order, Settings, plan
 from policyserve.jobs.queue.board import read_ticket
@@ -62,7 +62,7 @@ def _load(ticket: Ticket) -> Order:
 
 
 def _entrant(name: str, source: ServedSource, env: str | None) -> Entrant:
-    entrant = Entrant.open(name, source.location, SourceOptions(**source.options))
+    entrant = Entrant.open(name, source.location, SourceOptions.of(source.options))
     found = entrant.lineup.versions.get(source.module_id)
     if not entrant.lineup.has_version(source.module_id, source.version):
         raise JobError(
