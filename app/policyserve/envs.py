@@ -1,4 +1,4 @@
-"""Make the env that a name stands for: a Gymnasium ID, or `module:name`."""
+"""Make the env that a name stands for: a registered name, a Gymnasium ID, or `module:name`."""
 
 import copy
 import difflib
@@ -17,6 +17,7 @@ from gymnasium import spaces
 
 from policyserve import lives
 from policyserve.errors import EnvError, InputError, PolicyServeError, summarize
+from policyserve.tune_private import registered_env
 
 _HOW_TO_NAME = "Name it with --env: a Gymnasium ID, module:Class or module:factory_function."
 _CONFIG_WORDS = ("conf", "cfg", "ctx", "context")
@@ -40,16 +41,17 @@ class EnvSpec:
     config: Mapping[str, Any] = field(default_factory=dict)
     rebuild: Callable[[], Mapping[str, Any]] | None = None
     """Where `config` only has stand-ins for a checkpoint's objects, this gives the real one."""
+    saved_class: Callable[[], Any] | None = None
+    """Unpickles the env's class, where the training script defined it and it was saved whole."""
 
     def overridden(self, name: str | None, config: Mapping[str, Any] | None) -> "EnvSpec":
         """With the user's choices. The saved config stays unless another one is given."""
-        if config is None:
-            return replace(self, name=name or self.name)
-        return EnvSpec(name or self.name, config)
+        spec = self if name is None else replace(self, name=name, saved_class=None)
+        return spec if config is None else replace(spec, config=config, rebuild=None)
 
     def opened(self) -> "EnvSpec":
         """With the real config, which may run the checkpoint's code."""
-        return EnvSpec(self.name, self.rebuild()) if self.rebuild else self
+        return replace(self, config=self.rebuild(), rebuild=None) if self.rebuild else self
 
     def make(self) -> Any:
         return self.maker()()
@@ -57,7 +59,9 @@ class EnvSpec:
     def maker(self, *, whole_games: bool = False) -> "EnvMaker":
         if self.name is None:
             raise EnvError(f"The checkpoint names no env that can be imported. {_HOW_TO_NAME}")
-        return EnvMaker(self.opened(), _resolve(self.name), _hash_source(self.name), whole_games)
+        factory = partial(_call, self.saved_class()) if self.saved_class else _resolve(self.name)
+        spec = replace(self.opened(), saved_class=None)
+        return EnvMaker(spec, factory, _hash_source(self.name), whole_games)
 
 
 @dataclass(frozen=True)
@@ -184,14 +188,19 @@ def _own_spaces(wrapper: Any, core: Any) -> bool:
 
 
 def _resolve(name: str) -> Callable[[EnvConfig, dict[str, Any]], Any]:
-    module_name, _, attribute = name.rpartition(":")
+    """In RLlib's order, so that a name means here what it meant in training."""
+    if creator := registered_env(name):
+        return partial(_create, creator)
+    is_class_path = all(part.isidentifier() for part in name.split("."))
+    separator = "." if is_class_path and name not in gymnasium.registry else ":"
+    module_name, _, attribute = name.rpartition(separator)
     if module_name:
         try:
             target: Any = importlib.import_module(module_name)
         except Exception as error:
             raise EnvError(
                 f"Cannot import {module_name} for the env {name} ({summarize(error)}). Install "
-                "it or put its folder on PYTHONPATH."
+                "it, put its folder on PYTHONPATH, or give its file with --import."
             ) from error
         for part in attribute.split("."):
             target = getattr(target, part, None)
@@ -221,9 +230,15 @@ def _from_registry(name: str, entry: Any, config: EnvConfig, keywords: dict[str,
                 f"ID. {f'Did you mean {module_name}:{close[0]}?' if close else _HOW_TO_NAME}"
             ) from error
         raise EnvError(
-            f"No env is known as {name!r} here; a name given to tune.register_env exists only "
-            f"in the training script. {_HOW_TO_NAME} (Gymnasium says: {error})"
+            f"No env is known as {name!r} here. If your code registers it, with tune.register_env "
+            f"or gymnasium.register, give that module with --import. Or name the env with "
+            "--env: a Gymnasium ID, module:Class or module:factory_function. "
+            f"(Gymnasium says: {error})"
         ) from error
+
+
+def _create(creator: Callable[[Any], Any], config: EnvConfig, _keywords: dict[str, Any]) -> Any:
+    return creator(config)
 
 
 def _call(factory: Callable[..., Any], config: EnvConfig, keywords: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ RLlib's own restore builds an empty base class when an import fails, and ignores
 """
 
 import importlib
+import inspect
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -45,6 +46,7 @@ class ModuleRecipe:
         call = unpickle(saved.constructor)
         args, kwargs = call["ctor_args_and_kwargs"]
         require_present([call["class"], kwargs.get("catalog_class")])
+        kwargs = _accepted(call["class"], kwargs)
         weights = unpickle(saved.pickled_state) if saved.pickled_state else saved.weights
         return cls(call["class"], tuple(args), kwargs, weights, saved.weights_file, False)
 
@@ -114,6 +116,15 @@ class ModuleRecipe:
                 f"The weights in {self.weights_file} do not fit {self.cls.__name__} ({found}). "
                 "Use the files of one sound checkpoint, and the module's code as it was trained."
             )
+
+
+def _accepted(cls: type, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """RLlib saves all of `RLModule`'s arguments, also those that a subclass does not take."""
+    parameters = inspect.signature(cls).parameters
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return kwargs
+    unused = ("learner_only", "inference_only", "catalog_class")
+    return {k: v for k, v in kwargs.items() if k in parameters or k not in unused}
 
 
 def _as_array(value: Any) -> Any:

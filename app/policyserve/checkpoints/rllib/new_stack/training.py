@@ -58,7 +58,10 @@ class Training:
         rebuild = partial(_rebuild_env_config, saved) if holds_code(saved) else None
         if short_name(saved) == "EnvContext" and not holds_code(saved.items):  # type: ignore[union-attr]
             rebuild = None
-        return EnvSpec(_env_name(self.config.get("env")), _entries(saved), rebuild)
+        env = self.config.get("env")
+        whole = is_name(env) and issubclass(env, PickledClass)  # type: ignore[arg-type]
+        saved_class = partial(_rebuild_env_class, env) if whole else None
+        return EnvSpec(_env_name(env), _entries(saved), rebuild, saved_class)
 
     @property
     def evaluation(self) -> Evaluation:
@@ -81,7 +84,7 @@ class Training:
 
 
 def _env_name(env: Any) -> str | None:
-    if isinstance(env, type) and is_name(env) and not issubclass(env, PickledClass):
+    if is_name(env):
         return name_of(env)
     return env if isinstance(env, str) else None
 
@@ -113,6 +116,15 @@ def _rebuild_env_config(saved: Any) -> dict[str, Any]:
         return dict(unpickle(repickle(source, what), whole=True))
     except (CheckpointError, TypeError) as error:
         raise EnvError(f"{error} Or give the whole config with --env-config.") from error
+
+
+def _rebuild_env_class(saved: Any) -> Any:
+    from policyserve.checkpoints.rllib.unpickling import unpickle
+
+    try:
+        return unpickle(repickle(saved, f"The checkpoint's env, {name_of(saved)},"), whole=True)
+    except CheckpointError as error:
+        raise EnvError(f"{error} Or name the env with --env.") from error
 
 
 def read_training(layout: Layout) -> Training:
