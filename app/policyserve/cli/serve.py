@@ -8,6 +8,7 @@ import argparse
 import os
 from typing import TYPE_CHECKING, Any
 
+from policyserve.checkpoints.source_options import OPTION_NAMES
 from policyserve.cli import options
 from policyserve.errors import InputError
 
@@ -15,10 +16,7 @@ if TYPE_CHECKING:
     from policyserve.serving.arguments import JobsArgs, PolicyArgs
     from policyserve.serving.launcher.config import Config
 
-_NOT_WITH_CONFIG = (
-    "storage", "envs", "device", "runtime", "module_id", "assume_default_connectors", "metric",
-    "mode",
-)  # fmt: skip
+_NOT_WITH_CONFIG = ("storage", "envs", "device", "runtime", "module_id", *sorted(OPTION_NAMES))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
         return config
 
     for name in _NOT_WITH_CONFIG if args.config else ():
-        if getattr(args, name):
-            flag = name.replace("envs", "env").replace("_", "-")
+        if getattr(args, name, None):
+            flag = {"envs": "env", "imports": "import"}.get(name, name).replace("_", "-")
             raise InputError(f"--{flag} does not go with --config. Set it in {args.config}.")
     config = read()
     if args.print_config:
