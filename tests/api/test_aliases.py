@@ -6,6 +6,7 @@ from gymnasium.spaces import Box
 from api.toy_policies import Site, echo, linear
 from policyserve import InputError, Policy, UnavailableError
 from policyserve.api.aliases import Alias, check_aliases
+from policyserve.wire.assignment import assign
 
 ALIAS = "/v1/policies/live"
 OLD, NEW, GONE = (Policy(linear(i, recurrent=True)).act([1] * 4, state=None) for i in range(3))
@@ -101,3 +102,37 @@ def test_an_alias_never_shares_episodes_among_policies_of_different_envs():
     assert alias(0, Box(-1, 1, (3,))).weights() == {"a": 1}
     with pytest.raises(UnavailableError, match="spaces differ"):
         alias(1, Box(-1, 1, (3,))).choose()
+
+
+def test_an_episode_id_always_reaches_the_policy_that_any_replica_would_choose(http, site):
+    site.weights = {"live": {"old": 1, "new": 1}}
+    chosen = {f"run {n}": assign(f"run {n}", {"new": 5, "old": 5}) for n in range(20)}
+    assert set(chosen.values()) == {"old", "new"}
+    for episode, policy in chosen.items():
+        assert {target(http, episode_id=episode) for _ in range(3)} == {policy}
+        assert target(http, episode_id=episode, state=OLD.state) == "old"
+    of_new = [episode for episode, policy in chosen.items() if policy == "new"]
+    assert target(http, "act_batch", episode_ids=of_new) == "new"
+    assert target(http, "act_batch", episode_ids=list(chosen)) == 422
+    assert target(http, "act_batch", episode_ids=of_new[:2], states=[OLD.state, None]) == 422
+
+
+def test_an_episode_stays_on_its_id_when_two_serve_one_version():
+    described = dict.fromkeys("ab", Site({"a": linear(0, True)}).apps["a"].policy_description)
+    alias = Alias("live", {"a": 1, "b": 1}, described)
+    for episode in map(str, range(20)):
+        assert alias.choose([OLD.state], [episode]) == alias.choose([None], [episode])
+
+
+def test_a_growing_share_gets_its_part_of_the_episodes_and_keeps_those_it_had():
+    had = set()
+    for share in (0, 1, 10, 50, 100):
+        weights = {"a": 0.75 * (100 - share), "b": 0.25 * (100 - share), "new": share}
+        has = {n for n in range(5000) if assign(str(n), weights) == "new"}
+        assert len(has) == pytest.approx(50 * share, abs=4 * (50 * share) ** 0.5)
+        assert had <= has
+        had = has
+
+
+def test_releases_agree_on_an_episodes_policy():
+    assert "".join(assign(f"é{n}", {"a": 1, "b": 2}) for n in range(16)) == "bbbbabbababbbbbb"

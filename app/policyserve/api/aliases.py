@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any
 
 from policyserve import spaces
@@ -13,6 +13,7 @@ from policyserve.api.problems import mismatch
 from policyserve.api.v1.descriptions import Description
 from policyserve.errors import InputError, StateVersionError, UnavailableError
 from policyserve.policy.state.tokens import version_of
+from policyserve.wire.assignment import assign
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _chance = random.SystemRandom()
@@ -78,11 +79,26 @@ class Alias:
         ready = [(p, known) for p in by_weight if (known := self.policies[p])]
         return {it[key]: p for key in ("former_version", "version") for p, it in ready if key in it}
 
-    def choose(self, states: Iterable[Any] = ()) -> str:
-        made_by = {version for state in states if (version := version_of(state))}
-        if not made_by:
+    def choose(self, states: Iterable[Any] = (), episode_ids: Iterable[Any] = ()) -> str:
+        """The one policy for these rows. A row's token decides, or else its episode's ID."""
+        rows = [
+            (version_of(state), episode if isinstance(episode, str) else None)
+            for state, episode in zip_longest(states, episode_ids)
+        ]
+        made_by = {version for version, _ in rows if version}
+        begun = {episode for version, episode in rows if episode is not None and not version}
+        owners = {self._holder(made_by, rows[0][1])} if made_by else set()
+        if begun or not owners:
             weights = self.weights()
-            return _chance.choices(list(weights), list(weights.values()))[0]
+            owners |= {assign(episode, weights) for episode in begun}
+        if len(owners) > 1:
+            raise InputError(
+                f"episode_ids: expected episodes of one policy, received those of "
+                f"{sorted(owners)}. Send each policy its own rows, as policyserve.Client does."
+            )
+        return owners.pop() if owners else _chance.choices(list(weights), [*weights.values()])[0]
+
+    def _holder(self, made_by: set[str], episode_id: str | None) -> str:
         holders = self.versions()
         if lost := sorted(made_by - holders.keys()):
             if waiting := [p for p, known in self.policies.items() if not known]:
@@ -99,4 +115,11 @@ class Alias:
                 f"states: expected tokens of one policy, received those of {owners}. Send each "
                 "policy its own rows, as policyserve.Client does."
             )
-        return holders[made_by.pop()]
+        [version] = made_by
+        # Two IDs may serve one version. The episode then stays with the one that it began on.
+        alike = {
+            p: weight
+            for p, weight in self.configured.items()
+            if weight and (known := self.policies.get(p)) and known["version"] == version
+        }
+        return assign(episode_id, alike) if alike and episode_id is not None else holders[version]

@@ -112,8 +112,8 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         alias = await find_alias(fleet, policy_id)
         if alias is None:
             raise not_ready(policy_id)
-        states = await _states(request, limits) if route else []
-        location = f"{request.scope['root_path']}/v1/policies/{alias.choose(states)}{route}"
+        chosen = alias.choose(*await _episodes(request, limits)) if route else alias.choose()
+        location = f"{request.scope['root_path']}/v1/policies/{chosen}{route}"
         return JSONResponse(_table(alias), 307, {"Location": location})
 
     @router.get("", responses={200: {"model": schemas.Listing}})
@@ -155,11 +155,16 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
     return router
 
 
-async def _states(request: Request, limits: Limits) -> list[Any]:
+async def _episodes(request: Request, limits: Limits) -> tuple[list[Any], list[Any]]:
+    """Each row's state and episode ID. The policy refuses rows that are past the limit."""
     packed = bodies.sends_msgpack(dict(request.scope["headers"]))
     document = bodies.decode(await request.body(), packed, limits)
-    states = document.get("states")
-    return states if isinstance(states, list) else [document.get("state")]
+
+    def column(name: str) -> list[Any]:
+        rows = document.get(f"{name}s")
+        return rows[: limits.max_observations] if isinstance(rows, list) else [document.get(name)]
+
+    return column("state"), column("episode_id")
 
 
 def _table(alias: Alias) -> dict[str, Any]:
