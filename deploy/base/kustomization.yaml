@@ -12,12 +12,18 @@ images:
     newName: registry.example.com/policyserve # where you pushed the image
     newTag: 0.1.0
 
-# A RayService holds its Serve config as a string. These two steps copy serve.yaml into it.
 configMapGenerator:
+  # A RayService holds its Serve config as a string. `replacements` copies serve.yaml into it.
   - name: serve-config
     files: [serve.yaml]
-    options:
+    options: &not-applied
       annotations: { config.kubernetes.io/local-config: "true" }
+  # KubeRay ignores edits of pod counts and tolerations, but not of an annotation. So the head has
+  # one with a hash of these files. An overlay that patches the cluster adds its own, as gpu does.
+  - name: cluster-revision
+    files: [rayservice.yaml]
+    options: *not-applied
+configurations: [cluster-revision.yaml]
 replacements:
   - source: { kind: ConfigMap, name: serve-config, fieldPath: "data.[serve.yaml]" }
     targets:

@@ -1,4 +1,4 @@
-# Most changes here start a second cluster, which takes the traffic once it is ready.
+# Any change here starts a second cluster, which takes the traffic once it is ready.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -6,6 +6,10 @@ metadata:
 spec:
   serveConfigV2: serve.yaml # kustomization.yaml puts the file's contents here
   excludeHeadPodFromServeSvc: true
+  # KubeRay's Service selects every worker. By naming the port, it reaches only those that have it.
+  serveService:
+    spec:
+      ports: [{ name: serve, port: 8000, targetPort: serve }]
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: { mode: token, secretName: policyserve-ray-token }
@@ -17,15 +21,17 @@ spec:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
         capabilities: { drop: [ALL] }
-      volumeMounts: &mounts
-        - { name: scratch, mountPath: /tmp }
+      volumeMounts:
+        - &scratch { name: scratch, mountPath: /tmp }
 
     headGroupSpec:
       rayStartParams: { num-cpus: "0" } # no replica fits here
       template:
-        metadata: &pod-metadata
-          labels: { app.kubernetes.io/part-of: policyserve }
+        metadata:
+          labels: &labels { app.kubernetes.io/part-of: policyserve }
+          annotations: { cluster-revision: cluster-revision } # see kustomization.yaml
         spec:
+          terminationGracePeriodSeconds: &grace 120
           securityContext: &pod-security
             runAsNonRoot: true
             runAsUser: 10001
@@ -33,11 +39,14 @@ spec:
             seccompProfile: { type: RuntimeDefault }
           volumes: &volumes
             - { name: scratch, emptyDir: {} }
+            - { name: gcs-key, secret: { secretName: policyserve-gcs-key, optional: true } }
           containers:
             - name: ray
               image: policyserve
               securityContext: *container-security
-              volumeMounts: *mounts
+              volumeMounts: &mounts
+                - *scratch
+                - { name: gcs-key, mountPath: /etc/gcs, readOnly: true }
               resources:
                 requests: { cpu: "1", memory: 4Gi }
                 limits: { memory: 4Gi }
@@ -57,6 +66,12 @@ spec:
                 - { name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "536870912" }
                 - { name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1" }
                 - { name: RAY_SERVE_HAPROXY_NBTHREAD, value: "1" }
+                # A dead proxy is soon replaced, and a slow one is left to start.
+                - { name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "1" }
+                - { name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120" }
+                - { name: RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S, value: "120" }
+                # On SIGTERM, time to start replicas elsewhere and then drain these for 30 s.
+                - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110" }
               envFrom: &storage-credentials
                 - secretRef: { name: policyserve-storage, optional: true }
 
@@ -70,8 +85,9 @@ spec:
         maxReplicas: 16 # twice the most replicas of a policy, so that an update has room
         rayStartParams: { num-cpus: "3" }
         template:
-          metadata: *pod-metadata
+          metadata: { labels: *labels }
           spec:
+            terminationGracePeriodSeconds: *grace
             automountServiceAccountToken: false
             securityContext: *pod-security
             volumes: *volumes
@@ -90,7 +106,7 @@ spec:
                 resources:
                   requests: { cpu: "3", memory: 6Gi }
                   limits: { memory: 6Gi }
-                ports: &worker-ports
+                ports:
                   - { name: serve, containerPort: 8000 }
                   - { name: metrics, containerPort: 8080 }
                 env: *env
@@ -103,8 +119,9 @@ spec:
         maxReplicas: 4 # times num-cpus is serve.yaml's max_workers
         rayStartParams: { num-cpus: "4" }
         template:
-          metadata: *pod-metadata
+          metadata: { labels: *labels }
           spec:
+            terminationGracePeriodSeconds: *grace
             automountServiceAccountToken: false
             securityContext: *pod-security
             volumes: *volumes
@@ -116,6 +133,6 @@ spec:
                 resources:
                   requests: { cpu: "4", memory: 8Gi }
                   limits: { memory: 8Gi }
-                ports: *worker-ports
+                ports: [{ name: metrics, containerPort: 8080 }] # no `serve`, so no API traffic
                 env: *env
                 envFrom: *storage-credentials

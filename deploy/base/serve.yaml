@@ -24,7 +24,11 @@ applications:
       source: demo # your checkpoint or bundle, at s3:// or gs://
     deployments:
       - name: Policy
-        autoscaling_config: { min_replicas: 2, max_replicas: 8, target_ongoing_requests: 16 }
+        autoscaling_config:
+          min_replicas: 2
+          initial_replicas: 8 # a new cluster takes all the traffic at this size, then shrinks
+          max_replicas: 8
+          target_ongoing_requests: 16
         max_replicas_per_node: 1
         ray_actor_options: { num_cpus: 1, label_selector: { pool: serving } }
 

@@ -1,12 +1,14 @@
 """What no schema checks: the KubeRay operator's own rules, and how the files fit together."""
 
 import re
+import shutil
 from importlib.metadata import version
 
 import pytest
 import yaml
 
 from deploy.manifests import (
+    DEPLOY,
     OVERLAYS,
     ROOT,
     cluster_of,
@@ -18,7 +20,7 @@ from deploy.manifests import (
     render,
 )
 from policyserve.serving.launcher.config import check_config
-from policyserve.serving.launcher.modes import FAST_MODES
+from policyserve.serving.launcher.modes import FAST_MODES, RECOVERY
 
 SERVICES = [overlay for overlay in OVERLAYS if overlay != "overlays/batch-evaluation"]
 
@@ -59,14 +61,15 @@ def test_the_head_does_no_work_and_rollouts_start_from_zero(overlay):
 
 
 @pytest.mark.parametrize("overlay", SERVICES)
-def test_every_pod_has_the_fast_modes_the_keys_and_the_named_ports(overlay):
+def test_every_pod_has_the_fast_modes_the_keys_and_the_metrics_port(overlay):
+    flags = FAST_MODES | RECOVERY
     for group in groups_of(ray_object(overlay)).values():
         container = container_of(group)
         env = {variable["name"]: variable for variable in container["env"]}
-        assert {name: env[name]["value"] for name in FAST_MODES} == FAST_MODES
+        assert {name: env[name]["value"] for name in flags} == flags
         assert not env["POLICYSERVE_API_KEYS"]["valueFrom"]["secretKeyRef"].get("optional")
         ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-        assert ports.items() >= {"serve": 8000, "metrics": 8080}.items()
+        assert ports["metrics"] == 8080
 
 
 @pytest.mark.parametrize("overlay", SERVICES)
@@ -120,3 +123,68 @@ def test_pods_run_this_release_as_the_images_user(overlay):
         assert pod["spec"]["securityContext"]["runAsUser"] == int(user)
         for container in pod["spec"]["containers"]:
             assert container["image"].removesuffix("-cuda").endswith(f":{version('policyserve')}")
+
+
+def hashed_by_kuberay(service):
+    """KubeRay 1.7 leaves a cluster as it is while this part of its spec is the same."""
+    for group in groups_of(service).values():
+        for key in ("replicas", "minReplicas", "maxReplicas"):
+            group.pop(key, None)
+        for key in ("tolerations", "schedulingGates"):
+            group["template"]["spec"].pop(key, None)
+    return cluster_of(service)
+
+
+@pytest.mark.parametrize(
+    ("overlay", "file", "old", "new", "new_cluster"),
+    [
+        ("base", "base/rayservice.yaml", "maxReplicas: 16", "maxReplicas: 32", True),
+        ("overlays/gpu", "base/rayservice.yaml", "minReplicas: 0", "minReplicas: 1", True),
+        ("overlays/gpu", "overlays/gpu/gpu-group.yaml", "NoSchedule", "NoExecute", True),
+        ("overlays/head-fault-tolerance", "base/rayservice.yaml", "cas: 16", "cas: 32", True),
+        ("base", "base/serve.yaml", "max_workers: 16", "max_workers: 8", False),
+    ],
+)
+def test_kuberay_notices_each_edit_of_the_cluster(tmp_path, overlay, file, old, new, new_cluster):
+    copy = shutil.copytree(DEPLOY, tmp_path / "deploy")
+    (copy / file).write_text((copy / file).read_text().replace(old, new))
+    before, after = ray_object(overlay), ray_object(copy / overlay)
+    assert before != after
+    assert (hashed_by_kuberay(before) != hashed_by_kuberay(after)) == new_cluster
+    assert not of_kind(render(overlay), "ConfigMap")
+
+
+@pytest.mark.parametrize("overlay", SERVICES)
+def test_a_new_cluster_takes_over_at_full_size(overlay):
+    config = yaml.safe_load(ray_object(overlay)["spec"]["serveConfigV2"])
+    deployments = [it for app in config["applications"] for it in app["deployments"]]
+    [scaling] = [it["autoscaling_config"] for it in deployments if "autoscaling_config" in it]
+    assert scaling["initial_replicas"] == scaling["max_replicas"]
+
+
+@pytest.mark.parametrize("overlay", SERVICES)
+def test_the_service_reaches_every_pod_but_the_rollout_pods(overlay):
+    service = ray_object(overlay)
+    [port] = service["spec"]["serveService"]["spec"]["ports"]
+    assert port["name"] == "serve"  # KubeRay drops one that the head does not name
+    target = {"name": port["targetPort"], "containerPort": 8000}
+    for name, group in groups_of(service).items():
+        assert (target in container_of(group)["ports"]) == (name != "rollouts")
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_every_pod_may_finish_its_drain_and_has_the_gcs_key_if_there_is_one(overlay):
+    for group in groups_of(ray_object(overlay)).values():
+        pod, container = group["template"]["spec"], container_of(group)
+        env = {variable["name"]: variable.get("value") for variable in container.get("env", [])}
+        drain = float(env.get("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", 30))
+        assert pod.get("terminationGracePeriodSeconds", 30) >= drain + 10
+        mounts = {it["mountPath"]: it["name"] for it in container["volumeMounts"]}
+        [volume] = [it for it in pod["volumes"] if it["name"] == mounts["/etc/gcs"]]
+        assert volume["secret"] == {"secretName": "policyserve-gcs-key", "optional": True}
+
+
+def test_the_image_finds_a_driver_that_the_cluster_mounts():
+    last_stage = (ROOT / "Dockerfile").read_text().rpartition("\nFROM ")[2]
+    folders = re.search(r"^ENV LD_LIBRARY_PATH=(\S+)", last_stage, re.M)[1]
+    assert "/usr/local/nvidia/lib64" in folders.split(":")

@@ -20,7 +20,7 @@ spec:
       automountServiceAccountToken: false
       securityContext: &pod-security
         { runAsNonRoot: true, runAsUser: 10001, seccompProfile: { type: RuntimeDefault } }
-      volumes: &volumes [{ name: scratch, emptyDir: {} }]
+      volumes: [{ name: scratch, emptyDir: {} }]
       containers:
         - name: ray-job-submitter
           image: policyserve
@@ -43,12 +43,17 @@ spec:
       template:
         metadata: *metadata
         spec:
+          terminationGracePeriodSeconds: &grace 40 # Ray drains for 30 s
           securityContext: *pod-security
-          volumes: *volumes
+          volumes: &ray-volumes
+            - { name: scratch, emptyDir: {} }
+            - { name: gcs-key, secret: { secretName: policyserve-gcs-key, optional: true } }
           containers:
             - name: ray
               image: policyserve
-              volumeMounts: *mounts
+              volumeMounts: &ray-mounts
+                - { name: scratch, mountPath: /tmp }
+                - { name: gcs-key, mountPath: /etc/gcs, readOnly: true }
               securityContext: *container-security
               envFrom: &storage-credentials
                 - secretRef: { name: policyserve-storage, optional: true }
@@ -65,11 +70,12 @@ spec:
           spec:
             automountServiceAccountToken: false
             securityContext: *pod-security
-            volumes: *volumes
+            terminationGracePeriodSeconds: *grace
+            volumes: *ray-volumes
             containers:
               - name: ray
                 image: policyserve
-                volumeMounts: *mounts
+                volumeMounts: *ray-mounts
                 securityContext: *container-security
                 envFrom: *storage-credentials
                 resources:

@@ -17,6 +17,7 @@ patches:
     target: { kind: RayService }
 
 configMapGenerator:
+  - { name: cluster-revision, behavior: merge, files: [gpu-group.yaml] }
   - name: gpu-serve-config
     files: [serve.yaml]
     options:

@@ -18,5 +18,9 @@ applications:
     deployments:
       # Four replicas share a GPU. To outlive a pod, pay for two: add `max_replicas_per_node: 1`.
       - name: Policy
-        autoscaling_config: { min_replicas: 2, max_replicas: 8, target_ongoing_requests: 64 }
+        autoscaling_config:
+          min_replicas: 2
+          initial_replicas: 8 # a new cluster takes all the traffic at this size, then shrinks
+          max_replicas: 8
+          target_ongoing_requests: 64
         ray_actor_options: { num_cpus: 1, num_gpus: 0.25, label_selector: { pool: gpu } }
