@@ -33,7 +33,9 @@ print(*project['dependencies'], *project['optional-dependencies']['minari'], sep
 
 COPY README.md LICENSE ./
 COPY app app
-RUN pip install --no-deps . && pip check
+RUN pip install --no-deps . && pip check \
+    && ln -s /opt/venv/lib/*/site-packages/policyserve/serving/launcher/haproxy.sh /opt/venv/bin/policyserve-haproxy \
+    && chmod +x /opt/venv/bin/policyserve-haproxy
 
 # Both packages own the module `onnxruntime`, so only one may be installed.
 RUN if [ "$DEVICE" = cuda ]; then \
@@ -56,6 +58,9 @@ RUN find /opt/venv -type d -path '*/nvidia/*' -name lib > /etc/ld.so.conf.d/cuda
     && ldconfig
 
 ENV PATH=/opt/venv/bin:$PATH PYTHONPATH=/app PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0
+# Some clusters, such as GKE's, mount the GPU's driver here and do not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
+ENV RAY_SERVE_HAPROXY_BINARY_PATH=/opt/venv/bin/policyserve-haproxy
 # For your own modules, connectors and envs. Only /tmp is written to.
 WORKDIR /app
 USER 10001:10001

@@ -10,7 +10,7 @@ import httpx
 
 from deploy.daemons import daemon
 from deploy.manifests import container_of
-from policyserve.serving.launcher.modes import free_port, local_flags
+from policyserve.serving.launcher.modes import HAPROXY_SCRIPT, free_port, local_flags
 from serving.servers import wait_until
 
 API_KEY = "test-key"
@@ -89,6 +89,8 @@ class RayCluster(ExitStack):
             "RAY_metrics_report_interval_ms": "2000",
         }
         env |= {variable["name"]: variable.get("value", API_KEY) for variable in container["env"]}
+        env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # the whole cluster stops at once
+        env["RAY_SERVE_HAPROXY_BINARY_PATH"] = str(HAPROXY_SCRIPT)  # as the image sets it
         command = [sys.executable, "-c", RAY_ON_LOOPBACK, "start", "--block", *role]
         command += [f"--{key}={value}" for key, value in options.items()]
         log = scratch / "log"

@@ -103,7 +103,7 @@ class Server(Command):
         port = free_port()
         self.folder = folder
         self._path = folder / "config.yaml"
-        self._write(config)
+        self.save(config)
         command = [*POLICYSERVE, "serve", "--config", self._path, "--port", port]
         super().__init__(command, folder, port, env)
         try:
@@ -122,7 +122,7 @@ class Server(Command):
         if config == self._config:
             return ""
         start = len(self.output)
-        self._write(config)
+        self.save(config)
         printed = self.wait_for("Ready at", "Not updated", start=start)
         assert ("Not updated" in printed) == expect_refusal, printed
         return printed
@@ -144,9 +144,9 @@ class Server(Command):
         """The sum of the samples at /metrics that have these labels."""
         return total(self.http.get("/metrics").raise_for_status().text, name, **labels)
 
-    def _write(self, config):
+    def save(self, config):
         self._config = copy.deepcopy(config)
-        self._path.write_text(dump_config(config))
+        self._path.write_text(dump_config(config) + "...\n")  # marked as whole, so no wait
 
 
 def application(config, name):

@@ -8,6 +8,7 @@ from policyserve.serving.launcher.config import check_config, read_config
 
 SHIPPED = Path(__file__).parents[2] / "serve_config.yaml"
 TEXT = SHIPPED.read_text()
+BOMB = ", ".join(f"&a{i + 1} [*a{i}, *a{i}]" for i in range(20))
 
 
 def read(tmp_path, text, encoding="utf-8"):
@@ -51,6 +52,15 @@ def scaled(lines):
         ("cartpole: 100", "cartpole: 90%", "a weight of 0 or more"),
         ("production: { cartpole", "cartpole: { other", "a policy has this ID"),
         ("  port", "\tport", "line 7, is not valid YAML"),
+        ("source: demo", "source: 2026-13-01", "line 24.*'2026-13-01'.*put it in quotes"),
+        ("source: demo", "source: !!bool maybe", "line 24.*not a valid bool"),
+        ("source: demo", "source: !!timestamp x", "line 24.*not a valid timestamp"),
+        ("source: demo", "source: " + "9" * 5000, "line 24.*not a valid int"),
+        ("source: demo", r'source: "\U99999999"', "not valid YAML"),
+        ("source: demo", "source: " + "[" * 5000, "nested too deeply"),
+        ("source: demo", "source: &a [*a]", "with its anchors written out"),
+        ("source: demo", f"source: [&a0 x, {BOMB}]", "with its anchors written out"),
+        ("source: demo", "source: demo " + "#" * 2**20, "over 1 MiB"),
         (TEXT, "", "not a Ray Serve config"),
         (TEXT, "applications:", "applications"),
         (TEXT, "applications: [cartpole]", r"applications\[0\]"),
@@ -66,6 +76,17 @@ def test_a_mistake_is_named(tmp_path, old, new, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_windows_files_are_read(tmp_path, encoding):
     assert read(tmp_path, TEXT.replace("\n", "\r\n"), encoding) == yaml.safe_load(TEXT)
+
+
+def test_a_file_in_a_windows_code_page_says_how_to_save_it(tmp_path):
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read(tmp_path, "# café\n" + TEXT, "cp1252")
+
+
+def test_a_key_may_override_one_that_an_anchor_brings(tmp_path):
+    shared = "env_config: {deep: {er: &a {<<: {x: 1}, x: 2}}, shallow: {<<: *a}}"
+    config = read(tmp_path, TEXT.replace("source: demo", f"source: demo\n      {shared}"))
+    assert config["applications"][1]["args"]["env_config"]["shallow"] == {"x": 2}
 
 
 def test_the_host_is_loopback_unless_the_file_says_otherwise(tmp_path):

@@ -21,7 +21,7 @@ def test_a_replica_gets_the_pinned_weights_without_torch(overwritten, run_python
     _, pinned = overwritten
     (tmp_path / "pinned").write_bytes(pickle.dumps(pinned))
     code = (
-        "import pickle, sys; import policyserve.serving.policy_app;"
+        "import pickle, sys; import policyserve.serving.apps.policy_app;"
         "function = pickle.load(open(sys.argv[1], 'rb')).load('cpu', 'auto');"
         "print(function.version, 'torch' in sys.modules, 'ray.rllib' in sys.modules)"
     )

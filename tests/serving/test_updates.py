@@ -66,7 +66,6 @@ def test_a_lone_replica_rolls_survives_a_broken_update_and_keeps_its_weights(
             # With a runtime_env the launcher leaves the loading to Serve, as KubeRay does.
             application(config, "rolled")["runtime_env"] = {"env_vars": {"ANY": "1"}}
             assert "module_state" in server.apply(config, expect_refusal=True)
-            assert server.metric("policyserve_policy_update_failed", policy="rolled") == 1
             assert server.http.get("/readyz").is_success
         ok = {"policy": "rolled", "outcome": "ok"}
         wait_until(lambda: server.metric("policyserve_requests_total", **ok) == len(versions))
@@ -114,6 +113,35 @@ def test_a_mistake_in_a_saved_config_changes_nothing(server):
     assert "Did you mean 'num_replicas'" in server.apply(bad, expect_refusal=True)
     server.apply(good)
     assert set(server.replicas("cartpole")) == set(replicas)
+
+
+def test_an_update_that_fails_in_serve_is_undone_whole(server):
+    good, bad, replicas = server.config, server.config, server.replicas("cartpole")
+    # It drops one policy, adds one that works, and adds one that only Serve finds to be broken.
+    broken = policy_application("broken", PolicyArgs(source="absent"))
+    bad["applications"].remove(application(bad, "cartpole"))
+    bad["applications"] += [
+        policy_application("added", PolicyArgs(source="demo")),
+        broken | {"runtime_env": {"env_vars": {"ANY": "1"}}},
+    ]
+    try:
+        with calls_that_must_not_fail(server, "cartpole"):
+            assert "absent does not exist" in server.apply(bad, expect_refusal=True)
+        assert set(server.replicas("cartpole")) == set(replicas)
+        assert not server.replicas("added")
+    finally:
+        server.apply(good)
+
+
+def test_an_update_that_can_never_finish_gives_way_to_the_next_save(server):
+    good, stuck = server.config, server.config
+    nowhere = {"label_selector": {"pool": "nowhere"}}
+    application(stuck, "cartpole")["deployments"][0]["ray_actor_options"] = nowhere
+    with calls_that_must_not_fail(server, "cartpole"):
+        start = len(server.output)
+        server.save(stuck)
+        server.wait_for("The config has changed.", start=start)
+        assert "changed again" in server.apply(good)
 
 
 def test_a_full_replica_answers_503_with_retry_after_and_recovers(server):

@@ -14,7 +14,6 @@ from policyserve.errors import InputError
 
 if TYPE_CHECKING:
     from policyserve.serving.arguments import JobsArgs, PolicyArgs
-    from policyserve.serving.launcher.config import Config
 
 _NOT_WITH_CONFIG = ("storage", "envs", "device", "runtime", "module_id", *sorted(OPTION_NAMES))
 
@@ -47,31 +46,29 @@ def run(args: argparse.Namespace) -> int:
     from policyserve.serving.exposure import NO_AUTH_VARIABLE
     from policyserve.serving.launcher import config as configs
     from policyserve.serving.launcher.console import run_server
+    from policyserve.serving.launcher.following import ConfigFollower
 
     if bool(args.sources) == bool(args.config):
         raise InputError("Give either checkpoints, as [ID=]SOURCE, or --config FILE.")
     if args.allow_no_auth:
         os.environ[NO_AUTH_VARIABLE] = "1"
 
-    def read() -> "Config":
-        if args.config:
-            config = configs.load_config(args.config)
-        else:
-            config = configs.build_config(_policies(args), jobs=_jobs(args))
-        given = {"host": args.host, "port": args.port}
-        config["http_options"] |= {key: it for key, it in given.items() if it is not None}
-        return config
-
     for name in _NOT_WITH_CONFIG if args.config else ():
         if getattr(args, name, None):
             flag = {"envs": "env", "imports": "import"}.get(name, name).replace("_", "-")
             raise InputError(f"--{flag} does not go with --config. Set it in {args.config}.")
-    config = read()
+    flags = {"host": args.host, "port": args.port}
+    http_options = {key: it for key, it in flags.items() if it is not None}
+    follower = ConfigFollower(args.config, http_options) if args.config else None
+    if follower:
+        config = follower.config
+    else:
+        config = configs.build_config(_policies(args), jobs=_jobs(args), **http_options)
     if args.print_config:
         configs.check_config(config)
         print(configs.dump_config(config), end="")
         return 0
-    return run_server(config, reread=read if args.config else None)
+    return run_server(config, follower=follower)
 
 
 def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":

@@ -1,6 +1,7 @@
 """Every private Ray API that this layer uses."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -39,13 +40,18 @@ class AppState:
 def deploy(config: dict[str, Any]) -> None:
     """Start Serve if need be and submit a config, as `serve run FILE` does. Does not wait."""
     schema = ServeDeploySchema.model_validate(config)
-    client = serve_start(
+    start = partial(
+        serve_start,
         http_options=schema.http_options.model_dump(),
         proxy_location=schema.proxy_location,
         grpc_options=gRPCOptions(**schema.grpc_options.model_dump()),
         global_tracing_config=schema.tracing_config,
         controller_options=schema.controller_options,
     )
+    try:
+        client = start()
+    except TimeoutError:  # Serve gives its proxies a fixed minute, but they go on starting
+        client = start()
     client.deploy_apps(schema)
 
 

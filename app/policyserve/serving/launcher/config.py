@@ -4,12 +4,11 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from policyserve.errors import InputError, summarize
+from policyserve.errors import InputError
 from policyserve.serving.arguments import (
     ID_PATTERN,
     POLICIES_PREFIX,
@@ -20,6 +19,7 @@ from policyserve.serving.arguments import (
     parse,
     refuse_unknown_keys,
 )
+from policyserve.serving.launcher.yaml_file import parse_yaml, read_bytes
 
 Config = dict[str, Any]
 
@@ -68,15 +68,10 @@ def dump_config(config: Config) -> str:
 
 def load_config(path: str | os.PathLike[str]) -> Config:
     """The file's contents with our defaults for `http_options`, not yet checked. Imports no Ray."""
-    try:
-        config = yaml.load(Path(path).expanduser().read_bytes(), _UniqueKeyLoader)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {summarize(error)}") from None
+    return as_config(parse_yaml(read_bytes(path), path).value, path)
+
+
+def as_config(config: Any, path: str | os.PathLike[str]) -> Config:
     if not isinstance(config, dict):
         raise InputError(
             f"{path} is not a Ray Serve config. `policyserve serve SOURCE --print-config` "
@@ -224,17 +219,3 @@ def _builder(application: Config) -> str:
     """Serve also takes `module.name` for `module:name`."""
     path: str = application["import_path"]
     return path if ":" in path else ":".join(path.rsplit(".", 1))
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys and says nothing."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key {key.value!r} is repeated"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)

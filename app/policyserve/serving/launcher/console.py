@@ -1,4 +1,4 @@
-"""The server in a terminal: what it prints, the config file that it follows, and its signals."""
+"""The server in a terminal: what it prints, its main loop, and its signals."""
 
 import json
 import logging
@@ -11,9 +11,10 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from policyserve.errors import InputError, ServerError, summarize
+from policyserve.errors import ServerError
 from policyserve.serving.launcher import modes
 from policyserve.serving.launcher.config import Config
+from policyserve.serving.launcher.following import ConfigFollower
 from policyserve.serving.launcher.on_ray import LocalServer, launch
 
 logger = logging.getLogger("policyserve")
@@ -27,23 +28,23 @@ _HEALTH_PERIOD_S = 10
 def run_server(
     config: Config,
     *,
-    reread: Callable[[], Config] | None = None,
+    follower: ConfigFollower | None = None,
     on_ready: Callable[[LocalServer], None] = lambda server: None,
 ) -> int:
-    """Serve until a signal comes. `reread` gives the config as it now stands."""
+    """Serve until a signal comes."""
     try:
         with _stopping_on_signals(), launch(config) as server:
             _print_policies(server)
             if not modes.uses_haproxy():
                 logger.warning("HAProxy is not in use, so requests go through a slower proxy.")
             on_ready(server)
-            _stay_up(server, _ConfigFollower(config, reread) if reread else None)
+            _stay_up(server, follower)
     except KeyboardInterrupt:
         logger.info("Stopped.")
         return 0
 
 
-def _stay_up(server: LocalServer, follower: "_ConfigFollower | None") -> NoReturn:
+def _stay_up(server: LocalServer, follower: ConfigFollower | None) -> NoReturn:
     from policyserve.serving import ray_private
 
     folder = Path(ray_private.log_folder(), "serve")
@@ -56,8 +57,8 @@ def _stay_up(server: LocalServer, follower: "_ConfigFollower | None") -> NoRetur
             print(_shortened(line), file=sys.stderr, flush=True)
         if len(lines) > _LOG_LINES_A_TICK:
             logger.info("... and %d more in the logs.", len(lines) - _LOG_LINES_A_TICK)
-        if follower:
-            follower.apply_change(server)
+        if follower and follower.poll(lambda it: server.update(it, follower.has_newer_save)):
+            _print_policies(server)
         if time.monotonic() - checked_at > _HEALTH_PERIOD_S:
             checked_at = time.monotonic()
             if not ray_private.node_is_alive():
@@ -73,36 +74,6 @@ def _print_policies(server: LocalServer) -> None:
         for name, it in server.policies.items()
     ]
     print("\n".join(lines), flush=True)
-
-
-class _ConfigFollower:
-    def __init__(self, config: Config, reread: Callable[[], Config]) -> None:
-        self._reread = reread
-        self._http_options = config["http_options"]
-        self._handled: Config | str = config
-        self._last_seen: Config | str = config
-
-    def apply_change(self, server: LocalServer) -> None:
-        try:
-            seen: Config | str = self._reread()
-        except InputError as error:
-            seen = str(error)
-        # Twice the same, since half of a file that is being saved would delete applications.
-        settled, self._last_seen = seen == self._last_seen, seen
-        if not settled or seen == self._handled:
-            return
-        self._handled = seen
-        try:
-            if isinstance(seen, str):
-                raise InputError(seen)
-            if seen["http_options"] != self._http_options:
-                raise InputError("http_options: a change needs a restart.")
-            logger.info("The config has changed.")
-            server.deploy(server.prepare(seen))
-        except Exception as error:
-            logger.error("Not updated; what was serving goes on. %s", summarize(error))
-        else:
-            _print_policies(server)
 
 
 class _LogFollower:

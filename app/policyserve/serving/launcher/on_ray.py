@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from policyserve.serving.launcher.config import (
     check_jobs,
     policy_applications,
 )
+from policyserve.serving.launcher.following import PartlyUpdatedError, SupersededError
 from policyserve.serving.launcher.preflight import Loaded, preflight
 from policyserve.serving.pinning import HANDOVER_VARIABLE
 
@@ -34,6 +35,7 @@ logger = logging.getLogger("policyserve")
 _POLL_S = 0.25
 _LOGICAL_CPUS = 4 * (os.cpu_count() or 1) + 32
 _SLOW_START_S = 60
+_RESOURCE_KEYS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
 class LocalServer:
@@ -46,13 +48,19 @@ class LocalServer:
         self.url = f"http://{self.host}:{port}"
         self.policies: dict[str, Loaded] = {}
         """Those that were loaded here, which leaves out any with a `runtime_env`."""
+        self._running: Config | None = None
+        self._submitted: Config | None = None
 
     def prepare(self, config: Config) -> Config:
         """Check a config, load what is new in it, and give it with each version pinned."""
         check_config(config)
+        if config.get("target_capacity") == 0:
+            raise InputError("target_capacity: 0 would stop every policy. Give more, or remove it.")
         check_jobs(config)
         config = copy.deepcopy(config)
         config["http_options"]["host"] = self._bind_address
+        for app in config["applications"]:
+            app.setdefault("name", "default")  # as Serve does
         # A runtime_env may bring the code that the checkpoint needs, and only Ray can set it up.
         apps = {a["name"]: a for a in policy_applications(config) if not a.get("runtime_env")}
         wanted = {name: PolicyArgs(**app["args"]) for name, app in apps.items()}
@@ -69,11 +77,51 @@ class LocalServer:
             app["args"] = app["args"] | {"version": self.policies[name].pinned.source.version}
         return config
 
-    def deploy(self, prepared: Config) -> None:
+    def update(self, config: Config, superseded: Callable[[], bool] = lambda: False) -> None:
+        """Serve `config`, or raise and serve what ran before."""
+        assert self._running is not None
+        running, policies = self._running, self.policies
+        try:
+            prepared = self.prepare(config)
+            # What the new config drops goes last, once all else is known to work.
+            both = _with_dropped(prepared, running)
+            if both != prepared and not _shortage(both):
+                self._deploy(both, superseded)
+            self._deploy(prepared, superseded)
+        except SupersededError:
+            self.policies = policies
+            raise
+        except (Exception, SystemExit) as error:
+            self.policies = policies
+            self._restore(running, error, superseded)
+            raise
+        self._running = prepared
+
+    def start(self, prepared: Config) -> None:
+        self._deploy(prepared, lambda: False)
+        self._running = prepared
+
+    def _restore(
+        self, running: Config, cause: BaseException, superseded: Callable[[], bool]
+    ) -> None:
+        """Serve applies each application by itself, and heals none whose update has failed."""
+        if self._submitted == running:
+            return
+        logger.warning("%s Going back to the last config that worked.", summarize(cause))
+        try:
+            self._deploy(running, superseded)
+        except SupersededError:
+            raise
+        except Exception as error:
+            raise PartlyUpdatedError(f"Going back failed too. {summarize(error)}") from error
+
+    def _deploy(self, prepared: Config, superseded: Callable[[], bool]) -> None:
         """Submit what `prepare` gave, and wait until it all answers."""
         from policyserve.serving import ray_private
 
-        _check_resources(prepared)
+        if shortage := _shortage(prepared):
+            raise InputError(shortage)
+        self._submitted = prepared
         try:
             ray_private.deploy(prepared)
         except Exception as error:
@@ -82,17 +130,24 @@ class LocalServer:
                 f"(logs are in {ray_private.log_folder()})."
             ) from error
         names, remind_at = {app["name"] for app in prepared["applications"]}, _later()
+        waiting = sorted(names)
         while True:
             time.sleep(_POLL_S)
-            states = ray_private.applications()
-            for name, state in states.items():
-                if state.failed:
-                    raise ServerError(f"{name} did not start: {_last_error(state.message)}")
-            waiting = {n: s for n, s in states.items() if s.status != "RUNNING"}
-            if states.keys() == names and not waiting:
-                ray_private.wait_for_routes()
-                if self._is_ready():
-                    return
+            with suppress(TimeoutError):  # on a busy machine, Serve is slow and no more
+                states = ray_private.applications()
+                for name in sorted(names & states.keys()):
+                    if states[name].failed:
+                        reason = _last_error(states[name].message)
+                        raise ServerError(f"{name} did not start: {reason}")
+                waiting = [name for name, state in states.items() if state.status != "RUNNING"]
+                if states.keys() == names and not waiting:
+                    ray_private.wait_for_routes()
+                    if self._is_ready():
+                        return
+            if superseded():
+                raise SupersededError
+            if not ray_private.node_is_alive():
+                raise ServerError(f"Ray has stopped. Its logs are in {ray_private.log_folder()}.")
             if time.monotonic() > remind_at:
                 remind_at = _later()
                 logger.warning(
@@ -134,7 +189,7 @@ def launch(config: Config) -> Iterator[LocalServer]:
         prepared = server.prepare(config)
         logger.info("Starting Ray ...")
         _start_ray(node_address)
-        server.deploy(prepared)
+        server.start(prepared)
         yield server
     finally:
         stop_ray(earlier_children)
@@ -179,17 +234,30 @@ def stop_ray(spared: set[psutil.Process]) -> None:
     psutil.wait_procs(started, timeout=3)
 
 
-def _check_resources(config: Config) -> None:
+def _with_dropped(new: Config, old: Config) -> Config:
+    """`new`, and those applications of `old` whose name and route it leaves free."""
+    names = {app["name"] for app in new["applications"]}
+    routes = {app.get("route_prefix", "/") for app in new["applications"]} - {None}
+    dropped = [
+        app
+        for app in old["applications"]
+        if app["name"] not in names and app.get("route_prefix", "/") not in routes
+    ]
+    return new | {"applications": new["applications"] + dropped}
+
+
+def _shortage(config: Config) -> str | None:
     """Serve would wait for ever for a machine that cannot come."""
     import ray
 
     offered = ray.cluster_resources()
     for resource, amount in _demand(config).items():
         if amount > offered.get(resource, 0) + 1e-6:
-            raise InputError(
+            return (
                 f"The config's replicas need {amount:g} {resource}, and this machine has "
                 f"{offered.get(resource, 0):g}. Lower num_replicas or ray_actor_options."
             )
+    return None
 
 
 def _demand(config: Config) -> dict[str, float]:
@@ -202,8 +270,8 @@ def _demand(config: Config) -> dict[str, float]:
                 replicas = max(
                     1, (deployment.get("autoscaling_config") or {}).get("min_replicas", 1)
                 )
-            asked = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus")}
-            for resource, amount in (asked | options.get("resources", {})).items():
+            asked = {kind: options.get(key) for kind, key in _RESOURCE_KEYS.items()}
+            for resource, amount in (asked | (options.get("resources") or {})).items():
                 demand[resource] += (amount or 0) * replicas
     return demand
 
