@@ -22,7 +22,7 @@ def wait_until(condition, timeout=60, what="a condition"):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.2)
+        time.sleep(0.1)
     return result
 
 
@@ -99,13 +99,13 @@ class Command:
 class Server(Command):
     """`policyserve serve --config`, ready once it is made."""
 
-    def __init__(self, config, folder, env=None):
+    def __init__(self, config, folder, env=None, *, on_ray=True):
         port = free_port()
-        self.folder = folder
-        self._path = folder / "config.yaml"
+        self.folder, self.on_ray = folder, on_ray
+        self.path = folder / "config.yaml"
         self.save(config)
-        command = [*POLICYSERVE, "serve", "--config", self._path, "--port", port]
-        super().__init__(command, folder, port, env)
+        command = [*POLICYSERVE, "serve", "--config", self.path, "--port", port]
+        super().__init__(command + ["--no-ray"] * (not on_ray), folder, port, env)
         try:
             self.wait_for("Press Ctrl-C")
         except BaseException:
@@ -146,7 +146,7 @@ class Server(Command):
 
     def save(self, config):
         self._config = copy.deepcopy(config)
-        self._path.write_text(dump_config(config) + "...\n")  # marked as whole, so no wait
+        self.path.write_text(dump_config(config) + "...\n")  # marked as whole, so no wait
 
 
 def application(config, name):

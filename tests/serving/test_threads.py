@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import policyserve
-from policyserve.serving.apps import threads
+from policyserve.serving import threads
 
 
 @pytest.mark.parametrize(

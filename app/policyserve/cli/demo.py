@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from policyserve.serving.launcher.on_ray import LocalServer
+    from policyserve.serving.launcher.local_server import LocalServer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from policyserve.errors import InputError
+    from policyserve.installs import has
     from policyserve.serving.arguments import PolicyArgs
     from policyserve.serving.exposure import check_port
     from policyserve.serving.launcher.config import DEFAULT_HOST, DEFAULT_PORT, build_config
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         except InputError:
             port = free_port()
     config = build_config({"cartpole": PolicyArgs(source="demo")}, port=port)
-    return run_server(config, on_ready=_play)
+    return run_server(config, on_ray=has("ray"), on_ready=_play)
 
 
 def _play(server: "LocalServer") -> None:

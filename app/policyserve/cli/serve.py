@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from policyserve.checkpoints.source_options import OPTION_NAMES
 from policyserve.cli import options
 from policyserve.errors import InputError
+from policyserve.installs import has, require
 
 if TYPE_CHECKING:
     from policyserve.serving.arguments import JobsArgs, PolicyArgs
@@ -21,6 +22,9 @@ _NOT_WITH_CONFIG = ("storage", "envs", "device", "runtime", "module_id", *sorted
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="*", metavar="[ID=]SOURCE", help=options.SOURCE_HELP)
     parser.add_argument("--config", metavar="FILE", help="a Ray Serve config, in place of sources")
+    parser.add_argument(
+        "--no-ray", action="store_true", help="serve from this one process, which starts quickly"
+    )
     parser.add_argument("--host", help="default: 127.0.0.1")
     parser.add_argument("--port", type=int, help="default: 8000")
     parser.add_argument(
@@ -50,6 +54,10 @@ def run(args: argparse.Namespace) -> int:
 
     if bool(args.sources) == bool(args.config):
         raise InputError("Give either checkpoints, as [ID=]SOURCE, or --config FILE.")
+    if not args.no_ray and not args.print_config:
+        require("ray", "Serving on Ray", otherwise="pass --no-ray")
+    if args.no_ray and args.storage:
+        raise InputError("--storage turns on jobs, which need Ray. Leave out --no-ray.")
     if args.allow_no_auth:
         os.environ[NO_AUTH_VARIABLE] = "1"
 
@@ -65,10 +73,10 @@ def run(args: argparse.Namespace) -> int:
     else:
         config = configs.build_config(_policies(args), jobs=_jobs(args), **http_options)
     if args.print_config:
-        configs.check_config(config)
+        configs.check_config(config, on_ray=has("ray") and not args.no_ray)
         print(configs.dump_config(config), end="")
         return 0
-    return run_server(config, follower=follower)
+    return run_server(config, on_ray=not args.no_ray, follower=follower)
 
 
 def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":

@@ -12,11 +12,11 @@ from policyserve.api.batcher import Batcher
 from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.errors import InputError, ServerError
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
-from policyserve.serving.apps.threads import spread_over_cores
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.directory import Introduction
 from policyserve.serving.metrics.reporting import start_reporting
 from policyserve.serving.pinning import PinnedPolicy, pin
+from policyserve.serving.threads import spread_over_cores
 
 logger = logging.getLogger("policyserve")
 

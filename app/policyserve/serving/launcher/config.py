@@ -17,8 +17,8 @@ from policyserve.serving.arguments import (
     JobsArgs,
     PolicyArgs,
     parse,
-    refuse_unknown_keys,
 )
+from policyserve.serving.launcher import serve_schema
 from policyserve.serving.launcher.yaml_file import parse_yaml, read_bytes
 
 Config = dict[str, Any]
@@ -59,7 +59,14 @@ def policy_application(policy_id: str, args: PolicyArgs, gpu_share: float = 0.25
 
 
 def policy_applications(config: Config) -> Iterator[Config]:
-    return (app for app in config["applications"] if _builder(app) == POLICY)
+    return (app for app in config["applications"] if builder_of(app) == POLICY)
+
+
+def aliases_of(config: Config) -> dict[str, dict[str, float]]:
+    """Of a config that has been checked."""
+    gateway = next(app for app in config["applications"] if builder_of(app) == GATEWAY)
+    settings = [deployment.get("user_config") for deployment in gateway.get("deployments", [])]
+    return GatewaySettings.model_validate(next(filter(None, settings), {})).aliases
 
 
 def dump_config(config: Config) -> str:
@@ -89,44 +96,16 @@ def read_config(path: str | os.PathLike[str]) -> Config:
     return config
 
 
-def check_config(config: Config) -> None:
-    """Raise an InputError at the first mistake. Serve itself ignores keys that it does not know."""
-    from ray.serve import config as serve_config
-    from ray.serve import schema
-
-    sections = {
-        "http_options": schema.HTTPOptionsSchema,
-        "grpc_options": schema.gRPCOptionsSchema,
-        "applications": schema.ServeApplicationSchema,
-        "deployments": schema.DeploymentSchema,
-        "ray_actor_options": schema.RayActorOptionsSchema,
-        "autoscaling_config": serve_config.AutoscalingConfig,
-    }
-
-    def check_keys(value: Any, model: Any, where: str) -> None:
-        if isinstance(value, list):
-            for index, item in enumerate(value):
-                check_keys(item, model, f"{where}[{index}]")
-        elif isinstance(value, dict):
-            refuse_unknown_keys(value, model.model_fields, where)
-            for key in sections.keys() & value.keys():
-                check_keys(value[key], sections[key], f"{where}.{key}".lstrip("."))
-            if model is serve_config.AutoscalingConfig:
-                parse(model, value, where)
-            elif isinstance(count := value.get("num_replicas"), str) and count != "auto":
-                raise InputError(
-                    f"{where}.num_replicas: expected auto or a number without quotes, "
-                    f"received {count!r}."
-                )
-
-    check_keys(config, schema.ServeDeploySchema, "")
-    parse(schema.ServeDeploySchema, config, "")
+def check_config(config: Config, *, on_ray: bool = True) -> None:
+    """Raise an InputError at the first mistake. Without Ray, options of Ray's alone pass."""
+    serve_schema.check_keys(config)
+    (serve_schema.check_with_ray if on_ray else serve_schema.check_without_ray)(config)
     places = {f"applications[{i}]": app for i, app in enumerate(config["applications"])}
     policy_ids = [app.get("name") for app in policy_applications(config)]
     # The gateway comes last, or a mistake in a policy would show as one in an alias.
-    for where, application in sorted(places.items(), key=lambda it: _builder(it[1]) == GATEWAY):
+    for where, application in sorted(places.items(), key=lambda it: builder_of(it[1]) == GATEWAY):
         _check_application(application, where, policy_ids)
-    if GATEWAY not in map(_builder, places.values()):
+    if GATEWAY not in map(builder_of, places.values()):
         raise InputError(
             f"applications: expected one with import_path {GATEWAY} and route_prefix /. It "
             "answers the listing, health and readiness routes."
@@ -138,22 +117,21 @@ def check_jobs(config: Config) -> None:
     import gymnasium
 
     from policyserve.envs import EnvSpec
-    from policyserve.jobs.store.folder import check_writable
     from policyserve.storage import Location
 
     for application in config["applications"]:
-        if _builder(application) == JOBS and not application.get("runtime_env"):
+        if builder_of(application) == JOBS and not application.get("runtime_env"):
             args = JobsArgs(**application["args"])
             for env in args.envs.values():
                 make = EnvSpec(env).maker()
                 # Only making it tells a misspelt ID from one that leaves out its version.
                 if ":" not in env and env not in gymnasium.registry:
                     make().close()
-            check_writable(Location.parse(args.storage))
+            Location.parse(args.storage).check_writable()
 
 
 def _check_application(application: Config, where: str, policy_ids: list[Any]) -> None:
-    builder, args = _builder(application), application.get("args", {})
+    builder, args = builder_of(application), application.get("args", {})
     if builder == POLICY:
         name = application.get("name", "")
         if not re.fullmatch(ID_PATTERN, name):
@@ -215,7 +193,7 @@ def _application(name: str, prefix: str, builder: str, args: PolicyArgs | JobsAr
     return {"name": name, "route_prefix": prefix, "import_path": builder, "args": arguments}
 
 
-def _builder(application: Config) -> str:
+def builder_of(application: Config) -> str:
     """Serve also takes `module.name` for `module:name`."""
     path: str = application["import_path"]
     return path if ":" in path else ":".join(path.rsplit(".", 1))

@@ -17,7 +17,6 @@ from pathlib import Path
 import psutil
 
 from policyserve.errors import InputError, ServerError, summarize
-from policyserve.serving import exposure
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher import modes
 from policyserve.serving.launcher.config import (
@@ -27,58 +26,46 @@ from policyserve.serving.launcher.config import (
     policy_applications,
 )
 from policyserve.serving.launcher.following import PartlyUpdatedError, SupersededError
-from policyserve.serving.launcher.preflight import Loaded, preflight
-from policyserve.serving.pinning import HANDOVER_VARIABLE
+from policyserve.serving.launcher.local_server import LocalServer, refuse_no_capacity
+from policyserve.serving.launcher.ray_logs import LogFollower
+from policyserve.serving.pinning import HANDOVER_VARIABLE, hand_over
 
 logger = logging.getLogger("policyserve")
 
 _POLL_S = 0.25
+_LOG_LINES_A_TICK = 10
 _LOGICAL_CPUS = 4 * (os.cpu_count() or 1) + 32
 _SLOW_START_S = 60
 _RESOURCE_KEYS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
-class LocalServer:
+class RayServer(LocalServer):
     """Made by `launch`."""
 
-    def __init__(self, host: str, port: int) -> None:
-        self._bind_address = host
-        self.host = "127.0.0.1" if host == "0.0.0.0" else host
-        self.port = port
-        self.url = f"http://{self.host}:{port}"
-        self.policies: dict[str, Loaded] = {}
-        """Those that were loaded here, which leaves out any with a `runtime_env`."""
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
         self._running: Config | None = None
         self._submitted: Config | None = None
+        self._logs: LogFollower | None = None
 
     def prepare(self, config: Config) -> Config:
         """Check a config, load what is new in it, and give it with each version pinned."""
         check_config(config)
-        if config.get("target_capacity") == 0:
-            raise InputError("target_capacity: 0 would stop every policy. Give more, or remove it.")
+        refuse_no_capacity(config)
         check_jobs(config)
         config = copy.deepcopy(config)
-        config["http_options"]["host"] = self._bind_address
+        config["http_options"]["host"] = self.bind_address
         for app in config["applications"]:
             app.setdefault("name", "default")  # as Serve does
         # A runtime_env may bring the code that the checkpoint needs, and only Ray can set it up.
         apps = {a["name"]: a for a in policy_applications(config) if not a.get("runtime_env")}
-        wanted = {name: PolicyArgs(**app["args"]) for name, app in apps.items()}
-        kept = {name: it for name, it in self.policies.items() if wanted.get(name) == it.args}
-        fresh = {name: args for name, args in wanted.items() if name not in kept}
-        if fresh:
-            logger.info("Loading %s ...", ", ".join(fresh))
-        loaded = preflight(fresh)
-        for name, it in loaded.items():
-            for note in it.pinned.notes:
-                logger.warning("%s: %s", name, note)
-        self.policies = {name: kept.get(name) or loaded[name] for name in wanted}
-        for name, app in apps.items():
-            app["args"] = app["args"] | {"version": self.policies[name].pinned.source.version}
+        self.policies = self._load({name: PolicyArgs(**app["args"]) for name, app in apps.items()})
+        for name, it in self.policies.items():
+            hand_over(it.args, it.pinned)
+            apps[name]["args"] = apps[name]["args"] | {"version": it.pinned.source.version}
         return config
 
     def update(self, config: Config, superseded: Callable[[], bool] = lambda: False) -> None:
-        """Serve `config`, or raise and serve what ran before."""
         assert self._running is not None
         running, policies = self._running, self.policies
         try:
@@ -99,7 +86,22 @@ class LocalServer:
 
     def start(self, prepared: Config) -> None:
         self._deploy(prepared, lambda: False)
-        self._running = prepared
+        self._running, self._logs = prepared, LogFollower(_log_folder() / "serve")
+
+    def remarks(self) -> list[str]:
+        slower = "HAProxy is not in use, so requests go through a slower proxy."
+        return [slower] * (not modes.uses_haproxy()) + [f"Logs are in {_log_folder() / 'serve'}."]
+
+    def watch(self) -> None:
+        from policyserve.serving import ray_private
+
+        lines = self._logs.new_lines() if self._logs else []
+        for line in lines[:_LOG_LINES_A_TICK]:
+            print(line, file=sys.stderr, flush=True)
+        if len(lines) > _LOG_LINES_A_TICK:
+            logger.info("... and %d more in the logs.", len(lines) - _LOG_LINES_A_TICK)
+        if not ray_private.node_is_alive():
+            raise ServerError(f"Ray has stopped. Its logs are in {_log_folder()}.")
 
     def _restore(
         self, running: Config, cause: BaseException, superseded: Callable[[], bool]
@@ -126,8 +128,7 @@ class LocalServer:
             ray_private.deploy(prepared)
         except Exception as error:
             raise ServerError(
-                f"Ray Serve did not start: {_last_error(str(error))} "
-                f"(logs are in {ray_private.log_folder()})."
+                f"Ray Serve did not start: {_last_error(str(error))} (logs are in {_log_folder()})."
             ) from error
         names, remind_at = {app["name"] for app in prepared["applications"]}, _later()
         waiting = sorted(names)
@@ -146,14 +147,13 @@ class LocalServer:
                         return
             if superseded():
                 raise SupersededError
-            if not ray_private.node_is_alive():
-                raise ServerError(f"Ray has stopped. Its logs are in {ray_private.log_folder()}.")
+            self.watch()
             if time.monotonic() > remind_at:
                 remind_at = _later()
                 logger.warning(
                     "Still waiting for %s. Logs are in %s.",
                     ", ".join(waiting) or "/readyz",
-                    ray_private.log_folder(),
+                    _log_folder(),
                 )
 
     def _is_ready(self) -> bool:
@@ -168,15 +168,13 @@ class LocalServer:
 
 
 @contextmanager
-def launch(config: Config) -> Iterator[LocalServer]:
+def launch(config: Config) -> Iterator[RayServer]:
     """Serve `config` until the block ends, and then leave no process behind.
 
     It sets Ray's flags in this process's environment, so call it once, before Ray is imported.
     """
-    options = config["http_options"]
-    host, port = exposure.resolve_host(options["host"]), options["port"]
-    exposure.check_exposure(host)
-    exposure.check_port(host, port)
+    server = RayServer(config)
+    host = server.bind_address
     # HAProxy dials the node's address, and replicas listen on `host`.
     node_address = None if host in ("0.0.0.0", "127.0.0.1") else host
     # Short, because HAProxy's socket paths go in it and must fit in about 100 bytes.
@@ -185,7 +183,6 @@ def launch(config: Config) -> Iterator[LocalServer]:
     try:
         modes.set_local_flags(scratch, loopback_node=node_address is None)
         os.environ[HANDOVER_VARIABLE] = str(scratch)
-        server = LocalServer(host, port)
         prepared = server.prepare(config)
         logger.info("Starting Ray ...")
         _start_ray(node_address)
@@ -281,6 +278,12 @@ def _last_error(message: str) -> str:
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     ours = [line.partition(": ")[2] for line in lines if line.startswith("policyserve.errors.")]
     return (ours or lines or ["no reason was given"])[-1]
+
+
+def _log_folder() -> Path:
+    from policyserve.serving import ray_private
+
+    return Path(ray_private.log_folder())
 
 
 def _later() -> float:

@@ -1,14 +1,16 @@
-"""Load a config's policies before Ray sees it, so that a bad checkpoint is one clear line."""
+"""Load a config's policies before any is served, so that a bad checkpoint is one clear line."""
 
 import multiprocessing
 import signal
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
+from policyserve.checkpoints.bundle.reader import is_bundle
+from policyserve.checkpoints.sources import locate
 from policyserve.errors import CheckpointError, PolicyServeError
 from policyserve.serving.arguments import PolicyArgs
-from policyserve.serving.pinning import PinnedPolicy, hand_over, pin
+from policyserve.serving.pinning import PinnedPolicy, pin
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,18 @@ class Loaded:
 
 
 def preflight(policies: Mapping[str, PolicyArgs]) -> dict[str, Loaded]:
-    """It works in a child process, so that torch and RLlib do not stay in the launcher."""
+    """A checkpoint loads in a child process, so that its code, torch and RLlib do not stay here."""
+    loaded = {}
+    for name, args in policies.items():
+        try:
+            if (folder := locate(args.source)).is_dir() and is_bundle(folder):
+                loaded[name] = Loaded(args, pin(args))
+        except PolicyServeError as error:
+            raise type(error)(f"policy {name}: {error}") from None
+    return loaded | _load_apart({name: it for name, it in policies.items() if name not in loaded})
+
+
+def _load_apart(policies: Mapping[str, PolicyArgs]) -> dict[str, Loaded]:
     if not policies:
         return {}
     context = multiprocessing.get_context("spawn")
@@ -56,5 +69,4 @@ def _load_all(policies: list[PolicyArgs], results: Connection) -> None:
         except PolicyServeError as error:
             results.send(type(error)(str(error)))
             return
-        hand_over(args, pinned)
-        results.send(replace(pinned, pickled=None))
+        results.send(pinned)

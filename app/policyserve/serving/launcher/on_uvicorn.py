@@ -1,0 +1,173 @@
+"""A Serve config in this process, with no Ray. uvicorn has a thread, so no load stops it."""
+
+import asyncio
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+
+from policyserve.api.aliases import mixes_spaces
+from policyserve.api.metrics import Meter
+from policyserve.errors import InputError, ServerError, summarize
+from policyserve.serving.arguments import PolicyArgs
+from policyserve.serving.hosting import MOST_ONGOING, MOST_QUEUED, HostedPolicy
+from policyserve.serving.launcher.config import (
+    GATEWAY,
+    POLICY,
+    Config,
+    aliases_of,
+    builder_of,
+    check_config,
+    policy_applications,
+)
+from policyserve.serving.launcher.local_server import LocalServer, refuse_no_capacity
+from policyserve.serving.site import Seat, Site
+
+logger = logging.getLogger("policyserve")
+
+_STOP_S = 10
+_KEEP_ALIVE_S = 90  # as on Ray Serve
+_TLS_OPTIONS = ("ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs")
+
+
+class UvicornServer(LocalServer):
+    """Made by `launch`."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        check_config(config, on_ray=False)
+        options = config["http_options"]
+        self._site = Site()
+        self._seats: dict[str, Seat] = {}
+        self._placements: dict[str, tuple[str, float]] = {}
+        settings = uvicorn.Config(
+            self._site,
+            host=self.bind_address,
+            port=self.port,
+            root_path=options.get("root_path") or "",
+            timeout_keep_alive=options.get("keep_alive_timeout_s") or _KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_STOP_S,
+            interface="asgi3",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            **{name: options[name] for name in _TLS_OPTIONS if options.get(name)},
+        )
+        try:
+            settings.load()
+        except OSError as error:
+            problem = f"http_options: cannot use the TLS key and certificate ({summarize(error)})."
+            raise InputError(problem) from None
+        if settings.is_ssl:
+            self.url = self.url.replace("http", "https", 1)
+        self._uvicorn = uvicorn.Server(settings)
+        self._loop = (settings.get_loop_factory() or asyncio.new_event_loop)()
+        self._thread = threading.Thread(target=self._run, name="uvicorn", daemon=True)
+
+    def update(self, config: Config, superseded: Callable[[], bool] = lambda: False) -> None:
+        check_config(config, on_ray=False)
+        refuse_no_capacity(config)
+        _check_what_needs_ray(config)
+        apps = {app["name"]: app for app in policy_applications(config)}
+        policies = self._load({name: PolicyArgs(**app["args"]) for name, app in apps.items()})
+        placements = {name: _placement(policies[name].args, app) for name, app in apps.items()}
+        seats = {}
+        for name, it in policies.items():
+            if it is self.policies.get(name) and placements[name] == self._placements[name]:
+                seats[name] = self._seats[name]
+            else:
+                meter = Meter(policy=name)
+                seats[name] = Seat(HostedPolicy(name, it.args, it.pinned, meter, *placements[name]))
+        aliases = aliases_of(config)
+        for alias, weights in aliases.items():
+            sharing = [name for name, weight in weights.items() if weight]
+            if mixes_spaces(seats[name].policy.app.policy_description for name in sharing):
+                raise InputError(
+                    f"aliases.{alias}: the spaces of {sharing} differ. Give weight only to "
+                    "policies of one env."
+                )
+        for name, app in apps.items():
+            seats[name].most_requests = _most_requests(app)
+        self._call(self._site.switch(seats, aliases))
+        self.policies, self._seats, self._placements = policies, seats, placements
+
+    def start(self) -> None:
+        self._thread.start()
+        while not self._uvicorn.started:
+            self.watch()
+            time.sleep(0.005)
+
+    def watch(self) -> None:
+        if not self._thread.is_alive():
+            raise ServerError(f"The server at {self.url} has stopped.")
+
+    def stop(self) -> None:
+        """Requests that have begun are answered first."""
+        self._uvicorn.should_exit = True
+        if self._thread.ident is not None:
+            self._thread.join()
+        self._call(self._site.close())
+        self._loop.close()
+
+    def _run(self) -> None:
+        self._loop.run_until_complete(self._uvicorn.serve())
+
+    def _call(self, work: Coroutine[Any, Any, None]) -> None:
+        if self._thread.is_alive():
+            asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        else:
+            self._loop.run_until_complete(work)
+
+
+@contextmanager
+def launch(config: Config) -> Iterator[UvicornServer]:
+    """Serve `config` until the block ends."""
+    server = UvicornServer(config)
+    try:
+        server.update(config)
+        server.start()
+        yield server
+    finally:
+        server.stop()
+
+
+def _check_what_needs_ray(config: Config) -> None:
+    for app in config["applications"]:
+        name, deployment = app.get("name", "default"), _deployment(app)
+        options = deployment.get("ray_actor_options") or {}
+        if builder_of(app) not in (GATEWAY, POLICY):
+            logger.warning("%s is left out: without Ray, only policies are served.", name)
+        elif app.get("runtime_env") or options.get("runtime_env"):  # it could change the actions
+            raise InputError(
+                f"{name}: a runtime_env needs Ray. Remove it, and give this process what it "
+                "would set up."
+            )
+        elif builder_of(app) == POLICY and (
+            deployment.get("num_replicas") not in (None, 1) or deployment.get("autoscaling_config")
+        ):
+            logger.warning("%s has one replica: more need Ray.", name)
+
+
+def _deployment(app: Config) -> Config:
+    return next(iter(app.get("deployments", ())), {})
+
+
+def _placement(args: PolicyArgs, app: Config) -> tuple[str, float]:
+    """The device and the cores that a replica on Ray would have."""
+    options = _deployment(app).get("ray_actor_options") or {}
+    on_gpu = options.get("num_gpus") and args.device != "cpu"
+    return "cuda" if on_gpu else "cpu", options.get("num_cpus") or 0
+
+
+def _most_requests(app: Config) -> float:
+    deployment = _deployment(app)
+    queued: int = deployment.get("max_queued_requests") or MOST_QUEUED
+    ongoing: int = deployment.get("max_ongoing_requests") or MOST_ONGOING
+    return math.inf if queued < 0 else ongoing + queued

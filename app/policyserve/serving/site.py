@@ -1,0 +1,129 @@
+"""Every policy and the gateway as one ASGI application: Ray Serve's part, for a single process."""
+
+import asyncio
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from starlette.types import Message, Receive, Scope, Send
+
+from policyserve.api import metrics, problems
+from policyserve.api.app import close_with
+from policyserve.api.gateway import build_gateway
+from policyserve.api.v1.descriptions import Description
+from policyserve.errors import UnavailableError
+from policyserve.serving.arguments import POLICIES_PREFIX
+from policyserve.serving.hosting import HostedPolicy
+
+Aliases = Mapping[str, Mapping[str, float]]
+
+_DRAIN_POLL_S = 0.05
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """A policy, and how many requests it has and may have at once."""
+
+    policy: HostedPolicy
+    most_requests: float = 0
+    requests: int = 0
+
+
+class Site:
+    """It is also the gateway's `Fleet`. Use it on one event loop."""
+
+    def __init__(self) -> None:
+        self._seats: dict[str, Seat] = {}
+        self._aliases: Aliases = {}
+        self._draining: dict[Seat, asyncio.Task[None]] = {}
+        self._retired: metrics.Samples = defaultdict(float)
+        self._gateway = build_gateway(self)
+
+    async def switch(self, seats: Mapping[str, Seat], aliases: Aliases) -> None:
+        """From the next request on. A policy that is left out finishes the requests that it has."""
+        for seat in set(self._seats.values()) - set(seats.values()):
+            self._draining[seat] = asyncio.create_task(self._drain(seat))
+        self._seats, self._aliases = dict(sorted(seats.items())), aliases
+
+    async def close(self) -> None:
+        await self.switch({}, {})
+        await asyncio.gather(*self._draining.values())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            send = _repeating_request_id(scope, send)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        name = path.removeprefix(POLICIES_PREFIX).partition("/")[0]
+        if (seat := self._seats.get(name)) is None:
+            await self._gateway(scope, receive, send)
+        elif seat.requests < seat.most_requests:
+            seat.requests += 1
+            try:
+                await seat.policy.app(scope, receive, send)
+            finally:
+                seat.requests -= 1
+        elif scope["type"] == "http":
+            problem = problems.report(_full(name), scope)
+            await problems.problem_response(problem, path)(scope, receive, send)
+        else:
+            await close_with(problems.report(_full(name), scope), send)
+
+    async def policies(self) -> dict[str, Description | None]:
+        return {name: seat.policy.app.policy_description for name, seat in self._seats.items()}
+
+    async def unready(self) -> list[str]:
+        return [name for name, seat in self._seats.items() if seat.policy.is_hung()]
+
+    def aliases(self) -> Aliases:
+        return self._aliases
+
+    async def metrics(self) -> str:
+        health = metrics.Meter()
+        for name, seat in self._seats.items():
+            health.set(metrics.READY, int(not seat.policy.is_hung()), policy=name)
+        for name in (*self._seats, "_gateway"):  # an update that fails is never applied
+            health.set(metrics.UPDATE_FAILED, 0, policy=name)
+        totals = defaultdict(float, self._retired)
+        for seat in (*self._seats.values(), *self._draining):
+            for series, value in seat.policy.meter.samples().items():
+                totals[series] += value
+        served = {it: n for it, n in totals.items() if dict(it[1])["policy"] in self._seats}
+        return metrics.render(served | health.samples()).decode()
+
+    async def relay(self, policy_id: str, body: bytes) -> bytes:
+        seat = self._seats.get(policy_id)
+        if seat is None or seat.requests >= seat.most_requests:
+            raise _full(policy_id)
+        seat.requests += 1
+        try:
+            return await seat.policy.app.relay(body)
+        finally:
+            seat.requests -= 1
+
+    async def _drain(self, seat: Seat) -> None:
+        while seat.requests:
+            await asyncio.sleep(_DRAIN_POLL_S)
+        await seat.policy.close()
+        for series, value in seat.policy.meter.samples().items():
+            if metrics.FAMILIES[series[0]].kind != "gauge":
+                self._retired[series] += value
+        del self._draining[seat]
+
+
+def _full(policy_id: str) -> UnavailableError:
+    return UnavailableError(f"Policy {policy_id} is full. Try again shortly.")
+
+
+def _repeating_request_id(scope: Scope, send: Send) -> Send:
+    header = next((it for it in scope["headers"] if it[0] == b"x-request-id"), None)
+    if header is None:
+        header = (b"x-request-id", str(uuid.uuid4()).encode())
+        scope["headers"].append(header)
+
+    async def with_header(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], header]
+        await send(message)
+
+    return with_header
