@@ -19,11 +19,16 @@ PolicyServeError
 
 from typing import ClassVar
 
+from policyserve.terminal import printable
+
 
 class PolicyServeError(Exception):
     code: ClassVar[str] = "internal_error"
     http_status: ClassVar[int] = 500
     exit_code: ClassVar[int] = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(PolicyServeError):
@@ -99,7 +104,7 @@ class UnavailableError(ServerError):
 
 def summarize(error: BaseException) -> str:
     """Another library's exception as one bounded line, to quote in a message of ours."""
-    text = " ".join(str(error).split())
+    text = printable(" ".join(str(error).split()))
     if isinstance(error, PolicyServeError):
         return text
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from policyserve.errors import PolicyServeError
+from policyserve.terminal import guard_output
 
 # Each is a module here, with a docstring, `add_arguments(parser)` and `run(args) -> exit code`.
 COMMANDS = ("demo", "inspect", "verify", "serve", "evaluate", "rollout", "export")
@@ -33,9 +34,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII terminal must not lose a result
         sys.stdout.reconfigure(errors="backslashreplace")
+    guard_output()
+    args = build_parser().parse_args(argv)
     # As with `python -m`, the user's env and module code can sit in the current folder.
     sys.path.append(os.getcwd())
     logger = logging.getLogger("policyserve")
