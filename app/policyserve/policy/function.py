@@ -1,5 +1,6 @@
 """The policy function: the one path from observations to actions, whoever calls it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
@@ -35,6 +36,9 @@ from policyserve.spaces import Space
 
 ACTION_PROBABILITIES = "action_probabilities"
 """For datasets: under the rule that really chose the action, so one-hot when it was greedy."""
+
+# torch and ONNX Runtime tell it only in their messages.
+_NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate memory|bad_alloc", re.I)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -124,9 +128,11 @@ class PolicyFunction:
             self._choose(turn)
             for transform in self.action_transforms:
                 transform.apply(turn)
-        except PolicyServeError:
-            raise
         except Exception as error:
+            if _is_out_of_memory(error):  # the machine's fault, not the input's
+                raise MemoryError(summarize(error)) from error
+            if isinstance(error, PolicyServeError):
+                raise
             raise ActionError(f"The policy failed on this input: {summarize(error)}") from error
         if turn.actions is None:
             turn.actions = turn.module_actions
@@ -186,6 +192,13 @@ class PolicyFunction:
         state = nests.map_leaves(lambda leaf: leaf[None].copy(), self.network.initial_state)
         self._play(turn, state, want_value=False)
         return turn
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Also where a connector's failure was wrapped in an error of ours."""
+    if isinstance(error, PolicyServeError):
+        return _is_out_of_memory(error.__cause__)
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def _softmax(logits: Array) -> Array:
