@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.types import Message, Receive
 
 from policyserve.api.limits import Limits
 from policyserve.api.problems import MediaTypeError
@@ -81,6 +81,12 @@ def encode(document: Any, as_msgpack: bool) -> bytes:
         return pack(document)
     # tolist widens a float32 exactly, so a caller's double holds the very number that we had.
     return orjson.dumps(document, lambda array: array.tolist(), orjson.OPT_NON_STR_KEYS)
+
+
+def stream_message(body: bytes, packed: bool) -> Message:
+    if packed:
+        return {"type": "websocket.send", "bytes": body}
+    return {"type": "websocket.send", "text": body.decode()}
 
 
 def to_plain_json(document: dict[Any, Any]) -> bytes:

@@ -45,6 +45,9 @@ OBSERVATIONS = _define("observations_total", "counter", "Observations that were 
 OUT_OF_RANGE = _define(
     "observations_out_of_range_total", "counter", "Those outside the training range."
 )
+WRONG_AGENT = _define(
+    "wrong_agent_total", "counter", "Observations of an agent that another module plays."
+)
 REPLICAS = _define("policy_replicas", "gauge", "Running replicas of each version.")
 READY = _define("policy_ready", "gauge", "Whether the policy can answer.")
 UPDATE_FAILED = _define("policy_update_failed", "gauge", "Whether its last deployment failed.")

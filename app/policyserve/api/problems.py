@@ -1,26 +1,28 @@
 """Errors as RFC 9457 problem details, and the log line that each one leaves."""
 
 import difflib
+import json
 import logging
-import re
 import reprlib
 import traceback
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import quote
 
 import orjson
 from starlette.responses import Response
 from starlette.types import Scope
 
-from policyserve.errors import InputError, PolicyServeError, UnknownPolicyError
+from policyserve.errors import InputError, PolicyServeError, UnavailableError, UnknownPolicyError
 from policyserve.wire.observations import describe_value
 
 PROBLEM_JSON = "application/problem+json"
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-_PRINTABLE_ID = re.compile(rb"[!-~]{1,128}")
+_PRINTABLE = bytes(range(32, 127))
+_LONGEST_ID = 256
 
 logger = logging.getLogger("policyserve.requests")
 
@@ -108,27 +110,30 @@ def _suggestion(name: str, known: Collection[str]) -> str:
 
 
 def request_id(scope: Scope) -> str:
-    """Ray Serve gives every request this header, and repeats it in the answer's."""
-    given = dict(scope.get("headers", ())).get(b"x-request-id", b"")
-    return given.decode() if _PRINTABLE_ID.fullmatch(given) else str(uuid.uuid4())
+    """The first such header, which Ray Serve repeats in its answer, as printable ASCII."""
+    given = next((v for name, v in scope.get("headers", ()) if name == b"x-request-id"), b"")
+    return quote(given[:_LONGEST_ID], _PRINTABLE)[:_LONGEST_ID].strip() or str(uuid.uuid4())
+
+
+def warn(event: str, scope: Scope, **fields: Any) -> None:
+    """Log something about a request that was answered."""
+    _write(logging.WARNING, event, request_id(scope), scope, fields)
 
 
 def _log(error: Exception, told: PolicyServeError, its_id: str, scope: Scope) -> None:
     """Messages quote what the caller sent, so none is logged: a bug shows its type and stack."""
-    level = logging.INFO if told is error else logging.ERROR
-    if not logger.isEnabledFor(level):
-        return
-    record = {
-        "event": "request_failed",
-        "request_id": its_id,
-        "path": scope.get("path", "")[:200],
-        "status": told.http_status,
-        "code": told.code,
-    }
-    if told is not error:
-        record["exception"] = type(error).__name__
-        record["stack"] = [
+    fields: dict[str, Any] = {"status": told.http_status, "code": told.code}
+    cause = error.__cause__ if isinstance(error, UnavailableError) else None
+    if fault := error if told is not error else cause:
+        fields["exception"] = type(fault).__name__
+        fields["stack"] = [
             f"{frame.filename}:{frame.lineno} {frame.name}"
-            for frame in traceback.extract_tb(error.__traceback__)
+            for frame in traceback.extract_tb(fault.__traceback__)
         ]
-    logger.log(level, "%s", orjson.dumps(record).decode())
+    _write(logging.ERROR if fault else logging.INFO, "request_failed", its_id, scope, fields)
+
+
+def _write(level: int, event: str, its_id: str, scope: Scope, fields: dict[str, Any]) -> None:
+    if logger.isEnabledFor(level):
+        record = {"event": event, "request_id": its_id, "path": scope.get("path", "")[:200]}
+        logger.log(level, "%s", json.dumps(record | fields, separators=(",", ":")))

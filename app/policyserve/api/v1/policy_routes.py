@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from time import perf_counter
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -16,6 +17,7 @@ from policyserve.api.app import App, close_with
 from policyserve.api.bodies import Headers
 from policyserve.api.limits import Limits
 from policyserve.api.v1.actions import Actions, Compute
+from policyserve.api.v1.agents import AgentWatch
 from policyserve.api.v1.descriptions import describe
 from policyserve.policy.function import PolicyFunction
 from policyserve.wire.packing import MSGPACK
@@ -38,6 +40,8 @@ class PolicyApp(App):
         compute: Compute,
         *,
         observe: Observer = lambda route, outcome, seconds: None,
+        other_agents: Iterable[str] = (),
+        count_wrong_agents: Callable[[int], None] = lambda rows: None,
         limits: Limits | None = None,
         keys: Iterable[str] | None = None,
     ) -> None:
@@ -46,6 +50,7 @@ class PolicyApp(App):
         self.policy_description = describe(policy_id, function, self.limits)
         self._actions = Actions(function, compute, self.limits)
         self._observe = observe
+        self._watch_agents = AgentWatch(other_agents, count_wrong_agents)
 
         description = bodies.encode(self.policy_description, as_msgpack=False)
 
@@ -63,11 +68,11 @@ class PolicyApp(App):
     async def relay(self, body: bytes) -> bytes:
         """`act_batch` for the gateway, which has checked the key.
 
-        It takes the request's ID, a space and msgpack. It gives msgpack, where a refusal is a
-        problem rather than an exception for Ray to wrap and log.
+        It takes the request's ID, URL-quoted, a space and msgpack. It gives msgpack, where a
+        refusal is a problem rather than an exception for Ray to wrap and log.
         """
         request_id, _, body = body.partition(b" ")
-        scope = {"path": "/v2", "headers": [(b"x-request-id", request_id)]}
+        scope = {"path": "/v2", "headers": [(b"x-request-id", unquote_to_bytes(request_id))]}
         return await self._answer_message("infer", self._actions.act_batch, body, True, scope)
 
     async def _post(
@@ -78,7 +83,9 @@ class PolicyApp(App):
             self.check_key(headers.get(b"authorization"))
             body = await bodies.receive_body(receive, headers, self.limits)
             packed = bodies.sends_msgpack(headers)
-            answer = await route(bodies.decode(body, packed, self.limits))
+            request = bodies.decode(body, packed, self.limits)
+            answer = await route(request)
+            self._watch_agents(request, scope)
             packed = bodies.wants_msgpack(headers, packed)
             body = bodies.encode(answer, packed)
         except ClientDisconnect:
@@ -107,9 +114,8 @@ class PolicyApp(App):
             packed = message.get("bytes") is not None
             body = message["bytes"] if packed else message["text"].encode()
             body = await self._answer_message("stream", self._actions.act, body, packed, scope)
-            answer = {"bytes": body} if packed else {"text": body.decode()}
             try:
-                await send({"type": "websocket.send", **answer})
+                await send(bodies.stream_message(body, packed))
             except OSError:  # the caller left
                 return
 
@@ -119,7 +125,9 @@ class PolicyApp(App):
         started, outcome = perf_counter(), "ok"
         try:
             bodies.check_size(len(body), self.limits)
-            answer = bodies.encode(await route(bodies.decode(body, packed, self.limits)), packed)
+            request = bodies.decode(body, packed, self.limits)
+            answer = bodies.encode(await route(request), packed)
+            self._watch_agents(request, scope)
         except Exception as error:
             problem = problems.report(error, scope)
             answer, outcome = bodies.encode(problem, packed), problem["code"]

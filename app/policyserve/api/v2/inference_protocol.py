@@ -1,6 +1,7 @@
 """Open Inference Protocol v2, as KServe and Triton speak it. A model is a policy or an alias."""
 
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
@@ -78,7 +79,7 @@ def model_routes(fleet: Fleet, limits: Limits, release: str) -> APIRouter:
         signature = Signature(policy)
         query = signature.query(inputs, wanted) | {"explore": options.get("explore", False)}
 
-        request_id = problems.request_id(request.scope).encode()
+        request_id = quote(problems.request_id(request.scope)).encode()
         answer = unpack(
             await fleet.relay(policy["id"], request_id + b" " + pack(query)), tuples=True
         )

@@ -107,6 +107,7 @@ class Gateway:
             call = self._directory.entries[policy_id].call("relay", body)
             answer: bytes = await asyncio.wait_for(call, _RELAY_TIMEOUT_S)
         except Exception as error:
+            # The request's own log line has the stack, but no message, as that may quote input.
             raise UnavailableError(
                 f"Policy {policy_id} is full or restarting ({type(error).__name__}). "
                 "Try again shortly."

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 
 import ray
 from ray import serve
@@ -46,7 +47,12 @@ class Policy:
             function, self._meter, max_batch_size=args.max_batch_size, deadline_s=args.deadline_s
         )
         self._app = PolicyApp(
-            context.app_name, function, self._batcher.compute, observe=self._observe
+            context.app_name,
+            function,
+            self._batcher.compute,
+            observe=self._observe,
+            other_agents=getattr(pinned, "other_agents", ()),
+            count_wrong_agents=partial(self._meter.count, metrics.WRONG_AGENT),
         )
         self._introduction = Introduction(
             context.replica_tag, self._app.policy_description, pinned.source
@@ -54,6 +60,7 @@ class Policy:
         # A counter that first appears at 1 shows Prometheus no increase.
         for outcome in metrics.WATCHED_OUTCOMES:
             self._meter.count(metrics.REQUESTS, 0, outcome=outcome)
+        self._meter.count(metrics.WRONG_AGENT, 0)
         self._meter.set(
             metrics.REPLICAS,
             1,
