@@ -25,6 +25,7 @@ from policyserve.errors import (
     UnknownPolicyError,
     UnsupportedError,
 )
+from policyserve.installs import explaining_missing
 from policyserve.wire.steps import Step, Steps
 
 if TYPE_CHECKING:
@@ -83,7 +84,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'policyserve' has no attribute {name!r}")
-    return getattr(import_module(f"policyserve.{_LAZY[name]}"), name)
+    with explaining_missing(f"policyserve.{name}"):
+        return getattr(import_module(f"policyserve.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -104,8 +104,8 @@ class Checkpoint(ABC):
             if (error.name or "").partition(".")[0] not in ("ray", "torch"):
                 raise
             raise CheckpointError(
-                f"{self.location} needs {error.name}, which is not installed here. Install it, or "
-                "export a bundle where it is."
+                f"{self.location} needs {error.name}, which is not installed here. Install the "
+                "full package, with `pip install .` in a clone, or export a bundle where it is."
             ) from error
         check_device(function, str(device))
         return function

@@ -9,10 +9,21 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from policyserve.errors import PolicyServeError
+from policyserve.installs import explaining_missing
 from policyserve.terminal import guard_output
 
 # Each is a module here, with a docstring, `add_arguments(parser)` and `run(args) -> exit code`.
-COMMANDS = ("demo", "inspect", "verify", "serve", "evaluate", "rollout", "export")
+COMMANDS = (
+    "demo",
+    "inspect",
+    "verify",
+    "serve",
+    "promote",
+    "rollback",
+    "evaluate",
+    "rollout",
+    "export",
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -44,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
     try:
-        return int(args.run(args))
+        with explaining_missing("This command"):
+            return int(args.run(args))
     except PolicyServeError as error:
         if os.environ.get("POLICYSERVE_DEBUG"):
             raise

@@ -138,10 +138,18 @@ def _changeable(config: Config) -> Config:
 
 def _lacks_part_of(old: Any, new: Any) -> bool:
     if isinstance(old, dict) and isinstance(new, dict):
-        return any(key not in new or _lacks_part_of(it, new[key]) for key, it in old.items())
+        return any(
+            key not in new or _lacks_part_of(_names(it) if key == "aliases" else it, new[key])
+            for key, it in old.items()
+        )
     if isinstance(old, list) and isinstance(new, list):
         return any(all(_lacks_part_of(it, other) for other in _namesakes(it, new)) for it in old)
     return new is None and old is not None
+
+
+def _names(aliases: Any) -> Any:
+    """A split that loses a policy is a promotion or a rollback, which must not wait."""
+    return dict.fromkeys(aliases, 0) if isinstance(aliases, dict) else aliases
 
 
 def _namesakes(item: Any, items: list[Any]) -> list[Any]:

@@ -52,7 +52,9 @@ class RayServer(LocalServer):
         """Check a config, load what is new in it, and give it with each version pinned."""
         check_config(config)
         refuse_no_capacity(config)
-        check_jobs(config)
+        running = self._running["applications"] if self._running else []
+        # Only if they have changed, or a storage outage would hold up a rollback.
+        check_jobs({"applications": [it for it in config["applications"] if it not in running]})
         config = copy.deepcopy(config)
         config["http_options"]["host"] = self.bind_address
         for app in config["applications"]:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from policyserve.errors import InputError
 from policyserve.serving.arguments import parse, refuse_unknown_keys
@@ -87,7 +87,7 @@ class _Application(BaseModel):
 
 class _Http(BaseModel, strict=True):
     root_path: str = ""
-    keep_alive_timeout_s: int = Field(0, ge=0)
+    keep_alive_timeout_s: NonNegativeInt = 0
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None
 

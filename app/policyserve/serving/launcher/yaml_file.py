@@ -1,6 +1,7 @@
 """Read a YAML file that a person wrote. Whatever it holds, the only error is an InputError."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,10 +33,11 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
     return content
 
 
-def parse_yaml(content: bytes, path: str | os.PathLike[str]) -> Document:
+def parse_yaml(content: bytes, path: str | os.PathLike[str], *, many: bool = False) -> Document:
+    """With `many`, the value is a list of all its documents."""
     try:
         loader = _Loader(content)
-        value = loader.get_single_data()
+        value = list(_documents(loader)) if many else loader.get_single_data()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
@@ -49,6 +51,11 @@ def parse_yaml(content: bytes, path: str | os.PathLike[str]) -> Document:
     except Exception as error:  # PyYAML lets Python's own errors out, as for "\U99999999"
         raise InputError(f"{path} is not valid YAML: {summarize(error)}") from None
     return Document(value, loader.has_end_marker, ends_its_line=loader.column == 0)
+
+
+def _documents(loader: yaml.SafeLoader) -> Iterator[Any]:
+    while loader.check_data():
+        yield loader.get_data()
 
 
 class _Loader(yaml.SafeLoader):
@@ -75,7 +82,7 @@ class _Loader(yaml.SafeLoader):
         waiting = [node]
         for _ in range(_MOST_VALUES):
             if not waiting:
-                return super().construct_document(node)  # type: ignore[no-untyped-call]
+                return super().construct_document(node)
             if isinstance(it := waiting.pop(), yaml.MappingNode):
                 waiting += [part for pair in it.value for part in pair]
             elif isinstance(it, yaml.SequenceNode):

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
+from policyserve.installs import require
 from policyserve.nests import Array
 
 _OPSET = 18
@@ -27,17 +26,21 @@ class Graph:
     """One pool of nodes, from which `export` takes what the given outputs need."""
 
     def __init__(self) -> None:
-        self._inputs: list[onnx.ValueInfoProto] = []
-        self._nodes: list[onnx.NodeProto] = []
+        # Imported where it is used, since the light install opens bundles without it.
+        require("onnx", "An RLlib checkpoint", otherwise="export a bundle where it is")
+        self._inputs: list[Any] = []
+        self._nodes: list[Any] = []
         self._constants: dict[str, Array] = {}
 
     def input(self, name: str, shape: tuple[int, ...], dtype: Any = np.float32) -> Tensor:
         """Whatever is fed, the tensor is float32."""
+        from onnx import TensorProto, helper
+
         dtype = np.dtype(np.float32 if dtype == np.float64 else dtype)
         element = helper.np_dtype_to_tensor_dtype(dtype)
         self._inputs.append(helper.make_tensor_value_info(name, element, ["batch", *shape]))
         fed = Tensor(name, shape)
-        return fed if dtype == np.float32 else self.op("Cast", fed, to=onnx.TensorProto.FLOAT)
+        return fed if dtype == np.float32 else self.op("Cast", fed, to=TensorProto.FLOAT)
 
     def constant(self, value: Any, dtype: Any = np.float32) -> str:
         name = self.reserve()
@@ -62,6 +65,8 @@ class Graph:
         **attributes: Any,
     ) -> Tensor:
         """The result has the first operand's trail and, unless told otherwise, its shape."""
+        from onnx import helper
+
         name = f"{kind.lower()}_{len(self._nodes)}"
         operands = [o if isinstance(o, str) else o.name for o in (first, *others)]
         self._nodes.append(helper.make_node(kind, operands, [name], **attributes))
@@ -93,6 +98,8 @@ class Graph:
         return self.op(kind, x, self.constant([axis + 1], np.int64), shape=shape, keepdims=keep)
 
     def export(self, outputs: Mapping[str, Tensor]) -> bytes:
+        from onnx import TensorProto, helper, numpy_helper
+
         needed = {tensor.name for tensor in outputs.values()}
         nodes = []
         for node in reversed(self._nodes):
@@ -106,7 +113,7 @@ class Graph:
             "policy",
             [fed for fed in self._inputs if fed.name in needed],
             [
-                helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *t.shape])
+                helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *t.shape])
                 for name, t in outputs.items()
             ],
             [numpy_helper.from_array(v, k) for k, v in self._constants.items() if k in needed],

@@ -1,0 +1,59 @@
+"""A loaded policy with its batcher, routes and metrics: a replica, on Ray or without it."""
+
+import logging
+
+from policyserve.api import metrics
+from policyserve.api.batcher import Batcher
+from policyserve.api.v1.policy_routes import PolicyApp
+from policyserve.serving.arguments import PolicyArgs
+from policyserve.serving.pinning import PinnedPolicy
+from policyserve.serving.threads import spread_over_cores
+
+logger = logging.getLogger("policyserve")
+
+MOST_ONGOING = MOST_QUEUED = 512
+"""A replica's requests, unless the config says otherwise."""
+
+_HUNG_AFTER_S = 120
+
+
+class HostedPolicy:
+    """It may be made in any thread, and is then used on one event loop."""
+
+    def __init__(
+        self,
+        policy_id: str,
+        args: PolicyArgs,
+        pinned: PinnedPolicy,
+        meter: metrics.Meter,
+        device: str,
+        cpus: float,
+    ) -> None:
+        self.function = function = pinned.load(device, args.runtime)
+        spread_over_cores(function, cpus)
+        for note in function.notes:
+            if note not in pinned.notes:  # those were told when it was pinned
+                logger.warning(note)
+        self.meter = meter
+        self.hung_after_s = max(_HUNG_AFTER_S, 2 * args.deadline_s)
+        self._latency = meter.histogram(metrics.LATENCY)
+        self.batcher = Batcher(
+            function, meter, max_batch_size=args.max_batch_size, deadline_s=args.deadline_s
+        )
+        self.app = PolicyApp(policy_id, function, self.batcher.compute, observe=self._observe)
+        # A counter that first appears at 1 shows Prometheus no increase.
+        for outcome in metrics.WATCHED_OUTCOMES:
+            meter.count(metrics.REQUESTS, 0, outcome=outcome)
+        network = function.network
+        labels = {"version": function.version, "runtime": network.runtime, "device": network.device}
+        meter.set(metrics.REPLICAS, 1, **labels)
+
+    def is_hung(self) -> bool:
+        return self.batcher.stalled_s() > self.hung_after_s
+
+    async def close(self) -> None:
+        """Called once its last request has been answered."""
+
+    def _observe(self, route: str, outcome: str, seconds: float) -> None:
+        self.meter.count(metrics.REQUESTS, outcome=outcome)
+        self._latency.observe(seconds)
