@@ -23,8 +23,8 @@ from policyserve.serving.launcher.config import (
     check_config,
     policy_applications,
 )
-from policyserve.serving.launcher.yaml_file import parse_yaml, read_bytes
 from policyserve.serving.promotion.yaml_edits import edited
+from policyserve.yaml_file import parse_yaml, read_bytes
 
 Weights = dict[str, float]
 

@@ -102,3 +102,7 @@ class _Loader(yaml.SafeLoader):
 
 def _problem(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+# As `yaml.dump` writes a tuple.
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
