@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from policyserve.checkpoints.base import SourceOptions
-from policyserve.jobs.planning import Entrant, Order, Settings
+from policyserve.jobs.planning import JobSettings, LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.storage import Location
@@ -54,29 +54,29 @@ class Camera(gymnasium.Env):
         return self.np_random.random((84, 84, 1), np.float32)
 
 
-def record(entrant: Entrant, episodes: int, out: str, workers: int = 1) -> int:
+def record(policy: LoadedPolicy, episodes: int, out: str, workers: int = 1) -> int:
     """A whole job but for loading the policy: probe, play, Parquet, summary and report."""
-    order = Order([entrant], Settings(episodes=episodes, record="columns"))
+    job = LoadedJob([policy], JobSettings(episodes=episodes, record="columns"))
     folder = JobFolder(Location.parse(out))
-    summary = run_job(order, folder, workers=workers, video=False, progress=False, kept=True)
+    summary = run_job(job, folder, workers=workers, video=False, progress=False, kept=True)
     return summary["results"][0]["steps"]
 
 
-def recorder(entrant: Entrant, episodes: int, workers: int = 1) -> Contender:
+def recorder(policy: LoadedPolicy, episodes: int, workers: int = 1) -> Contender:
     def work() -> int:
         with tempfile.TemporaryDirectory() as out:
-            return record(entrant, episodes, out, workers)
+            return record(policy, episodes, out, workers)
 
     return work
 
 
-def bare_env(entrant: Entrant, episodes: int) -> Contender:
+def bare_env(policy: LoadedPolicy, episodes: int) -> Contender:
     """Replays the policy's own actions, so it resets as seldom and has no action to choose."""
     with tempfile.TemporaryDirectory() as out:
-        record(entrant, episodes, out)
+        record(policy, episodes, out)
         steps = pq.read_table(f"{out}/steps", columns=["seed", "actions"]).to_pandas()
     tapes = {int(seed): rows.actions.tolist() for seed, rows in steps.groupby("seed")}
-    env = entrant.env.make()
+    env = policy.env.make()
 
     def work() -> int:
         for seed, actions in tapes.items():
@@ -125,16 +125,14 @@ def rates(
 
 
 def speed(source: str, rounds: int) -> None:
-    entrant = Entrant.open(None, source, SourceOptions())
-    ours = {f"rollout, {n} episodes": recorder(entrant, n) for n in (1024, 100)}
+    policy = LoadedPolicy.open(None, source, SourceOptions())
+    ours = {f"rollout, {n} episodes": recorder(policy, n) for n in (1024, 100)}
     theirs = {
         f"EnvRunner, {size} envs, {mode}": env_runner(source, size, mode)
         for mode in ("sync", "vector_entry_point")
         for size in VECTOR_SIZES
     }
-    found = rates(
-        {"env alone": bare_env(entrant, 200), **ours, **theirs}, time.process_time, rounds
-    )
+    found = rates({"env alone": bare_env(policy, 200), **ours, **theirs}, time.process_time, rounds)
     for name, rate in found.items():
         print(f"{name:42}{rate:9,.0f} steps per CPU-second")
     best = max(found[name] for name in theirs)
@@ -148,12 +146,12 @@ def workers(source: str, rounds: int) -> None:
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     import ray
 
-    entrant = Entrant.open(None, source, SourceOptions())
+    policy = LoadedPolicy.open(None, source, SourceOptions())
     start = time.monotonic()
     ray.init("local", num_cpus=2, include_dashboard=False, logging_level="ERROR")
-    recorder(entrant, 8, workers=2)()
+    recorder(policy, 8, workers=2)()
     print(f"starting Ray and two workers, not counted below: {time.monotonic() - start:.1f} s")
-    contenders = {f"{n} worker(s)": recorder(entrant, 2048, n) for n in (1, 2)}
+    contenders = {f"{n} worker(s)": recorder(policy, 2048, n) for n in (1, 2)}
     one, two = rates(contenders, time.monotonic, rounds).values()
     print(f"one worker {one:,.0f}, two workers {two:,.0f} steps a second: {two / one:.2f} x")
 

@@ -14,7 +14,7 @@ import policyserve
 from documents import DOCS, blocks
 from jobs.thread_server import jobs_server, served_demo
 from policyserve.cli.main import main
-from policyserve.jobs.queue.tickets import JobRequest
+from policyserve.jobs.queue.schemas import JobRequest
 from policyserve.jobs.report.results import Comparison, Result
 
 

@@ -1,33 +1,34 @@
-"""`/v1/jobs` with the real board, scheduler and worker, and threads in the place of Serve."""
+"""`/v1/jobs` with the real queue, scheduler and worker, and threads in the place of Serve."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 
 import policyserve
 from api.toy_policies import serving
 from policyserve.api.app import App
 from policyserve.api.v1.job_routes import job_routes
 from policyserve.checkpoints.sources import locate
-from policyserve.jobs.queue.board import JobBoard
+from policyserve.jobs.queue.job_queue import JobQueue
 from policyserve.jobs.queue.scheduler import Scheduler
-from policyserve.jobs.queue.tickets import ServedSource
+from policyserve.jobs.queue.schemas import ServedSource
 from policyserve.jobs.queue.worker import JobWorker
 from policyserve.storage import Location
 
 
-class ThreadCrew:
-    capacity = 1
-
+class ThreadWorkers:
     def __init__(self, root):
         self.worker, self.threads = JobWorker(root), ThreadPoolExecutor(1)
         self.closing = threading.Event()
 
-    def prepare(self, job_id):
-        return self.threads.submit(self.worker.prepare, job_id, self.closing.is_set)
+    def __call__(self, job_id):
+        def submit(method, *arguments):
+            return self.threads.submit(method, job_id, *arguments, self.closing.is_set)
 
-    def play(self, job_id, shard):
-        return self.threads.submit(self.worker.play, job_id, shard, self.closing.is_set)
+        prepare, play = partial(submit, self.worker.prepare), partial(submit, self.worker.play)
+        return SimpleNamespace(capacity=1, prepare=prepare, play=play)
 
 
 def served_demo():
@@ -41,14 +42,14 @@ def served_demo():
 def jobs_server(storage, envs, served):
     """Yields its URL."""
     root = Location.parse(storage)
-    board, crew = JobBoard(root, envs, lambda: served), ThreadCrew(root)
+    queue, workers = JobQueue(root, envs, lambda: served), ThreadWorkers(root)
     app = App("/v1/jobs", keys=[])
-    app.include_router(job_routes(board))
-    scheduler = Scheduler(board, crew)
+    app.include_router(job_routes(queue))
+    scheduler = Scheduler(queue, workers)
     try:
         with serving(app) as url:
             yield url
     finally:
         scheduler.close()
-        crew.closing.set()
-        crew.threads.shutdown()
+        workers.closing.set()
+        workers.threads.shutdown()

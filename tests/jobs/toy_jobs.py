@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 
 from jobs.toy_envs import FOUR_NUMBERS, Panel
 from policyserve.envs import EnvSpec
-from policyserve.jobs.planning import Entrant, Order, Settings
+from policyserve.jobs.planning import JobSettings, LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.policy.distributions import Categorical
@@ -97,10 +97,10 @@ def run(out, env="Walk", config=None, *, policies=None, workers=1, video=False, 
         p if isinstance(p, Lineup) else Lineup.alone("default_policy", p)
         for p in policies or [walker()]
     ]
-    entrants = [Entrant(f"p{i}", "toy", lineup, spec) for i, lineup in enumerate(lineups)]
-    order = Order(entrants, Settings(**{"episodes": 24, **settings}))
+    policies = [LoadedPolicy(f"p{i}", "toy", lineup, spec) for i, lineup in enumerate(lineups)]
+    job = LoadedJob(policies, JobSettings(**{"episodes": 24, **settings}))
     folder = JobFolder(Location.parse(out))
-    return run_job(order, folder, workers=workers, video=video, progress=False, kept=True)
+    return run_job(job, folder, workers=workers, video=video, progress=False, kept=True)
 
 
 def returns(summary, policy=0):

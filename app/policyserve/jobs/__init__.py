@@ -1,1 +1,1 @@
-"""Evaluating and recording: from an order to a spec, its shards, a summary and a report."""
+"""Evaluating and recording: from a loaded job to a spec, its shards, a summary and a report."""

@@ -13,7 +13,13 @@ from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import OPTION_NAMES, SourceKeywords, SourceOptions
 from policyserve.checkpoints.sources import best_checkpoints, open_ranked
 from policyserve.errors import InputError
-from policyserve.jobs.planning import DEFAULT_STEP_TIMEOUT_S, Entrant, Order, Settings, check_whole
+from policyserve.jobs.planning import (
+    DEFAULT_STEP_TIMEOUT_S,
+    JobSettings,
+    LoadedJob,
+    LoadedPolicy,
+    check_whole,
+)
 from policyserve.jobs.report.results import Summary
 from policyserve.jobs.run.running import run_job
 from policyserve.jobs.spec import Format
@@ -87,7 +93,7 @@ def _run(
     sources: Any, out: Out | None, top: int | None, record: Format | None, options: JobOptions
 ) -> Summary:
     _check_options(out, options)
-    settings = Settings(
+    settings = JobSettings(
         episodes=options.get("episodes", 100),
         seed=options.get("seed", 0),
         max_steps=options.get("max_steps"),
@@ -99,7 +105,7 @@ def _run(
     with tempfile.TemporaryDirectory(prefix="policyserve-") as scratch:
         folder = JobFolder(Location.parse(out or scratch))
         summary = run_job(
-            Order(_entrants(sources, top, record, options), settings),
+            LoadedJob(_policies(sources, top, record, options), settings),
             folder,
             workers=options.get("workers", 1),
             video=options.get("video", False),
@@ -125,9 +131,9 @@ def _check_options(out: Out | None, options: JobOptions) -> None:
     check_whole("workers", options.get("workers", 1), 1, 100_000)
 
 
-def _entrants(
+def _policies(
     sources: Any, top: int | None, record: Format | None, options: JobOptions
-) -> list[Entrant]:
+) -> list[LoadedPolicy]:
     reading = SourceOptions.of({k: v for k, v in options.items() if k in OPTION_NAMES})
     named = _named(sources)
     if top is not None:
@@ -140,15 +146,17 @@ def _entrants(
             "Give its checkpoint, or the URL of the module that should play."
         )
     device = options.get("device", "auto")
-    entrants = [
+    policies = [
         _served(item.name, item.source, reading, record)
         if _is_served(item.source)
-        else Entrant.open(item.name, item.source, reading, options.get("module_id"), agents, device)
+        else LoadedPolicy.open(
+            item.name, item.source, reading, options.get("module_id"), agents, device
+        )
         for item in named
     ]
-    if not (reading.env or any(e.env.name for e in entrants)) and _is_served(named[0].source):
+    if not (reading.env or any(e.env.name for e in policies)) and _is_served(named[0].source):
         raise InputError("A served policy does not say which env it plays. Name one with --env.")
-    return _with_unique_names(entrants)
+    return _with_unique_names(policies)
 
 
 def _named(sources: Any) -> list[Named]:
@@ -185,7 +193,9 @@ def _is_served(source: Any) -> bool:
     return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
 
 
-def _served(name: str | None, url: str, reading: SourceOptions, record: Format | None) -> Entrant:
+def _served(
+    name: str | None, url: str, reading: SourceOptions, record: Format | None
+) -> LoadedPolicy:
     from policyserve.rollouts.players.served import ServedActor
 
     if record:
@@ -195,17 +205,17 @@ def _served(name: str | None, url: str, reading: SourceOptions, record: Format |
         )
     env = envs.EnvSpec(reading.env, reading.env_config or {})
     lineup = Lineup.alone(DEFAULT_MODULE, ServedActor(url))
-    return Entrant(name or url, url, lineup, env, imported=import_modules(reading.imports))
+    return LoadedPolicy(name or url, url, lineup, env, imported=import_modules(reading.imports))
 
 
-def _with_unique_names(entrants: list[Entrant]) -> list[Entrant]:
+def _with_unique_names(policies: list[LoadedPolicy]) -> list[LoadedPolicy]:
     seen: Counter[str] = Counter()
     unique = []
-    for entrant in entrants:
-        name = entrant.name
+    for policy in policies:
+        name = policy.name
         while seen[name]:
-            seen[entrant.name] += 1
-            name = f"{entrant.name} ({seen[entrant.name]})"
+            seen[policy.name] += 1
+            name = f"{policy.name} ({seen[policy.name]})"
         seen[name] += 1
-        unique.append(replace(entrant, name=name))
+        unique.append(replace(policy, name=name))
     return unique

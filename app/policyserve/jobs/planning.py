@@ -1,7 +1,6 @@
-"""From an order to a spec. Whatever can be found wrong before any work is found here."""
+"""From a loaded job to a spec. Whatever can be found wrong before any work is found here."""
 
 import json
-import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,21 +23,17 @@ from policyserve.jobs.spec import (
     Format,
     JobSpec,
     PolicySpec,
-    Terms,
+    RequestedSpec,
     plan_shards,
 )
 from policyserve.policy.fingerprint import fingerprint, former_fingerprint
 from policyserve.rollouts.datasets import minari_episodes
 from policyserve.rollouts.env_probe import Findings, TapingPool, probe
 from policyserve.rollouts.envs import global_rng
-from policyserve.rollouts.envs.pool import EnvFault
 from policyserve.rollouts.envs.watchdog import watched
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.wire.observations import describe_value
 
-logger = logging.getLogger("policyserve")
-
-ATTEMPTS = 3
 DEFAULT_STEP_TIMEOUT_S = 30.0
 
 _SIDE_BY_SIDE_BYTES = 2**18
@@ -46,7 +41,7 @@ _SIDE_BY_SIDE_BYTES = 2**18
 
 
 @dataclass(frozen=True)
-class Entrant:
+class LoadedPolicy:
     imported: Imported = field(default_factory=Imported, kw_only=True)
     """First, so that a worker imports these before it unpickles the rest."""
     name: str
@@ -67,7 +62,7 @@ class Entrant:
         module_id: str | None = None,
         agents: Mapping[str, str] | None = None,
         device: str = "auto",
-    ) -> "Entrant":
+    ) -> "LoadedPolicy":
         checkpoint = open_checkpoint(source, options)
         lineup = Lineup.of(checkpoint, module_id, agents or {}, device)
         where = str(checkpoint.location)
@@ -87,7 +82,7 @@ class Entrant:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class JobSettings:
     episodes: int
     seed: int = 0
     max_steps: int | None = None
@@ -125,22 +120,22 @@ def check_whole(name: str, value: Any, least: int, most: int) -> None:
 
 
 @dataclass(frozen=True)
-class Order:
+class LoadedJob:
     """Loaded policies and what to do with them. With cloudpickle it can go to a worker."""
 
-    entrants: Sequence[Entrant]
-    settings: Settings
+    policies: Sequence[LoadedPolicy]
+    settings: JobSettings
     make_env: EnvMaker = field(init=False)
     config_hash: str = field(init=False)
     """Taken once, since a copy of an object need not hash as the original does."""
 
     def __post_init__(self) -> None:
-        if self.settings.record and len(self.entrants) != 1:
-            raise InputError(f"Recording takes one policy, and {len(self.entrants)} were given.")
+        if self.settings.record and len(self.policies) != 1:
+            raise InputError(f"Recording takes one policy, and {len(self.policies)} were given.")
         if self.settings.explore:
-            for entrant in self.entrants:
-                entrant.lineup.check_can_explore()
-        object.__setattr__(self, "make_env", _common_env(self.entrants).maker(whole_games=True))
+            for policy in self.policies:
+                policy.lineup.check_can_explore()
+        object.__setattr__(self, "make_env", _common_env(self.policies).maker(whole_games=True))
         # A config that cannot be read is like no other, so its job is never taken for another.
         config_hash = fingerprint(self.make_env.spec.config, unreadable=uuid.uuid4().hex)
         object.__setattr__(self, "config_hash", config_hash)
@@ -148,7 +143,7 @@ class Order:
     def notes(self, multi_agent: bool) -> list[str]:
         notes: list[str] = []
         played, explore = self.make_env.spec, self.settings.explore
-        for it in self.entrants:
+        for it in self.policies:
             notes += caveats.other_env(it.name, it.trained_env, played)
             notes += caveats.unused_evaluation(
                 it.name, it.evaluation, it.trained_env, played, explore
@@ -157,16 +152,16 @@ class Order:
                 notes.append(caveats.every_agent(it.name, it.lineup.sole_module()))
         return notes
 
-    def terms(self) -> Terms:
+    def requested_spec(self) -> RequestedSpec:
         env, settings = self.make_env.spec, self.settings
         assert env.name is not None
-        lineups, former = [entrant.lineup for entrant in self.entrants], dict[str, Any]()
+        lineups, former = [policy.lineup for policy in self.policies], dict[str, Any]()
         if any(lineup.former_version != lineup.version for lineup in lineups):
             former["policy versions"] = [lineup.former_version for lineup in lineups]
         if (former_hash := former_fingerprint(env.config)) != self.config_hash:
             former["env_config hash"] = former_hash
-        return Terms(
-            policies=[_describe(entrant) for entrant in self.entrants],
+        return RequestedSpec(
+            policies=[_describe(policy) for policy in self.policies],
             env=EnvRecord(name=env.name, config=_plain(env.config), config_hash=self.config_hash),
             episodes=settings.episodes,
             seed=settings.seed,
@@ -177,45 +172,36 @@ class Order:
         )
 
 
-def plan(order: Order, should_stop: Callable[[], bool] = lambda: False) -> JobSpec:
-    settings, findings = order.settings, _probe_with_retries(order, should_stop)
+def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> JobSpec:
+    settings, findings = job.settings, _probe(job, should_stop)
     step_cap = settings.max_steps or findings.own_step_limit or DEFAULT_MAX_STEPS
     width = 1
     if findings.side_by_side:
-        width = settings.envs_per_worker or _width_for(order.entrants[0].lineup)
+        width = settings.envs_per_worker or _width_for(job.policies[0].lineup)
     minari = None
     if settings.record == "minari":
         minari_episodes.check_minari_can_hold(findings.multi_agent, step_cap)
-        lineup = order.entrants[0].lineup
+        lineup = job.policies[0].lineup
         minari = minari_episodes.describe_for_minari(lineup.actors[lineup.sole_module()])
     return JobSpec(
-        **dict(order.terms()),
+        **dict(job.requested_spec()),
         step_cap=step_cap,
         multi_agent=findings.multi_agent,
         repeatable=findings.repeatable,
         side_by_side=width,
         shards=plan_shards(int(settings.episodes), int(width)),
         minari=minari,
-        notes=order.notes(findings.multi_agent) + [caveats.WHOLE_GAMES] * findings.whole_games,
+        notes=job.notes(findings.multi_agent) + [caveats.WHOLE_GAMES] * findings.whole_games,
     )
 
 
-def _probe_with_retries(order: Order, should_stop: Callable[[], bool]) -> Findings:
-    for _ in range(ATTEMPTS - 1):
-        try:
-            return _probe(order, should_stop)
-        except EnvFault as fault:
-            logger.warning("%s Trying again.", fault)
-    return _probe(order, should_stop)
-
-
-def _probe(order: Order, should_stop: Callable[[], bool]) -> Findings:
-    settings, pool = order.settings, TapingPool(order.make_env)
+def _probe(job: LoadedJob, should_stop: Callable[[], bool]) -> Findings:
+    settings, pool = job.settings, TapingPool(job.make_env)
 
     def work() -> Findings:
         try:
             return probe(
-                [entrant.lineup for entrant in order.entrants],
+                [policy.lineup for policy in job.policies],
                 pool,
                 range(settings.seed, settings.seed + settings.episodes),
                 max_steps=settings.max_steps,
@@ -235,9 +221,9 @@ def _width_for(lineup: Lineup) -> int:
     return int(np.clip(_SIDE_BY_SIDE_BYTES // max(size, 1), 1, MOST_SIDE_BY_SIDE))
 
 
-def _common_env(entrants: Sequence[Entrant]) -> EnvSpec:
+def _common_env(policies: Sequence[LoadedPolicy]) -> EnvSpec:
     """Scores from different envs cannot be ranked. A source that names no env goes along."""
-    first, *others = [entrant for entrant in entrants if entrant.env.name] or entrants[:1]
+    first, *others = [policy for policy in policies if policy.env.name] or policies[:1]
     for other in others:
         a, b = first.env, other.env
         if a.name != b.name or fingerprint(a.config) != fingerprint(b.config):
@@ -249,11 +235,11 @@ def _common_env(entrants: Sequence[Entrant]) -> EnvSpec:
     return first.env
 
 
-def _describe(entrant: Entrant) -> PolicySpec:
-    lineup = entrant.lineup
+def _describe(policy: LoadedPolicy) -> PolicySpec:
+    lineup = policy.lineup
     return PolicySpec(
-        name=entrant.name,
-        source=entrant.source,
+        name=policy.name,
+        source=policy.source,
         version=lineup.version,
         algorithm=next(iter(lineup.actors.values())).algorithm,
         modules=lineup.versions,

@@ -37,7 +37,7 @@ class EnvRecord(Stored):
     config_hash: str
 
 
-class Terms(Stored):
+class RequestedSpec(Stored):
     """What the user asked for."""
 
     policies: list[PolicySpec]
@@ -50,7 +50,7 @@ class Terms(Stored):
     former: dict[str, Any] = Field(default={}, exclude=True)
     """The parts of the identity that the first release hashed otherwise, as it had them."""
 
-    def differences(self, other: "Terms") -> list[str]:
+    def differences(self, other: "RequestedSpec") -> list[str]:
         """Empty if they are the same job. A policy may be moved or renamed."""
         ours, theirs = self._identity(), other._identity()
         unsure = self.unsure_of(other)
@@ -65,7 +65,7 @@ class Terms(Stored):
             if a.agents and b.agents and a.agents != b.agents
         ]
 
-    def unsure_of(self, other: "Terms") -> list[str]:
+    def unsure_of(self, other: "RequestedSpec") -> list[str]:
         """What agrees only as far as the first release looked: by the types of its objects."""
         return [key for key, value in other.former.items() if self._identity()[key] == value]
 
@@ -82,8 +82,8 @@ class Terms(Stored):
         }
 
 
-class JobSpec(Terms):
-    """The terms, with what the probe found and the plan that follows from it."""
+class JobSpec(RequestedSpec):
+    """What was requested, with what the probe found and the plan that follows from it."""
 
     format_version: int = FORMAT_VERSION
     step_cap: int

@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 
 from policyserve.errors import StorageError, UnavailableError
-from policyserve.jobs.queue.tickets import BriefJob, Job, JobRequest
+from policyserve.jobs.queue.schemas import BriefJob, Job, JobRequest
 
 # The report holds no script and loads nothing, and this keeps it so.
 _REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -36,7 +36,7 @@ def job_routes(jobs: Jobs | None) -> APIRouter:
     router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
     @contextmanager
-    def board() -> Iterator[Jobs]:
+    def queue() -> Iterator[Jobs]:
         assert jobs is not None
         try:
             yield jobs
@@ -53,7 +53,7 @@ def job_routes(jobs: Jobs | None) -> APIRouter:
         ] = None,
     ) -> Job:
         """Queue a job that scores policies on the same seeds, and may record one."""
-        with board() as held:
+        with queue() as held:
             job = held.submit(request, idempotency_key)
         response.headers["Location"] = f"/v1/jobs/{job.id}"
         return job
@@ -68,25 +68,25 @@ def job_routes(jobs: Jobs | None) -> APIRouter:
         brief: Annotated[bool, Query(description="Leave out the numbers of each episode.")] = False,
     ) -> JobList:
         """Newest first."""
-        with board() as held:
+        with queue() as held:
             return JobList(jobs=held.newest(limit, offset, before, brief=brief))
 
     @router.get("/{job_id}")
     def get_job(job_id: str) -> Job:
         """Its status and progress and, once it has succeeded, its results."""
-        with board() as held:
+        with queue() as held:
             return held.get(job_id)
 
     @router.post("/{job_id}/cancel")
     def cancel_job(job_id: str) -> Job:
         """Finished shards stay. A job that has ended is left as it is."""
-        with board() as held:
+        with queue() as held:
             return held.cancel(job_id)
 
     @router.get("/{job_id}/report", response_class=HTMLResponse)
     def get_job_report(job_id: str) -> HTMLResponse:
         """One self-contained page. Only a job that has succeeded has one."""
-        with board() as held:
+        with queue() as held:
             page = held.report(job_id)
         return HTMLResponse(page, headers={"Content-Security-Policy": _REPORT_POLICY})
 

@@ -8,18 +8,15 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count
 from typing import Protocol
 
-from policyserve.errors import JobError, PolicyServeError, StorageError, summarize
-from policyserve.jobs.queue.board import JobBoard
+from policyserve.errors import PolicyServeError, StorageError, summarize
+from policyserve.jobs.queue.job_queue import JobQueue
 from policyserve.jobs.queue.lease import Lease
 from policyserve.jobs.run import driver
 from policyserve.jobs.run.shards import ShardReport
 from policyserve.jobs.spec import MOST_SIDE_BY_SIDE, JobSpec, plan_shards
-from policyserve.jobs.store.folder import JobFolder
 from policyserve.rollouts.envs.pool import Stopped
 
 logger = logging.getLogger("policyserve")
@@ -30,36 +27,21 @@ _MOST_REFUSALS = 2
 """Attempts in a row that end in a storage error although the job's folder can be listed."""
 
 
-class Crew(Protocol):
-    """The workers. A future that is cancelled withdraws its work."""
+class ServerWorkers(driver.Workers, Protocol):
+    """They also plan their job, so that no policy or env is ever loaded beside the API."""
 
-    capacity: int
-
-    def prepare(self, job_id: str) -> "Future[None]":
-        """Probe the env and write the spec."""
-
-    def play(self, job_id: str, shard: int) -> "Future[ShardReport]": ...
-
-
-@dataclass
-class _CrewOnJob:
-    crew: Crew
-    job_id: str
-    capacity: int
-
-    def submit(self, shard: int) -> "Future[ShardReport]":
-        return self.crew.play(self.job_id, shard)
+    def prepare(self) -> Future[JobSpec]: ...
 
 
 class Scheduler:
     def __init__(
         self,
-        board: JobBoard,
-        crew: Crew,
+        queue: JobQueue,
+        workers_for: Callable[[str], ServerWorkers],
         on_backlog: Callable[[int], None] = lambda _: None,
         on_shard: Callable[[ShardReport], None] = lambda _: None,
     ) -> None:
-        self._board, self._crew = board, crew
+        self._queue, self._workers_for = queue, workers_for
         self._on_backlog, self._on_shard = on_backlog, on_shard
         self._backlog: dict[str, int] = {}
         self._refusals: Counter[str] = Counter()
@@ -72,27 +54,27 @@ class Scheduler:
     def close(self) -> None:
         """The job in hand is left for the next scheduler."""
         self._closing = True
-        self._board.changed.set()
+        self._queue.changed.set()
         self._thread.join(5)
 
     def _keep_going(self) -> None:
         while not self._closing:
-            self._board.changed.clear()
+            self._queue.changed.clear()
             try:
-                self._board.scan()
+                self._queue.scan()
                 job_id = next(iter(self._count_backlog()), None)
                 if job_id is not None and self._attempt(job_id):
                     continue
             except Exception as error:
                 bug = not isinstance(error, StorageError)
                 logger.warning("Jobs are waiting: %s", summarize(error), exc_info=bug)
-            self._board.changed.wait(_CHECK_PERIOD_S if self._backlog else _SCAN_PERIOD_S)
+            self._queue.changed.wait(_CHECK_PERIOD_S if self._backlog else _SCAN_PERIOD_S)
 
     def _count_backlog(self) -> dict[str, int]:
         """From memory, so that a long queue costs the running job no call to storage."""
         self._backlog = {
-            job_id: self._backlog.get(job_id, _likely_shards(ticket.request.episodes))
-            for job_id, ticket in self._board.unfinished().items()
+            job_id: self._backlog.get(job_id, _likely_shards(pinned.request.episodes))
+            for job_id, pinned in self._queue.unfinished().items()
         }
         self._on_backlog(sum(self._backlog.values()))
         return self._backlog
@@ -100,14 +82,14 @@ class Scheduler:
     def _attempt(self, job_id: str) -> bool:
         """Whether the job has ended. While the whole storage is away, it raises."""
         try:
-            if self._board.is_unfinished(job_id):
-                with Lease(self._board.folder(job_id), self._name) as lease:
+            if self._queue.is_unfinished(job_id):
+                with Lease(self._queue.folder(job_id), self._name) as lease:
                     if not lease.lost:
                         self._run(job_id, lease)
         except Stopped:
             pass
         except StorageError as error:
-            if self._board.is_away():
+            if self._queue.is_away():
                 raise
             self._refusals[job_id] += 1
             if self._refusals[job_id] < _MOST_REFUSALS:
@@ -116,13 +98,13 @@ class Scheduler:
             self._fail(job_id, error)
         except Exception as error:
             self._fail(job_id, error)
-        return not self._board.is_unfinished(job_id)
+        return not self._queue.is_unfinished(job_id)
 
     def _fail(self, job_id: str, error: Exception) -> None:
         bug = not isinstance(error, PolicyServeError)
         logger.error("Job %s failed: %s", job_id, summarize(error), exc_info=bug and error)
         del self._refusals[job_id]
-        self._board.fail(job_id, driver.describe_failure(error))
+        self._queue.fail(job_id, driver.describe_failure(error))
 
     def _run(self, job_id: str, lease: Lease) -> None:
         def should_stop() -> bool:
@@ -134,43 +116,24 @@ class Scheduler:
             self._on_backlog(sum(self._backlog.values()))
             self._on_shard(report)
 
-        folder = self._board.folder(job_id).patient()
-        spec = folder.spec() or self._prepare(job_id, folder, should_stop)
+        folder, workers = self._queue.folder(job_id).patient(), self._workers_for(job_id)
+        spec = folder.spec() or driver.prepare(workers.prepare, should_stop)
         missing = driver.missing_shards(folder, spec)
         self._backlog[job_id] = len(missing)
         self._on_backlog(sum(self._backlog.values()))
-        workers = _CrewOnJob(self._crew, job_id, self._crew.capacity)
         driver.play_shards(folder, spec, missing, workers, on_shard, should_stop)
-        if self._board.is_unfinished(job_id):
+        if self._queue.is_unfinished(job_id):
             driver.finish(folder, spec)
-
-    def _prepare(self, job_id: str, folder: JobFolder, should_stop: Callable[[], bool]) -> JobSpec:
-        losses = count(1)
-
-        def on_error(_: int, error: PolicyServeError) -> None:
-            if not isinstance(error, driver.WorkerLost):
-                raise error  # the worker has tried the env again already
-            if next(losses) >= driver.MOST_LOSSES:
-                raise JobError(
-                    f"Workers keep dying as they load the policy or try the env ({error})."
-                ) from error
-
-        driver.run_tasks(
-            [0], lambda _: self._crew.prepare(job_id), 1, lambda *_: None, on_error, should_stop
-        )
-        spec = folder.spec()
-        assert spec is not None
-        return spec
 
     def _was_withdrawn(self, job_id: str) -> bool:
         """Another driver may have cancelled or finished it, so storage is asked now and then."""
         if time.monotonic() - self._checked_at > _CHECK_PERIOD_S:
             with suppress(StorageError):
-                self._board.is_unfinished(job_id)
+                self._queue.is_unfinished(job_id)
             self._checked_at = time.monotonic()
-            self._board.changed.set()
-        if self._board.changed.is_set():
-            self._board.changed.clear()
+            self._queue.changed.set()
+        if self._queue.changed.is_set():
+            self._queue.changed.clear()
             self._count_backlog()
         return job_id not in self._backlog
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from policyserve.errors import InputError, JobError, StorageError, summarize
-from policyserve.jobs.queue.tickets import Failure, Outcome, Progress, Status, Ticket
+from policyserve.jobs.queue.schemas import Failure, Outcome, PinnedRequest, Progress, Status
 from policyserve.jobs.store import episode_table
 from policyserve.jobs.store.folder import CANCELLED, FAILURE, SPEC, SUMMARY, DamagedError, JobFolder
 
@@ -24,10 +24,10 @@ def status_of(names: Container[str]) -> Status:
 
 
 def job_fields(
-    folder: JobFolder, ticket: Ticket, unrecorded: Failure | None, *, brief: bool
+    folder: JobFolder, pinned: PinnedRequest, unrecorded: Failure | None, *, brief: bool
 ) -> dict[str, Any]:
     """Of a `Job` or a `BriefJob`. `unrecorded` is a failure that the storage did not take."""
-    request, status, done = ticket.request, "queued", 0
+    request, status, done = pinned.request, "queued", 0
     fields: dict[str, Any] = {}
     name = folder.location.name
     try:
@@ -64,7 +64,7 @@ def job_fields(
     return fields | {
         "id": folder.location.name,
         "status": status,
-        "created": ticket.created,
+        "created": pinned.created,
         "request": request,
         "progress": Progress(episodes_done=done * count, episodes=request.episodes * count),
         "uri": str(folder),

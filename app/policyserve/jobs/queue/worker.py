@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.errors import JobError
-from policyserve.jobs.planning import Entrant, Order, Settings, plan
-from policyserve.jobs.queue.board import read_ticket
-from policyserve.jobs.queue.tickets import ServedSource, Ticket
+from policyserve.jobs.planning import JobSettings, LoadedJob, LoadedPolicy, plan
+from policyserve.jobs.queue.job_queue import read_request
+from policyserve.jobs.queue.schemas import PinnedRequest, ServedSource
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
+from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.storage import Location
 
@@ -20,54 +21,54 @@ class JobWorker:
     def __init__(self, root: Location) -> None:
         self._root = root
         self._busy = threading.Lock()
-        self._loaded: tuple[str, Ticket, Order] | None = None
+        self._loaded: tuple[str, PinnedRequest, LoadedJob] | None = None
         self._player: ShardPlayer | None = None
 
-    def prepare(self, job_id: str, should_stop: Callable[[], bool]) -> None:
+    def prepare(self, job_id: str, should_stop: Callable[[], bool]) -> JobSpec:
         with self._busy:
-            self._folder(job_id).claim(plan(self._order(job_id), should_stop))
+            return self._folder(job_id).claim(plan(self._job(job_id), should_stop))
 
     def play(self, job_id: str, shard: int, should_stop: Callable[[], bool]) -> ShardReport:
         with self._busy:
-            order, folder = self._order(job_id), self._folder(job_id)
+            job, folder = self._job(job_id), self._folder(job_id)
             if self._player is None:
                 spec = folder.spec()
                 assert spec is not None
-                self._player = ShardPlayer(order, spec, folder)
+                self._player = ShardPlayer(job, spec, folder)
             return self._player.play(shard, should_stop=should_stop)
 
     def _folder(self, job_id: str) -> JobFolder:
         return JobFolder(self._root / job_id).patient()
 
-    def _order(self, job_id: str) -> Order:
-        ticket = read_ticket(self._folder(job_id))
-        if ticket is None:
+    def _job(self, job_id: str) -> LoadedJob:
+        pinned = read_request(self._folder(job_id))
+        if pinned is None:
             raise JobError(
                 f"A worker finds no job in {self._folder(job_id)}. Every node must reach the "
                 "storage: use s3://, gs:// or a folder that all of them mount."
             )
-        if self._loaded is None or self._loaded[:2] != (job_id, ticket):
+        if self._loaded is None or self._loaded[:2] != (job_id, pinned):
             player, self._player, self._loaded = self._player, None, None
             if player is not None:
                 player.close()
-            self._loaded = job_id, ticket, _load(ticket)
+            self._loaded = job_id, pinned, _load(pinned)
         return self._loaded[2]
 
 
-def _load(ticket: Ticket) -> Order:
-    request = ticket.request
-    pairs = zip(request.policies, ticket.sources, strict=True)
-    entrants = [_entrant(name, source, ticket.env) for name, source in pairs]
-    return Order(entrants, Settings(**request.model_dump(exclude={"policies", "env"})))
+def _load(pinned: PinnedRequest) -> LoadedJob:
+    request = pinned.request
+    pairs = zip(request.policies, pinned.sources, strict=True)
+    policies = [_policy(name, source, pinned.env) for name, source in pairs]
+    return LoadedJob(policies, JobSettings(**request.model_dump(exclude={"policies", "env"})))
 
 
-def _entrant(name: str, source: ServedSource, env: str | None) -> Entrant:
-    entrant = Entrant.open(name, source.location, SourceOptions.of(source.options))
-    found = entrant.lineup.versions.get(source.module_id)
-    if not entrant.lineup.has_version(source.module_id, source.version):
+def _policy(name: str, source: ServedSource, env: str | None) -> LoadedPolicy:
+    policy = LoadedPolicy.open(name, source.location, SourceOptions.of(source.options))
+    found = policy.lineup.versions.get(source.module_id)
+    if not policy.lineup.has_version(source.module_id, source.version):
         raise JobError(
             f"{source.location} now holds version {found} of the policy, and the job is for "
             f"{source.version}, which was being served. Restore the files, or deploy the new ones."
         )
-    lineup = replace(entrant.lineup, solo=source.module_id)
-    return replace(entrant, lineup=lineup, env=entrant.env.overridden(env, None))
+    lineup = replace(policy.lineup, solo=source.module_id)
+    return replace(policy, lineup=lineup, env=policy.env.overridden(env, None))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from policyserve.errors import PolicyServeError
-from policyserve.jobs.planning import Order
+from policyserve.jobs.planning import LoadedJob
 from policyserve.jobs.report.page import Clip, Clips
 from policyserve.jobs.report.results import Result, Summary
 from policyserve.jobs.spec import JobSpec
@@ -18,15 +18,15 @@ from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.playing import make_alike, play_episodes
 
 
-def film_extremes(order: Order, spec: JobSpec, summary: Summary) -> Clips:
+def film_extremes(job: LoadedJob, spec: JobSpec, summary: Summary) -> Clips:
     """An env that cannot be filmed costs the job its clips, and adds a note to the summary."""
     clips: dict[str, list[Clip]] = {}
     try:
-        for entrant, result in zip(order.entrants, summary["results"], strict=True):
+        for policy, result in zip(job.policies, summary["results"], strict=True):
             labels = {result["best_seeds"][0]: "Best"}
             labels.setdefault(result["worst_seeds"][0], "Worst")
             clips[result["policy"]] = [
-                _film(order, spec, entrant.lineup, result, seed, label)
+                _film(job, spec, policy.lineup, result, seed, label)
                 for seed, label in labels.items()
             ]
     except PolicyServeError as error:
@@ -35,10 +35,10 @@ def film_extremes(order: Order, spec: JobSpec, summary: Summary) -> Clips:
 
 
 def _film(
-    order: Order, spec: JobSpec, lineup: Lineup, result: Result, seed: int, label: str
+    job: LoadedJob, spec: JobSpec, lineup: Lineup, result: Result, seed: int, label: str
 ) -> Clip:
     index, played = seed - spec.seed, list[Episode]()
-    pool = FilmingPool(partial(order.make_env, rendering=True), result["lengths"][index])
+    pool = FilmingPool(partial(job.make_env, rendering=True), result["lengths"][index])
     play = Play(
         lineup=lineup,
         pool=pool,
@@ -59,7 +59,7 @@ def _film(
             pool.close()
 
     with global_rng.preserved(), _pygame_off_screen():
-        webp = watched(work, pool, order.settings.step_timeout_s)
+        webp = watched(work, pool, job.settings.step_timeout_s)
     return Clip(label, seed, played[0].total_reward, webp)
 
 

@@ -1,85 +1,41 @@
-"""Hand a job's missing shards to workers, try failed ones again, and finish the job."""
+"""Take a job from its plan to its summary, on whichever workers it is given."""
 
-import logging
-from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from policyserve.errors import EnvError, JobError, PolicyServeError, summarize
-from policyserve.jobs.planning import ATTEMPTS
 from policyserve.jobs.report.page import Clips, render_report
 from policyserve.jobs.report.results import Summary
 from policyserve.jobs.report.summary import summarize_job
 from policyserve.jobs.run.shards import MINARI_DATA, STORED_BY_ANOTHER, ShardReport
+from policyserve.jobs.run.tasks import Tries, WorkerLost, run_tasks
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store import episode_table
 from policyserve.jobs.store.folder import FAILURE, REPORT, SUMMARY, DamagedError, JobFolder
-from policyserve.rollouts.envs.pool import EnvFault, Stopped
+from policyserve.rollouts.envs.pool import EnvFault
 
-logger = logging.getLogger("policyserve")
-
-T = TypeVar("T")
-
-MOST_LOSSES = 5
 _MINARI_TOTALS = f"{MINARI_DATA}/metadata.json"
-_POLL_S = 0.2
-
-
-class WorkerLost(JobError):
-    """A worker's process ended while it had a shard."""
 
 
 class Workers(Protocol):
+    """This process, Ray tasks or a server's replicas. Cancelling a future withdraws its work."""
+
     capacity: int
     """How many shards may be out at once."""
 
-    def submit(self, shard: int) -> "Future[ShardReport]": ...
+    def play(self, shard: int) -> Future[ShardReport]: ...
 
 
-def as_value(work: Callable[[], T]) -> T | PolicyServeError:
-    """A worker returns its errors, so that whatever Ray raises means a lost worker."""
-    try:
-        return work()
-    except PolicyServeError as error:
-        return error
-    except Exception as error:
-        return JobError(f"A worker failed: {summarize(error)}")
-
-
-def run_tasks(
-    tasks: Iterable[int],
-    submit: "Callable[[int], Future[T]]",
-    capacity: int,
-    on_result: Callable[[int, T], None],
-    on_error: Callable[[int, PolicyServeError], None],
-    should_stop: Callable[[], bool],
-) -> None:
-    """A task that fails is submitted again, unless `on_error` raises."""
-    waiting = deque(tasks)
-    running: dict[Future[T], int] = {}
-    try:
-        while waiting or running:
-            if should_stop():
-                raise Stopped
-            while waiting and len(running) < capacity:
-                task = waiting.popleft()
-                running[submit(task)] = task
-            done = wait(running, _POLL_S, FIRST_COMPLETED).done
-            # Successes first, so that they are stored even if the job then fails.
-            for future in sorted(done, key=lambda future: future.exception() is not None):
-                task = running.pop(future)
-                try:
-                    result = future.result()
-                except (EnvFault, EnvError, WorkerLost) as error:
-                    on_error(task, error)
-                    waiting.appendleft(task)
-                else:
-                    on_result(task, result)
-    finally:
-        for future in running:
-            future.cancel()
+def prepare(
+    submit: Callable[[], Future[JobSpec]], should_stop: Callable[[], bool] = lambda: False
+) -> JobSpec:
+    """`submit` has the env probed and the spec written."""
+    specs: dict[int, JobSpec] = {}
+    tries = Tries(lambda _: "loaded the policy or tried the env")
+    run_tasks([0], lambda _: submit(), 1, specs.__setitem__, tries, should_stop)
+    return specs[0]
 
 
 def play_shards(
@@ -91,24 +47,26 @@ def play_shards(
     should_stop: Callable[[], bool] = lambda: False,
 ) -> None:
     """Returns only once storage shows every shard of the job, whatever the workers reported."""
-    failures: Counter[tuple[int, bool]] = Counter()
 
     def store(shard: int, report: ShardReport) -> None:
-        if report.uncommitted is not None:
+        if (rows := report.uncommitted) is not None:
             if episode_table.is_stored(folder, spec, shard):
                 report = STORED_BY_ANOTHER
             else:
-                episode_table.commit_shard(folder, shard, report.uncommitted)
+                episode_table.commit_shard(folder, shard, rows)
         on_shard(shard, report)
 
-    def count(shard: int, error: PolicyServeError) -> None:
-        _count_failure(failures, spec, shard, error)
+    def doing(shard: int) -> str:
+        first, stop = (spec.seed + index for index in spec.shards[shard])
+        return f"played the seeds {first} to {stop - 1}"
 
+    # The probe has shown that the env can be made, so here that too may go better next time.
+    tries = Tries(doing, (EnvFault, EnvError, WorkerLost))
     while shards:
-        run_tasks(shards, workers.submit, workers.capacity, store, count, should_stop)
+        run_tasks(shards, workers.play, workers.capacity, store, tries, should_stop)
         shards = missing_shards(folder, spec)
         for shard in shards:
-            count(shard, JobError(f"{folder} does not hold shard {shard} as it was written."))
+            tries.count(shard, JobError(f"{folder} does not hold shard {shard} as it was written."))
 
 
 def missing_shards(folder: JobFolder, spec: JobSpec) -> list[int]:
@@ -154,17 +112,3 @@ def _has_its_totals(folder: JobFolder, spec: JobSpec) -> bool:
         names = [SUMMARY] if spec.minari is None else [SUMMARY, _MINARI_TOTALS]
         return all(len(folder.read_json(name) or {}) > 1 for name in names)
     return False
-
-
-def _count_failure(
-    failures: Counter[tuple[int, bool]], spec: JobSpec, shard: int, error: PolicyServeError
-) -> None:
-    lost = isinstance(error, WorkerLost)
-    failures[shard, lost] += 1
-    message, count = str(error), failures[shard, lost]
-    if lost:
-        first, stop = (spec.seed + index for index in spec.shards[shard])
-        message = f"A worker died while it played the seeds {first} to {stop - 1} ({error})."
-    if count >= (MOST_LOSSES if lost else ATTEMPTS):
-        raise JobError(f"{message} Gave up after {count} tries.") from error
-    logger.warning("%s Trying again.", message)

@@ -14,10 +14,10 @@ from typing import Any
 import cloudpickle
 
 from policyserve.errors import InputError, JobError, PolicyServeError, summarize
-from policyserve.jobs.planning import Order
-from policyserve.jobs.run.driver import WorkerLost, as_value
+from policyserve.jobs.planning import LoadedJob
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
 from policyserve.jobs.run.shipping import user_code
+from policyserve.jobs.run.tasks import WorkerLost, as_value
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.folder import JobFolder
 
@@ -31,10 +31,10 @@ _players: dict[str, ShardPlayer] = {}
 
 @contextmanager
 def ray_workers(
-    order: Order, spec: JobSpec, folder: JobFolder, count: int
+    job: LoadedJob, spec: JobSpec, folder: JobFolder, count: int
 ) -> Iterator["_RayWorkers"]:
     try:
-        parcel = cloudpickle.dumps((order, spec, folder))
+        parcel = cloudpickle.dumps((job, spec, folder))
     except Exception as error:
         raise InputError(
             f"The policy or the env factory cannot be sent to a worker ({summarize(error)}). "
@@ -89,7 +89,7 @@ class _RayWorkers:
         # Inside a list a reference stays one, so a worker fetches the job only once.
         self._job = uuid.uuid4().hex, [ray.put((place, parcel))]
 
-    def submit(self, shard: int) -> "Future[ShardReport]":
+    def play(self, shard: int) -> "Future[ShardReport]":
         task = self._task
         if self._upload is not None:
             theirs = self._ray.get_runtime_context().runtime_env.get("py_modules", [])
@@ -115,13 +115,13 @@ class _RayWorkers:
         return future
 
 
-def _play_shard(job: str, parcel: list[Any], shard: int) -> ShardReport | PolicyServeError:
+def _play_shard(key: str, parcel: list[Any], shard: int) -> ShardReport | PolicyServeError:
     def play() -> ShardReport:
-        if job not in _players:
+        if key not in _players:
             while _players:
                 _players.popitem()[1].close()
-            _players[job] = _unpack(parcel[0])
-        return _players[job].play(shard)
+            _players[key] = _unpack(parcel[0])
+        return _players[key].play(shard)
 
     return as_value(play)
 
@@ -135,13 +135,13 @@ def _unpack(reference: Any) -> ShardPlayer:
         os.chdir(folder)
         importlib.invalidate_caches()
     try:
-        job = pickle.loads(parcel)
+        job, spec, job_folder = pickle.loads(parcel)
     except Exception as error:
         raise JobError(
             f"A worker cannot load the policy or the env ({summarize(error)}). Every node needs "
             "the packages that they import, and the same Python."
         ) from error
-    return ShardPlayer(*job)
+    return ShardPlayer(job, spec, job_folder)
 
 
 def _node(ray: Any) -> str:

@@ -7,16 +7,17 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 
 from policyserve.errors import EnvError, InputError, JobError, PolicyServeError, StorageError
-from policyserve.jobs.planning import Order, plan
+from policyserve.jobs.planning import LoadedJob, plan
 from policyserve.jobs.report.filming import film_extremes
 from policyserve.jobs.report.results import Summary
 from policyserve.jobs.report.summary import summarize_job
 from policyserve.jobs.run import driver
 from policyserve.jobs.run.progress import JobProgress
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
+from policyserve.jobs.run.tasks import run_here
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.episode_table import env_codes, read_episodes
-from policyserve.jobs.store.folder import CANCELLED, REPORT, SUMMARY, JobFolder, check_writable
+from policyserve.jobs.store.folder import CANCELLED, REPORT, SUMMARY, JobFolder
 from policyserve.lives import WholeGame
 from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.pool import EnvPool
@@ -25,28 +26,28 @@ logger = logging.getLogger("policyserve")
 
 
 def run_job(
-    order: Order, folder: JobFolder, *, workers: int, video: bool, progress: bool, kept: bool
+    job: LoadedJob, folder: JobFolder, *, workers: int, video: bool, progress: bool, kept: bool
 ) -> Summary:
     """`kept` says whether the folder outlives the call, so that the job could be resumed."""
-    spec = folder.spec_for(order.terms())
-    check_writable(folder.location)
+    spec = folder.spec_for(job.requested_spec())
+    folder.location.check_writable()
     if spec and SUMMARY in folder.names():
-        _refuse_stale_results(order, spec, folder)
+        _refuse_stale_results(job, spec, folder)
     if spec:
-        _check_width(order, spec, folder)
-        spec = _from_first_release(order, spec, folder) if spec.notes is None else spec
+        _check_width(job, spec, folder)
+        spec = _from_first_release(job, spec, folder) if spec.notes is None else spec
     try:
-        spec = spec or folder.claim(plan(order))
+        spec = spec or driver.prepare(lambda: run_here(lambda: folder.claim(plan(job))))
     except JobError as error:
         driver.record_failure(folder, error)
         raise
     if CANCELLED in folder.names():
         folder.remove(CANCELLED)
     try:
-        _play(order, spec, folder.patient(), workers, progress)
+        _play(job, spec, folder.patient(), workers, progress)
         if not video and {SUMMARY, REPORT} <= folder.names():  # its report may have clips
             return summarize_job(spec, read_episodes(folder, spec), folder)
-        film = partial(film_extremes, order, spec) if video else None
+        film = partial(film_extremes, job, spec) if video else None
         return driver.finish(folder.patient(), spec, film)
     except PolicyServeError as error:
         with suppress(StorageError):
@@ -55,22 +56,22 @@ def run_job(
         raise JobError(f"{error}{resume if kept else ''}") from error
 
 
-def _refuse_stale_results(order: Order, spec: JobSpec, folder: JobFolder) -> None:
+def _refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
     """An unfinished job may go on after its env was mended, and its notes say so."""
     try:
         played_with = env_codes(read_episodes(folder, spec))
     except JobError:  # it has lost a shard, and is unfinished again
         return
-    if played_with and order.make_env.code not in played_with:
+    if played_with and job.make_env.code not in played_with:
         raise InputError(
             f"{folder} holds a finished job, and the source of {spec.env.name} has changed since. "
             "It was left as it is: choose another --out."
         )
 
 
-def _check_width(order: Order, spec: JobSpec, folder: JobFolder) -> None:
+def _check_width(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
     """It is part of the plan: an env that shares state gives other episodes beside its like."""
-    asked = order.settings.envs_per_worker
+    asked = job.settings.envs_per_worker
     if asked is not None and asked < spec.side_by_side:
         raise InputError(
             f"{folder} holds a job that steps up to {spec.side_by_side} envs side by side, and "
@@ -83,17 +84,17 @@ def _check_width(order: Order, spec: JobSpec, folder: JobFolder) -> None:
         )
 
 
-def _from_first_release(order: Order, spec: JobSpec, folder: JobFolder) -> JobSpec:
+def _from_first_release(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> JobSpec:
     """Its spec has no notes, knows objects only by their type, and took a life for a game."""
-    with suppress(EnvError), global_rng.preserved(), closing(EnvPool(order.make_env)) as pool:
+    with suppress(EnvError), global_rng.preserved(), closing(EnvPool(job.make_env)) as pool:
         pool.grow(1)
         if isinstance(pool.envs[0], WholeGame):
             raise InputError(
                 f"{folder} holds a job of an earlier release, whose episodes each last one life, "
                 "not a whole game. It was left as it is: choose another --out."
             )
-    notes = order.notes(spec.multi_agent)
-    if unsure := spec.unsure_of(order.terms()):
+    notes = job.notes(spec.multi_agent)
+    if unsure := spec.unsure_of(job.requested_spec()):
         notes.append(
             f"An earlier release began this job, and left objects such as paths out of its "
             f"{' and '.join(unsure)}. If any has changed since, choose another --out."
@@ -101,7 +102,7 @@ def _from_first_release(order: Order, spec: JobSpec, folder: JobFolder) -> JobSp
     return spec.model_copy(update={"notes": notes})
 
 
-def _play(order: Order, spec: JobSpec, folder: JobFolder, workers: int, shown: bool) -> None:
+def _play(job: LoadedJob, spec: JobSpec, folder: JobFolder, workers: int, shown: bool) -> None:
     missing = driver.missing_shards(folder, spec)
     if len(missing) < len(spec.shards):
         done = len(spec.shards) - len(missing)
@@ -109,15 +110,15 @@ def _play(order: Order, spec: JobSpec, folder: JobFolder, workers: int, shown: b
     if not missing:
         return
     progress = JobProgress(spec, missing, shown)
-    staff: AbstractContextManager[driver.Workers]
+    starting: AbstractContextManager[driver.Workers]
     if workers == 1:
-        staff = _in_process(ShardPlayer(order, spec, folder), progress)
+        starting = _in_process(ShardPlayer(job, spec, folder), progress)
     else:
         from policyserve.jobs.run.ray_workers import ray_workers
 
-        staff = ray_workers(order, spec, folder, min(workers, len(missing)))
-    with staff as hired, progress:
-        driver.play_shards(folder, spec, missing, hired, progress.on_shard)
+        starting = ray_workers(job, spec, folder, min(workers, len(missing)))
+    with starting as started, progress:
+        driver.play_shards(folder, spec, missing, started, progress.on_shard)
 
 
 class _InProcess:
@@ -126,14 +127,9 @@ class _InProcess:
     def __init__(self, player: ShardPlayer, progress: JobProgress) -> None:
         self._player, self._progress = player, progress
 
-    def submit(self, shard: int) -> "Future[ShardReport]":
-        future: Future[ShardReport] = Future()
+    def play(self, shard: int) -> Future[ShardReport]:
         self._progress.begin_shard()
-        try:
-            future.set_result(self._player.play(shard, self._progress.on_episode))
-        except PolicyServeError as error:
-            future.set_exception(error)
-        return future
+        return run_here(lambda: self._player.play(shard, self._progress.on_episode))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from policyserve import envs
 from policyserve.errors import JobError, summarize
-from policyserve.jobs.planning import Order
+from policyserve.jobs.planning import LoadedJob
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store import episode_table
 from policyserve.jobs.store.folder import DATASET_FOLDERS, JobFolder, shard_file
@@ -40,14 +40,14 @@ STORED_BY_ANOTHER = ShardReport(0, 0, None)
 
 
 class ShardPlayer:
-    def __init__(self, order: Order, spec: JobSpec, folder: JobFolder) -> None:
-        if differences := spec.differences(order.terms()):
+    def __init__(self, job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
+        if differences := spec.differences(job.requested_spec()):
             raise JobError(
                 f"The job was planned with {'; '.join(differences)}, as this worker has it. "
                 "A source changed during the job: restore it, or start a new job."
             )
-        self._order, self._spec, self._folder = order, spec, folder
-        self._pool = EnvPool(order.make_env)
+        self._job, self._spec, self._folder = job, spec, folder
+        self._pool = EnvPool(job.make_env)
 
     def play(
         self,
@@ -61,8 +61,8 @@ class ShardPlayer:
         def work() -> list[list[Episode]]:
             try:
                 return [
-                    self._play_lineup(pool, entrant.lineup, shard, logs, on_episode)
-                    for entrant in self._order.entrants
+                    self._play_lineup(pool, policy.lineup, shard, logs, on_episode)
+                    for policy in self._job.policies
                 ]
             except BaseException:
                 pool.close()
@@ -70,10 +70,10 @@ class ShardPlayer:
 
         try:
             with global_rng.preserved():
-                played = watched(work, pool, self._order.settings.step_timeout_s, should_stop)
+                played = watched(work, pool, self._job.settings.step_timeout_s, should_stop)
             files = self._store(shard, logs) if spec.record else []
         except BaseException as error:
-            self._pool = EnvPool(self._order.make_env)  # a thread that hangs may hold the old one
+            self._pool = EnvPool(self._job.make_env)  # a thread that hangs may hold the old one
             if isinstance(error, OSError):
                 raise JobError(
                     f"Cannot keep steps in the temporary folder {tempfile.tempdir or ''} "
@@ -85,7 +85,7 @@ class ShardPlayer:
                 log.close()
         if files is None:
             return STORED_BY_ANOTHER
-        encoded = episode_table.encode_shard(spec, played, files, self._order.make_env.code)
+        encoded = episode_table.encode_shard(spec, played, files, self._job.make_env.code)
         steps = sum(episode.length for episodes in played for episode in episodes)
         if spec.record:
             episode_table.commit_shard(self._folder, shard, encoded)
@@ -94,7 +94,7 @@ class ShardPlayer:
 
     def close(self) -> None:
         if self._pool.envs:
-            watched(self._pool.close, self._pool, self._order.settings.step_timeout_s)
+            watched(self._pool.close, self._pool, self._job.settings.step_timeout_s)
 
     def _play_lineup(
         self,
@@ -167,7 +167,7 @@ class ShardPlayer:
             return files
 
     def _write(self, scratch: Path, shard: int, module: str, log: StepLog) -> None:
-        spec, actors = self._spec, self._order.entrants[0].lineup.actors
+        spec, actors = self._spec, self._job.policies[0].lineup.actors
         assert spec.record is not None
         if spec.record == "minari":
             write_minari(log, scratch / MINARI_DATA, actors[module])

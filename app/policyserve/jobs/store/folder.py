@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from policyserve.errors import InputError, StorageError
-from policyserve.jobs.spec import FORMAT_VERSION, Format, JobSpec, Terms
+from policyserve.jobs.spec import FORMAT_VERSION, Format, JobSpec, RequestedSpec
 from policyserve.storage import Location
 
 T = TypeVar("T")
@@ -115,10 +115,10 @@ class JobFolder:
         except ValidationError:
             raise self.damaged(SPEC) from None
 
-    def spec_for(self, terms: Terms) -> JobSpec | None:
+    def spec_for(self, requested: RequestedSpec) -> JobSpec | None:
         """The spec of this very job, or None if the folder is free for it."""
         if spec := self.spec():
-            if differences := spec.differences(terms):
+            if differences := spec.differences(requested):
                 raise InputError(
                     f"{self} holds a different job, with {'; '.join(differences)}. It was left "
                     "as it is: choose another --out."
@@ -127,7 +127,7 @@ class JobFolder:
         for name in (SUMMARY, REPORT, EPISODES, *DATASET_FOLDERS.values()):
             if self._retrying((self.location / name).entry):
                 if self.spec():  # another driver began meanwhile
-                    return self.spec_for(terms)
+                    return self.spec_for(requested)
                 raise self.damaged(name)
         return None
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,13 @@ from policyserve.api.app import App
 from policyserve.api.metrics import JOB_BACKLOG, JOB_BYTES, JOB_STEPS
 from policyserve.api.v1.job_routes import job_routes
 from policyserve.errors import PolicyServeError, summarize
-from policyserve.jobs.queue.board import JobBoard, Served
+from policyserve.jobs.queue.job_queue import JobQueue, Served
 from policyserve.jobs.queue.scheduler import Scheduler
-from policyserve.jobs.queue.tickets import ServedSource
+from policyserve.jobs.queue.schemas import ServedSource
 from policyserve.jobs.queue.worker import JobWorker
-from policyserve.jobs.run.driver import WorkerLost, as_value
 from policyserve.jobs.run.shards import ShardReport
+from policyserve.jobs.run.tasks import WorkerLost, as_value
+from policyserve.jobs.spec import JobSpec
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
 from policyserve.serving.arguments import JobsArgs
 from policyserve.serving.directory import Directory
@@ -62,7 +64,7 @@ class RolloutWorker:
     def __init__(self, storage: str) -> None:
         self._worker = JobWorker(Location.parse(storage))
 
-    async def prepare(self, job_id: str) -> PolicyServeError | None:
+    async def prepare(self, job_id: str) -> JobSpec | PolicyServeError:
         return await self._work(partial(self._worker.prepare, job_id))  # type: ignore[no-any-return]
 
     async def play(self, job_id: str, shard: int) -> ShardReport | PolicyServeError:
@@ -88,19 +90,18 @@ class RolloutDriver:
         self._directory = Directory()
         self._meter = start_reporting()
         self._count(ShardReport(0, 0, None))
-        self._board = JobBoard(Location.parse(args.storage), args.envs, self._served)
-        # Twice the workers, so that each has a shard waiting and the autoscaler sees a backlog.
-        crew = _ServeCrew(workers, self._loop, capacity=2 * most_workers)
+        self._queue = JobQueue(Location.parse(args.storage), args.envs, self._served)
         self._scheduler = Scheduler(
-            self._board,
-            crew,
+            self._queue,
+            # Twice the workers, so that each has a shard waiting and the autoscaler sees a backlog.
+            partial(_ServeWorkers, workers, self._loop, 2 * most_workers),
             on_backlog=lambda n: self._on_loop(self._meter.set, JOB_BACKLOG, n),
             on_shard=lambda report: self._on_loop(self._count, report),
         )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         app = App("/v1/jobs")
-        app.include_router(job_routes(self._board))
+        app.include_router(job_routes(self._queue))
         return without_routes(app)
 
     async def __del__(self) -> None:
@@ -123,19 +124,21 @@ class RolloutDriver:
         self._loop.call_soon_threadsafe(function, *arguments)
 
 
-class _ServeCrew:
-    def __init__(self, handle: Any, loop: asyncio.AbstractEventLoop, capacity: int) -> None:
-        self.capacity = capacity
-        self._handle, self._loop = handle, loop
+@dataclass
+class _ServeWorkers:
+    handle: Any
+    loop: asyncio.AbstractEventLoop
+    capacity: int
+    job_id: str
 
-    def prepare(self, job_id: str) -> "Future[None]":
-        return _start(self._call("prepare", job_id), self._loop)
+    def prepare(self) -> Future[JobSpec]:
+        return _start(self._call("prepare", self.job_id), self.loop)
 
-    def play(self, job_id: str, shard: int) -> "Future[ShardReport]":
-        return _start(self._call("play", job_id, shard), self._loop)
+    def play(self, shard: int) -> Future[ShardReport]:
+        return _start(self._call("play", self.job_id, shard), self.loop)
 
     async def _call(self, method: str, *arguments: Any) -> Any:
-        response = getattr(self._handle, method).remote(*arguments)
+        response = getattr(self.handle, method).remote(*arguments)
         try:
             answer = await response
         except asyncio.CancelledError as error:

@@ -17,8 +17,15 @@ from policyserve.errors import (
     UnavailableError,
     UnknownPolicyError,
 )
+from policyserve.jobs.queue.schemas import (
+    BriefJob,
+    Failure,
+    Job,
+    JobRequest,
+    PinnedRequest,
+    ServedSource,
+)
 from policyserve.jobs.queue.status import UNFINISHED, job_fields, status_of
-from policyserve.jobs.queue.tickets import BriefJob, Failure, Job, JobRequest, ServedSource, Ticket
 from policyserve.jobs.store.folder import (
     CANCELLED,
     FAILURE,
@@ -41,7 +48,7 @@ _INDEX = ".jobs"
 """An empty file a job, where listing the root's folders would list every file of every job."""
 
 
-class JobBoard:
+class JobQueue:
     def __init__(
         self, root: Location, envs: Mapping[str, str], served: Callable[[], Served]
     ) -> None:
@@ -49,8 +56,8 @@ class JobBoard:
         self.changed = threading.Event()
         """Set when a job is submitted or cancelled."""
         self._envs, self._served = envs, served
-        self._tickets: dict[str, Ticket] = {}
-        self._unfinished: dict[str, Ticket] = {}
+        self._requests: dict[str, PinnedRequest] = {}
+        self._unfinished: dict[str, PinnedRequest] = {}
         self._unrecorded: dict[str, Failure] = {}
         """Failures that the storage did not take, as when the disk is full."""
         self._unreadable: set[str] = set()
@@ -62,13 +69,13 @@ class JobBoard:
         if idempotency_key is not None:
             job_id = hashlib.sha256(idempotency_key.encode()).hexdigest()[:24]
         with self._submitting:
-            if (earlier := read_ticket(self.folder(job_id))) is None:
-                ticket = self._new_ticket(request)
+            if (earlier := read_request(self.folder(job_id))) is None:
+                pinned = self._pin(request)
                 if not self.root.lists_folders:
                     JobFolder(self.root).write(f"{_INDEX}/{job_id}", b"")
-                self.folder(job_id).write_json(REQUEST, ticket.model_dump(mode="json"))
+                self.folder(job_id).write_json(REQUEST, pinned.model_dump(mode="json"))
                 self._unrecorded.pop(job_id, None)
-                self._tickets[job_id] = self._unfinished[job_id] = ticket
+                self._requests[job_id] = self._unfinished[job_id] = pinned
                 self.changed.set()
             elif earlier.request != request:
                 raise InputError(
@@ -83,14 +90,14 @@ class JobBoard:
     def newest(
         self, limit: int, offset: int, before: str | None, *, brief: bool
     ) -> list[Job | BriefJob]:
-        tickets = self._all_tickets()
-        ids = list(_oldest_first(tickets))[::-1]
+        requests = self._all_requests()
+        ids = list(_oldest_first(requests))[::-1]
         if before is not None:
-            if before not in tickets:
+            if before not in requests:
                 raise InputError(f"before: expected a job from /v1/jobs, received {before[:80]!r}.")
             offset += ids.index(before) + 1
         kind = BriefJob if brief else Job
-        return [kind(**self._fields(i, tickets[i], brief)) for i in ids[offset : offset + limit]]
+        return [kind(**self._fields(i, requests[i], brief)) for i in ids[offset : offset + limit]]
 
     def cancel(self, job_id: str) -> Job:
         """A job that has ended stays as it is."""
@@ -108,11 +115,11 @@ class JobBoard:
 
     def scan(self) -> None:
         """Find the jobs that others submitted. One that is known costs no call to storage."""
-        self._all_tickets()
+        self._all_requests()
         for job_id in list(self._unrecorded):
             self._record(job_id)
 
-    def unfinished(self) -> dict[str, Ticket]:
+    def unfinished(self) -> dict[str, PinnedRequest]:
         """Oldest first, as last seen."""
         return _oldest_first(self._unfinished.copy())
 
@@ -121,7 +128,7 @@ class JobBoard:
         if job_id in self._unfinished:
             names = self.folder(job_id).names()
             if REQUEST not in names:
-                self._tickets.pop(job_id, None)  # so that it is found again if it comes back
+                self._requests.pop(job_id, None)  # so that it is found again if it comes back
             if REQUEST not in names or status_of(names) not in UNFINISHED:
                 self._unfinished.pop(job_id, None)
         return job_id in self._unfinished
@@ -147,18 +154,18 @@ class JobBoard:
     def _look_up(self, job_id: str, *, brief: bool) -> dict[str, Any]:
         listed = _ID.fullmatch(job_id) and REQUEST in self.folder(job_id).names()
         try:
-            ticket = self._ticket(job_id) if listed else None
+            pinned = self._request(job_id) if listed else None
         except InputError as error:
             raise NotFoundError(f"The job {job_id} cannot be shown. {error}") from error
-        if ticket is None:
+        if pinned is None:
             raise NotFoundError(f"id: expected a job from /v1/jobs, received {job_id[:80]!r}.")
-        fields = self._fields(job_id, ticket, brief)
+        fields = self._fields(job_id, pinned, brief)
         if "error" in fields and fields["status"] not in ("failed", "cancelled"):
             raise StorageError(fields["error"].detail)
         return fields
 
-    def _fields(self, job_id: str, ticket: Ticket, brief: bool) -> dict[str, Any]:
-        return job_fields(self.folder(job_id), ticket, self._unrecorded.get(job_id), brief=brief)
+    def _fields(self, job_id: str, pinned: PinnedRequest, brief: bool) -> dict[str, Any]:
+        return job_fields(self.folder(job_id), pinned, self._unrecorded.get(job_id), brief=brief)
 
     def _ids(self) -> list[str]:
         if self.root.lists_folders:
@@ -169,30 +176,30 @@ class JobBoard:
             names = self._unindexed | set((self.root / _INDEX).listing())
         return [name for name in names if _ID.fullmatch(name)]
 
-    def _all_tickets(self) -> dict[str, Ticket]:
-        tickets = {}
+    def _all_requests(self) -> dict[str, PinnedRequest]:
+        requests = {}
         for job_id in self._ids():
             try:
-                if (ticket := self._ticket(job_id)) is not None:
-                    tickets[job_id] = ticket
+                if (pinned := self._request(job_id)) is not None:
+                    requests[job_id] = pinned
             except (InputError, StorageError) as error:  # one bad folder must not stop the rest
                 if isinstance(error, StorageError) and self.is_away():
                     raise
                 if job_id not in self._unreadable:
                     self._unreadable.add(job_id)
                     logger.warning("The job %s is left out. %s", job_id, error)
-        return tickets
+        return requests
 
-    def _ticket(self, job_id: str) -> Ticket | None:
+    def _request(self, job_id: str) -> PinnedRequest | None:
         folder = self.folder(job_id)
-        if job_id not in self._tickets and (ticket := read_ticket(folder)) is not None:
+        if job_id not in self._requests and (pinned := read_request(folder)) is not None:
             if status_of(folder.names()) in UNFINISHED:
-                self._unfinished[job_id] = ticket
+                self._unfinished[job_id] = pinned
                 self.changed.set()
-            self._tickets[job_id] = ticket
-        return self._tickets.get(job_id)
+            self._requests[job_id] = pinned
+        return self._requests.get(job_id)
 
-    def _new_ticket(self, request: JobRequest) -> Ticket:
+    def _pin(self, request: JobRequest) -> PinnedRequest:
         if request.env is not None and request.env not in self._envs:
             raise InputError(
                 f"env: expected one of the names that the operator configured, "
@@ -210,22 +217,22 @@ class JobBoard:
         if len(self._unfinished) >= _MOST_QUEUED:
             raise UnavailableError(f"{_MOST_QUEUED} jobs are queued already. Try again later.")
         env = None if request.env is None else self._envs[request.env]
-        return Ticket(created=_now(), request=request, sources=sources, env=env)
+        return PinnedRequest(created=_now(), request=request, sources=sources, env=env)
 
 
-def read_ticket(folder: JobFolder) -> Ticket | None:
+def read_request(folder: JobFolder) -> PinnedRequest | None:
     try:
         if (document := folder.read_json(REQUEST)) is None:
             return None
-        ticket = Ticket.model_validate(document)
-        ticket.model_dump_json(include={"created", "request"})  # as an answer will
+        pinned = PinnedRequest.model_validate(document)
+        pinned.model_dump_json(include={"created", "request"})  # as an answer will
     except (DamagedError, ValueError) as error:
         raise InputError(f"{folder} holds a damaged {REQUEST}.") from error
-    return ticket
+    return pinned
 
 
-def _oldest_first(tickets: Mapping[str, Ticket]) -> dict[str, Ticket]:
-    return dict(sorted(tickets.items(), key=lambda item: (item[1].created, item[0])))
+def _oldest_first(requests: Mapping[str, PinnedRequest]) -> dict[str, PinnedRequest]:
+    return dict(sorted(requests.items(), key=lambda item: (item[1].created, item[0])))
 
 
 def _source_of(policy_id: str, served: Served) -> ServedSource:

@@ -43,7 +43,7 @@ class ServedSource(Stored):
     version: str
 
 
-class Ticket(Stored):
+class PinnedRequest(Stored):
     """`request.json`. It stands for the job until a worker has probed the env and made a spec."""
 
     created: str
