@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from policyserve.checkpoints.source_options import SourceOptions
-from policyserve.errors import JobError
+from policyserve.errors import CheckpointError, JobError
 from policyserve.jobs.planning import JobSettings, LoadedJob, LoadedPolicy, plan
 from policyserve.jobs.queue.job_queue import read_request
 from policyserve.jobs.queue.schemas import PinnedRequest, ServedSource
@@ -18,8 +18,8 @@ from policyserve.storage import Location
 class JobWorker:
     """It does one thing at a time, and keeps the policies of the last job that it saw."""
 
-    def __init__(self, root: Location) -> None:
-        self._root = root
+    def __init__(self, root: Location, device: str = "cpu") -> None:
+        self._root, self._device = root, device
         self._busy = threading.Lock()
         self._loaded: tuple[str, PinnedRequest, LoadedJob] | None = None
         self._player: ShardPlayer | None = None
@@ -51,19 +51,25 @@ class JobWorker:
             player, self._player, self._loaded = self._player, None, None
             if player is not None:
                 player.close()
-            self._loaded = job_id, pinned, _load(pinned)
+            self._loaded = job_id, pinned, _load(pinned, self._device)
         return self._loaded[2]
 
 
-def _load(pinned: PinnedRequest) -> LoadedJob:
+def _load(pinned: PinnedRequest, device: str) -> LoadedJob:
     request = pinned.request
     pairs = zip(request.policies, pinned.sources, strict=True)
-    policies = [_policy(name, source, pinned.env) for name, source in pairs]
+    policies = [_policy(name, source, pinned.env, device) for name, source in pairs]
     return LoadedJob(policies, JobSettings(**request.model_dump(exclude={"policies", "env"})))
 
 
-def _policy(name: str, source: ServedSource, env: str | None) -> LoadedPolicy:
-    policy = LoadedPolicy.open(name, source.location, SourceOptions.of(source.options))
+def _policy(name: str, source: ServedSource, env: str | None, device: str) -> LoadedPolicy:
+    if Location.parse(source.location).entry() is None:
+        raise CheckpointError(
+            f"A worker finds no {source.location}, from which {name} is served. The nodes that "
+            "run jobs must reach it too: use s3://, gs:// or a folder that all of them mount."
+        )
+    options = SourceOptions.of(source.options)
+    policy = LoadedPolicy.open(name, source.location, options, device=device)
     found = policy.lineup.versions.get(source.module_id)
     if not policy.lineup.has_version(source.module_id, source.version):
         raise JobError(

@@ -153,7 +153,3 @@ class JobFolder:
                     raise
             time.sleep(pause)
             pause = min(2 * pause, 4.0)
-
-
-def check_writable(location: Location) -> None:
-    location.check_writable()
