@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# A folder's tests stay in one process, because they share its servers and trained policies.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 CHECKPOINT ?= examples/cartpole
 
-.PHONY: install demo test lint bench constraints
+.PHONY: install demo test test-all lint bench constraints
 
 install: $(VENV)/.installed
 
@@ -23,7 +25,10 @@ demo: install
 	$(BIN)/policyserve demo
 
 test: $(VENV)/.extra-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.extra-dev
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

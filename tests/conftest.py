@@ -20,6 +20,12 @@ settings.load_profile("quick")
 TESTS = Path(__file__).parent
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
 @pytest.fixture(scope="session")
 def example_checkpoint():
     """A real RLlib checkpoint, of the PPO that the demo's bundle was exported from."""

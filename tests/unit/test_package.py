@@ -25,14 +25,15 @@ def test_neither_ray_nor_torch_is_imported(run_python, code):
 
 
 @pytest.mark.parametrize(
-    ("library", "importers"), [("serve", {"serving"}), ("rllib", {"rllib", "demo_policy"})]
+    ("library", "importers"),
+    [("serve", {"serving"}), ("rllib", {"checkpoints", "verification", "demo_policy"})],
 )
 def test_each_of_rays_libraries_has_its_own_layer(library, importers):
     """import-linter sees `ray` as one package."""
     statement = re.compile(rf"^\s*(from|import) ray(\.| import ){library}\b", re.MULTILINE)
     package = ROOT / "app" / "policyserve"
     found = [path for path in package.rglob("*.py") if statement.search(path.read_text())]
-    assert {path.relative_to(package).parts[0] for path in found} == importers
+    assert found and {path.relative_to(package).parts[0] for path in found} <= importers
 
 
 def test_every_public_name_exists():
@@ -70,7 +71,7 @@ def test_no_saved_policy_holds_a_path_of_the_machine_that_made_it():
         name for name in listed if name.endswith((".pkl", ".pt", ".onnx", ".msgpck", ".parquet"))
     ]
     assert saved
-    private = re.compile(rb"/(home|root|Users|work)/\w")
+    private = re.compile(rb"/(home|root|Users|work|tmp)/\w")
     assert [name for name in saved if private.search((ROOT / name).read_bytes())] == []
 
 

@@ -1,0 +1,23 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from policyserve import nests
+from released.make_pickles import play
+
+PICKLES = sorted(Path(__file__).with_name("pickles").glob("*.pkl"))
+
+
+@pytest.mark.parametrize("file", PICKLES, ids=lambda file: file.stem)
+def test_a_policy_pickled_by_the_first_release_acts_as_it_did(file):
+    policy, observations, recorded = pickle.loads(file.read_bytes())
+    for again in (policy, pickle.loads(pickle.dumps(policy))):
+        steps = play(again, observations)
+        # An episode that began before the upgrade goes on from its token.
+        resumed = again.act(observations[-1], state=recorded[-2].state, prev_reward=0.5)
+        for ours, theirs in zip([*steps, resumed], [*recorded, recorded[-1]], strict=True):
+            assert ours.version == theirs.version
+            for a, b in zip(nests.leaves(ours.action), nests.leaves(theirs.action), strict=True):
+                np.testing.assert_allclose(a, b, atol=1e-5)
