@@ -1,0 +1,1 @@
+"""The decision log: a server writes raw decisions and rewards, and readers join them."""

@@ -1,0 +1,179 @@
+"""Join decisions with their rewards, and tell which episodes are whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from policyserve import nests
+from policyserve.decisions.files import LogFile, Origin, from_column
+from policyserve.decisions.partition import parts
+from policyserve.decisions.reader import LogReader
+from policyserve.nests import Array
+
+FAULTS = {
+    "changed_policy": "changed policy part way",
+    "conflicting": "with a step that was reported in two ways",
+    "missing_step": "with a missing step",
+    "unfinished": "unfinished",
+    "missing_reward": "with a missing reward",
+}
+"""Why an episode is left out. It is counted under the first that holds."""
+WHOLE = -1
+
+KEY_COLUMNS = ["time", "episode_id", "step", "agent_id"]
+_OUTCOME_TYPES = {"reward": pa.float64(), "terminated": pa.bool_(), "truncated": pa.bool_()}
+JOIN_COLUMNS = [*KEY_COLUMNS, *_OUTCOME_TYPES]
+
+_NEVER = np.iinfo(np.int64).max
+
+
+class Events:
+    """Decisions and rewards as rows of one kind of table. A decision's `reward` is null."""
+
+    def __init__(self) -> None:
+        self.origins: list[Origin] = []
+        """A row's `origin` is a place in this list."""
+
+    def table(self, origin: Origin, rows: pa.Table) -> pa.Table:
+        if origin not in self.origins:
+            self.origins.append(origin)
+        for name, of_type in _OUTCOME_TYPES.items():
+            if name not in rows.column_names:
+                rows = rows.append_column(name, pa.nulls(len(rows), of_type))
+        number = pa.scalar(self.origins.index(origin), pa.int32())
+        return rows.append_column("origin", pa.repeat(number, len(rows)))
+
+
+def joined_parts(
+    log: LogReader, more_columns: Callable[[LogFile], Sequence[str]] = lambda file: ()
+) -> Iterator["Episodes"]:
+    """Every episode that began in the log's span of time is in exactly one of these."""
+    events, total, done = Events(), 0, 0
+
+    def read(file: LogFile) -> tuple[Origin, pa.Table]:
+        rows = file.read([*JOIN_COLUMNS, *more_columns(file)])
+        return file.origin, rows.filter(pc.field("time") >= log.since) if log.since else rows
+
+    def tables() -> Iterator[pa.Table]:
+        nonlocal total
+        for origin, rows in log.each(read):
+            total += len(rows)
+            yield events.table(origin, rows)
+
+    for part in parts(tables()):
+        yield Episodes(part, events.origins, from_their_start=log.since is not None)
+        done += len(part)
+        log.report("rows joined", done, total)
+
+
+class Episodes:
+    """With several agents, each agent's part of an episode is one of these episodes.
+
+    Attributes:
+        unnamed: The table's rows of the decisions that lack an `episode_id` or a `step`.
+        decisions: Its rows of the others, by episode and step. Of a retried step, the last.
+        rewards: For each of those, the row of its reward, or -1.
+        episode, step: For each of those, its episode's number, and its step.
+        origin, fault, length, total: For each episode, the policy that began it, a place in
+            FAULTS or WHOLE, its steps so far, and the sum of its rewards so far.
+    """
+
+    def __init__(self, table: pa.Table, origins: list[Origin], from_their_start: bool = False):
+        self.table, self.origins = table, origins
+        steps = self.numbers("step", -1)
+        is_reward = np.asarray(table["reward"].is_valid())
+        named = np.asarray(table["episode_id"].is_valid()) & (steps >= 0)
+        self.unnamed = np.flatnonzero(~named & ~is_reward)
+
+        episodes = _codes(table["episode_id"]) * (len(table) + 1) + _codes(table["agent_id"])
+        if from_their_start:
+            named &= np.isin(episodes, episodes[named & ~is_reward & (steps == 0)])
+        rows = np.flatnonzero(named)
+        times = np.asarray(table["time"].cast(pa.int64()))
+        rows = rows[np.lexsort((times[rows], is_reward[rows], steps[rows], episodes[rows]))]
+        # From here on, arrays follow `rows`: a step's decisions, then its rewards.
+        steps, is_reward = steps[rows], is_reward[rows]
+        begins = _changes(episodes[rows])
+        new_step = begins | _changes(steps)
+        repeats = ~(new_step | _changes(is_reward))
+        last_of_its_kind = ~np.roll(repeats, -1)
+        episode, slot = begins.cumsum() - 1, new_step.cumsum() - 1
+        starts = np.flatnonzero(begins)
+
+        def over_episodes(combine: np.ufunc, values: Array) -> Array:
+            return np.asarray(combine.reduceat(values, starts))
+
+        flagged = (self.numbers("terminated", False) | self.numbers("truncated", False))[rows]
+        end = over_episodes(np.minimum, np.where(flagged, steps, _NEVER))
+        ended, within = end != _NEVER, steps <= end[episode]
+        self.length = np.where(ended, end, over_episodes(np.maximum, steps)) + 1
+
+        decided, rewarded = last_of_its_kind & ~is_reward, last_of_its_kind & is_reward
+        reward_rows = np.full(len(rows), -1)
+        reward_rows[slot[rewarded]] = rows[rewarded]
+        reward_rows[slot[flagged]] = rows[flagged]  # which has the final observation
+        self.decisions, self.rewards = rows[decided], reward_rows[slot[decided]]
+        self.episode, self.step = episode[decided], steps[decided]
+
+        values, origin = self.numbers("reward", 0.0)[rows], self.numbers("origin", 0)[rows]
+        self.total = over_episodes(np.add, np.where(rewarded, values, 0.0))
+        self.origin = origin[starts]
+        self.origin[self.episode[::-1]] = origin[decided][::-1]  # a reward may reach any policy
+        disagrees = is_reward & (~within | (repeats & _changes(values)))
+        disagrees[repeats & ~is_reward] = self._observations_differ(rows, repeats & ~is_reward)
+        faults = {
+            "changed_policy": over_episodes(
+                np.logical_or, ~is_reward & (origin != self.origin[episode])
+            ),
+            "conflicting": over_episodes(np.logical_or, disagrees),
+            "missing_step": over_episodes(np.add, decided & within) != self.length,
+            "unfinished": ~ended,
+            "missing_reward": over_episodes(np.add, rewarded) != self.length,
+        }
+        self.fault = np.select([faults[name] for name in FAULTS], range(len(FAULTS)), WHOLE)
+
+    def numbers(self, column: str, null: Any) -> Array:
+        return np.asarray(self.table[column].fill_null(null))
+
+    def of(self, accept: Callable[[Origin], bool]) -> Array:
+        """For each episode, whether the policy that began it is accepted."""
+        return np.array([accept(origin) for origin in self.origins], bool)[self.origin]
+
+    def count_faults(self, among: Array) -> dict[str, int]:
+        return {name: int((self.fault[among] == i).sum()) for i, name in enumerate(FAULTS)}
+
+    def _observations_differ(self, rows: Array, retried: Array) -> Array:
+        """A retry repeats its observation. If that was read, an ID that was used again shows."""
+        places = np.flatnonzero(retried)
+        differ = np.zeros(len(places), bool)
+        if "observation" not in self.table.column_names:
+            return differ
+        column = self.table["observation"]
+        pairs = rows[places], rows[places - 1]
+        present = np.asarray(column.is_valid())
+        if (both := present[pairs[0]] & present[pairs[1]]).any():
+            space = self.origins[self.numbers("origin", 0)[pairs[0][both][0]]].observation_space
+            found = (nests.leaves(from_column(column.take(side[both]), space)) for side in pairs)
+            for first, second in zip(*found, strict=True):
+                differ[both] |= (first != second).reshape(len(first), -1).any(axis=1)
+        return differ
+
+
+def describe_faults(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {FAULTS[name]}" for name, count in counts.items() if count)
+
+
+def _codes(column: pa.ChunkedArray) -> Array:
+    """Equal for equal texts, and 0 for null."""
+    indices = column.combine_chunks().dictionary_encode().indices
+    return np.asarray(indices.fill_null(-1), np.int64) + 1
+
+
+def _changes(values: Array) -> Array:
+    """Where an item is not like the one before it."""
+    changes = np.ones(len(values), bool)
+    changes[1:] = values[1:] != values[:-1]
+    return changes

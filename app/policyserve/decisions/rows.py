@@ -1,0 +1,111 @@
+"""What a replica holds of each decision and reward, and how many of them become columns."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from policyserve import nests, spaces
+from policyserve.decisions.files import to_column
+from policyserve.nests import Array, Nest
+from policyserve.policy.guards import KINDS
+from policyserve.spaces import Space
+from policyserve.wire.step_keys import StepKey
+
+_NO_KEY = None, None, None
+_INTERVENTIONS = pa.array(
+    ",".join(kind for kind, bit in KINDS.items() if bits & bit) or None
+    for bits in range(2 ** len(KINDS))
+)
+
+
+class Decided(NamedTuple):
+    """One batch. A field that is None is so for every row."""
+
+    time_us: int
+    size: int
+    request_ids: Sequence[str] | None
+    keys: Sequence[StepKey | None] | None
+    agents: Sequence[str] | None
+    observations: Nest
+    prev_rewards: Array | None
+    seeds: Array | None
+    log_probs: Array | None
+    actions: Nest
+    module_actions: Nest
+    own_actions: Nest
+    interventions: Array | None
+
+
+class Rewarded(NamedTuple):
+    time_us: int
+    request_id: str
+    episode_id: str
+    step: int
+    agent_id: str | None
+    reward: float
+    terminated: bool
+    truncated: bool
+    observation: Nest
+    """A batch of one row, at an episode's end only."""
+
+
+def decision_columns(held: Sequence[Decided]) -> dict[str, Any]:
+    every: Any = Decided(*zip(*held, strict=True))
+    sizes = every.size
+
+    def listed(parts: Sequence[Sequence[Any] | None]) -> list[Any]:
+        pairs = zip(parts, sizes, strict=True)
+        return list(chain.from_iterable(part or [None] * size for part, size in pairs))
+
+    def numbers(parts: Sequence[Array | None]) -> pa.Array:
+        if not (given := [part for part in parts if part is not None]):
+            return pa.nulls(sum(sizes))
+        return _spread(pa.array(np.concatenate(given)), np.repeat(_are_given(parts), sizes))
+
+    episode_ids = steps = agent_ids = pa.nulls(sum(sizes))
+    if any(every.keys):
+        keys = [key or _NO_KEY for key in listed(every.keys)]
+        episode_ids, steps, agent_ids = ([key[part] for key in keys] for part in range(3))
+    actions = own_actions = to_column(nests.concatenate(every.actions))
+    if every.own_actions[0] is not None:
+        own_actions = to_column(nests.concatenate(every.own_actions))
+    return {
+        "time": np.repeat(every.time_us, sizes),
+        "request_id": listed(every.request_ids),
+        "episode_id": episode_ids,
+        "step": steps,
+        "agent_id": listed(every.agents) if any(every.agents) else agent_ids,
+        "observation": to_column(nests.concatenate(every.observations)),
+        "action": actions,
+        "log_prob": numbers(every.log_probs),
+        "own_action": own_actions,
+        "intervention": _INTERVENTIONS.take(numbers(every.interventions).cast(pa.uint8())),
+        "module_action": to_column(nests.concatenate(every.module_actions)),
+        "seed": numbers(every.seeds),
+        "prev_reward": numbers(every.prev_rewards),
+    }
+
+
+def reward_columns(held: Sequence[Rewarded], observation_space: Space) -> dict[str, Any]:
+    columns: dict[str, Any] = dict(zip(Rewarded._fields, zip(*held, strict=True), strict=True))
+    finals = [nest for nest in columns["observation"] if nest is not None]
+    # With none, an example that no row points to gives the column its type.
+    given = to_column(nests.concatenate(finals or [spaces.examples(observation_space, 1)]))
+    return columns | {
+        "time": columns["time_us"],
+        "observation": _spread(given, _are_given(columns["observation"])),
+    }
+
+
+def _are_given(parts: Sequence[Any]) -> Array:
+    return np.array([part is not None for part in parts])
+
+
+def _spread(values: pa.Array, present: Array) -> pa.Array:
+    """The values in turn where `present` holds, and null elsewhere."""
+    if present.all():
+        return values
+    return values.take(pa.array(present.cumsum() - 1, mask=~present))

@@ -1,0 +1,198 @@
+"""One replica's side of the log. An answer only ever waits for an append to a list."""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+
+from policyserve import nests, spaces
+from policyserve.decisions import files
+from policyserve.decisions.files import DECISIONS, REWARDS, Origin
+from policyserve.decisions.outbox import Letter, Outbox
+from policyserve.decisions.rows import Decided, Rewarded, decision_columns, reward_columns
+from policyserve.errors import summarize
+from policyserve.nests import Nest
+from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.function import PolicyFunction
+from policyserve.spaces import Space
+
+logger = logging.getLogger("policyserve")
+
+STOP_PATIENCE_S = 10.0
+
+# What Python's own objects take, generously, so that the bound is one on real memory.
+_BATCH_BYTES, _ROW_BYTES, _KEY_BYTES, _ARRAY_BYTES = 600, 100, 200, 160
+_BYTES_PER_CHARACTER = 4
+_LARGEST_FILE_BYTES = 16 * 2**20
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class DecisionLog:
+    """Rows wait as they came for up to `flush_s`, and then as Parquet until storage takes them.
+
+    Both count towards `queue_bytes`. While that is full, new rows are dropped. `written` and
+    `dropped` count rows by kind. Any thread may call any method.
+    """
+
+    def __init__(
+        self,
+        uri: str,
+        policy_id: str,
+        function: PolicyFunction,
+        *,
+        flush_s: float,
+        queue_bytes: int,
+        on_change: Callable[["DecisionLog"], None] = lambda log: None,
+    ) -> None:
+        self.written = {DECISIONS: 0, REWARDS: 0}
+        self.dropped = {DECISIONS: 0, REWARDS: 0}
+        self.queued_bytes = 0
+        self._function = function
+        self._origin = Origin(
+            policy_id, function.version, function.observation_space, function.action_space
+        )
+        self._flush_s, self._queue_bytes, self._on_change = flush_s, queue_bytes, on_change
+        self._file_bytes = min(queue_bytes // 4, _LARGEST_FILE_BYTES)
+        self._knows_log_prob = "log_prob" in function.includes
+        observation, action = _bytes(function.observation_space), _bytes(function.action_space)
+        self._final_bytes = sum(observation)
+        self._batch_bytes = _BATCH_BYTES + observation[0] + 3 * action[0]
+        self._row_bytes = _ROW_BYTES + observation[1] + 3 * action[1]
+        self._held: dict[str, list[Any]] = {DECISIONS: [], REWARDS: []}
+        self._held_bytes = 0
+        self._lock, self._due = threading.Lock(), threading.Event()
+        self._closed = False
+        self._outbox = Outbox(uri, self._count_stored)
+        self._thread = threading.Thread(target=self._run, name="log encoder", daemon=True)
+        self._thread.start()
+
+    def decide(self, batch: Batch) -> Outcome:
+        """Calls the policy function, and logs what it did."""
+        raw = nests.map_leaves(np.ndarray.copy, batch.observations)  # a connector may write to it
+        asked = batch.include
+        if self._knows_log_prob and "log_prob" not in asked:
+            batch.include = (*asked, "log_prob")
+        try:
+            outcome = self._function(batch)
+        finally:
+            batch.include = asked
+        log_probs = outcome.included.get("log_prob")
+        if "log_prob" not in asked:
+            outcome.included.pop("log_prob", None)
+        size = self._batch_bytes + batch.size * self._row_bytes
+        if batch.keys:
+            characters = sum(len(key[0] or "") + len(key[2] or "") for key in batch.keys if key)
+            size += batch.size * _KEY_BYTES + characters * _BYTES_PER_CHARACTER
+        decided = Decided(
+            time.time_ns() // 1000,
+            batch.size,
+            batch.request_ids,
+            batch.keys,
+            batch.agents,
+            raw,
+            batch.prev_rewards,
+            batch.seeds,
+            log_probs,
+            outcome.actions,
+            outcome.module_actions,
+            outcome.own_actions,
+            outcome.interventions,
+        )
+        self._hold(DECISIONS, decided, batch.size, size)
+        return outcome
+
+    def reward(
+        self,
+        request_id: str,
+        episode_id: str,
+        step: int,
+        agent_id: str | None,
+        reward: float,
+        terminated: bool = False,
+        truncated: bool = False,
+        observation: Nest = None,
+    ) -> bool:
+        """Whether there was room. `observation` is the final one, as a batch of one row."""
+        size = _BATCH_BYTES + (len(episode_id) + len(agent_id or "")) * _BYTES_PER_CHARACTER
+        if observation is not None:
+            size += self._final_bytes
+        key, ending = (episode_id, step, agent_id), (terminated, truncated, observation)
+        row = Rewarded(time.time_ns() // 1000, request_id, *key, reward, *ending)
+        return self._hold(REWARDS, row, 1, size)
+
+    def close(self) -> None:
+        """Returns once every row is stored, or has been left on the local disk."""
+        with self._lock:
+            was_closed, self._closed = self._closed, True
+        if not was_closed:
+            self._due.set()
+            self._thread.join()
+            self._outbox.close(STOP_PATIENCE_S)
+
+    def _hold(self, kind: str, entry: Decided | Rewarded, rows: int, size: int) -> bool:
+        with self._lock:
+            if self._closed or self.queued_bytes + size > self._queue_bytes:
+                self._drop(kind, rows)
+                return False
+            self._held[kind].append(entry)
+            self.queued_bytes += size
+            self._held_bytes += size
+            if self._held_bytes > self._file_bytes:
+                self._due.set()
+        return True
+
+    def _drop(self, kind: str, rows: int) -> None:
+        self.dropped[kind] += rows
+        self._on_change(self)
+
+    def _run(self) -> None:
+        closed, told = False, 0
+        while not closed:
+            self._due.wait(self._flush_s)
+            with self._lock:
+                self._due.clear()
+                held, self._held = self._held, {DECISIONS: [], REWARDS: []}
+                size, self._held_bytes, closed = self._held_bytes, 0, self._closed
+            letters = [self._seal(kind, held.pop(kind)) for kind in list(held) if held[kind]]
+            with self._lock:
+                self.queued_bytes += sum(len(letter.content) for letter in letters if letter) - size
+                self._on_change(self)
+            for letter in filter(None, letters):
+                self._outbox.put(letter)
+            if (dropped := sum(self.dropped.values())) > 10 * told:  # ever more rarely
+                logger.warning(f"The decision log had no room for {dropped:,} rows so far.")
+                told = dropped
+
+    def _seal(self, kind: str, entries: list[Any]) -> Letter | None:
+        rows = sum(entry.size for entry in entries) if kind == DECISIONS else len(entries)
+        try:
+            if kind == DECISIONS:
+                columns = decision_columns(entries)
+            else:
+                columns = reward_columns(entries, self._origin.observation_space)
+            content = files.encode(kind, self._origin, columns)
+        except Exception as error:  # a user's connector can give actions of any type
+            logger.error(f"The decision log cannot hold {rows:,} {kind} ({summarize(error)}).")
+            with self._lock:
+                self._drop(kind, rows)
+            return None
+        latest = _EPOCH + timedelta(microseconds=max(entry.time_us for entry in entries))
+        name = files.file_name(kind, self._origin.policy, latest, uuid.uuid4().hex[:12])
+        return Letter(name, content, kind, rows)
+
+    def _count_stored(self, letter: Letter) -> None:
+        with self._lock:
+            self.queued_bytes -= len(letter.content)
+            self.written[letter.kind] += letter.rows
+            self._on_change(self)
+
+
+def _bytes(space: Space) -> tuple[int, int]:
+    """What a batch of its members takes whatever its size, and what each row adds."""
+    leaves = nests.leaves(spaces.examples(space, 1))
+    return len(leaves) * _ARRAY_BYTES, sum(leaf.nbytes for leaf in leaves)
