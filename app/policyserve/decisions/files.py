@@ -1,7 +1,7 @@
 """The log's stored format: `{decisions,rewards}/POLICY/DAY/TIME-WRITER.parquet`."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -49,14 +49,14 @@ _ORIGIN_KEY = b"policyserve.origin"
 _REPETITIVE = ["policy", "version", "agent_id", "intervention"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Origin:
     """The policy whose replica wrote a file."""
 
     policy: str
     version: str
-    observation_space: Space
-    action_space: Space
+    observation_space: Space = field(compare=False)  # the version is a hash of these too
+    action_space: Space = field(compare=False)
 
     def fits(self, other: Any) -> bool:
         """Whether a policy, or another origin, could have played the same env."""
@@ -168,6 +168,10 @@ def _shaped(column: pa.Array, structure: Nest) -> Nest:
     return values.to_numpy(zero_copy_only=False).reshape(len(column), *structure.shape)
 
 
-def plain_row(column: pa.ChunkedArray, row: int, space: Space) -> Any:
-    """One observation or action, ready for JSON."""
-    return nests.to_plain(nests.take(from_column(column.take([row]), space), 0))
+def plain_rows(column: pa.ChunkedArray, space: Space) -> list[Any]:
+    """Observations or actions, ready for JSON."""
+    nest, present = from_column(column.drop_null(), space), np.asarray(column.is_valid())
+    return [
+        nests.to_plain(nests.take(nest, row)) if is_there else None
+        for is_there, row in zip(present, present.cumsum() - 1, strict=True)
+    ]

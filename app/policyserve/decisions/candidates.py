@@ -1,0 +1,130 @@
+"""Run a policy on logged decisions, with what the logged policy was given."""
+
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from policyserve import nests, spaces
+from policyserve.checkpoints.source_options import SourceOptions
+from policyserve.checkpoints.sources import open_checkpoint
+from policyserve.decisions.files import from_column
+from policyserve.decisions.join import Episodes
+from policyserve.nests import Array, Nest
+from policyserve.policy.batch import Batch
+from policyserve.policy.function import PolicyFunction
+from policyserve.policy.policy import Policy
+
+logger = logging.getLogger("policyserve")
+
+_BATCH_ROWS = 2048
+
+
+class Answers(NamedTuple):
+    rows: Array
+    """Of the table: those that the candidate could act on."""
+    actions: Nest
+    probabilities: Nest
+
+
+def open_candidate(source: Any, module_id: str | None, options: SourceOptions) -> PolicyFunction:
+    if isinstance(source, Policy):
+        return source._function
+    function = open_checkpoint(source, options).build(module_id, device="auto", runtime="auto")
+    for note in function.notes:
+        logger.warning(note)
+    return function
+
+
+def answer(candidate: PolicyFunction, episodes: Episodes, taken: Array) -> Answers | None:
+    """`taken` is true at the table's rows that are wanted.
+
+    A sampled decision is sampled again from its seed, so that the logged policy agrees with itself.
+    """
+    if not taken.any() or "seed" not in episodes.table.column_names:
+        return None
+    table, usable = episodes.table, taken.copy()
+    if candidate.cannot_explore:
+        usable &= np.asarray(table["seed"].is_null())
+    if candidate.agents:
+        usable &= np.asarray(pc.is_in(table["agent_id"], pa.array(candidate.agents)))
+    if candidate.memory is None:
+        rows = np.concatenate([episodes.decisions, episodes.unnamed])
+        rows = rows[usable[rows]]
+        return _play(candidate, table, rows) if len(rows) else None
+
+    # What the caller said was the last reward, or else what it reported as that.
+    reported = np.where(episodes.rewards < 0, np.nan, episodes.numbers("reward", 0)[episodes.rewards])
+    rewards = episodes.numbers("prev_reward", np.nan)[episodes.decisions]
+    rewards = np.where(np.isnan(rewards), np.roll(reported, 1), rewards)
+    rewards[episodes.step == 0] = 0.0
+    usable = usable[episodes.decisions]
+    if candidate.lookback.rewards:
+        usable &= ~np.isnan(rewards)
+    usable = _unbroken(episodes, usable)
+    if not usable.any():
+        return None
+    history = episodes.episode[usable], episodes.step[usable], rewards[usable]
+    return _play(candidate, table, episodes.decisions[usable], *history)
+
+
+def _unbroken(episodes: Episodes, usable: Array) -> Array:
+    """The decisions whose episode is there, and usable, from step 0 up to them."""
+    before = usable.cumsum() - usable
+    first = np.searchsorted(episodes.episode, episodes.episode)
+    return np.asarray(usable & (before - before[first] == episodes.step))
+
+
+def _play(
+    candidate: PolicyFunction,
+    table: pa.Table,
+    rows: Array,
+    episode: Array | None = None,
+    step: Array | None = None,
+    rewards: Array | None = None,
+) -> Answers:
+    """With a memory, every episode's step 0 comes first, then every step 1, and so on."""
+    table = table.take(rows)
+    observations = nests.map_leaves(
+        lambda part, leaf: leaf.astype(part.dtype, copy=False),
+        spaces.structure(candidate.observation_space),
+        from_column(table["observation"], candidate.observation_space),
+    )
+    sampled, seeds = np.asarray(table["seed"].is_valid()), np.asarray(table["seed"].fill_null(0))
+    agents = np.asarray(table["agent_id"]) if candidate.agents else None
+    include = ("probabilities",) if "probabilities" in candidate.includes else ()
+    layout = candidate.memory
+    if layout is not None:
+        assert episode is not None and rewards is not None
+        episode = np.unique(episode, return_inverse=True)[1]
+        memory = layout.initial(int(episode.max()) + 1)
+        done = [from_column(table[name], candidate.action_space) for name in _ACTION_COLUMNS]
+    turns = sampled + 2 * (0 if step is None else step)
+    order = np.argsort(turns, kind="stable")
+    outcomes = []
+    for turn in np.split(order, np.flatnonzero(np.diff(turns[order])) + 1):
+        for start in range(0, len(turn), _BATCH_ROWS):
+            at = turn[start : start + _BATCH_ROWS]
+            batch = Batch(nests.take(observations, at), len(at), include=include)
+            batch.seeds = seeds[at] if sampled[at[0]] else None
+            batch.agents = None if agents is None else agents[at].tolist()
+            if layout is None:
+                outcome = candidate(batch)
+            else:
+                batch.memory, batch.prev_rewards = memory[episode[at]], rewards[at]
+                outcome = candidate(batch)
+                # The next observation followed from what was done, not from its own choice.
+                layout.replace_last_actions(outcome.memory, *(nests.take(d, at) for d in done))
+                memory[episode[at]] = outcome.memory
+            outcomes.append((outcome.actions, outcome.included.get("probabilities")))
+    actions, probabilities = zip(*outcomes, strict=True)
+    return Answers(
+        rows[order],
+        nests.concatenate(actions),
+        nests.concatenate(probabilities) if include else None,
+    )
+
+
+_ACTION_COLUMNS = "module_action", "action"

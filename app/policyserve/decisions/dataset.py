@@ -1,0 +1,196 @@
+"""`log dataset`: a policy's whole episodes, in the forms that `rollout` writes."""
+
+import json
+import tempfile
+import uuid
+from collections import Counter
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from policyserve import nests
+from policyserve.decisions.files import DECISIONS, LogFile, Origin, from_column
+from policyserve.decisions.join import FAULTS, WHOLE, Episodes, describe_faults, joined_parts
+from policyserve.decisions.progress import reporting
+from policyserve.decisions.reader import LogReader, Since, Uri
+from policyserve.errors import InputError, StorageError
+from policyserve.jobs.store.folder import DATASET_FOLDERS, EPISODES, SPEC, shard_file
+from policyserve.nests import Array, Nest
+from policyserve.rollouts.datasets import VERSION_STAMP
+from policyserve.rollouts.datasets.columns import write_columns
+from policyserve.rollouts.datasets.rllib_episodes import write_episodes
+from policyserve.rollouts.step_log import StepLog
+from policyserve.spaces import same_layout
+from policyserve.storage import Location
+
+_SUMMARY = "dataset.json"
+_DECISION_COLUMNS = ("observation", "action", "module_action", "log_prob")
+
+
+def log_dataset(
+    uri: Uri,
+    policy: str,
+    out: Uri,
+    *,
+    format: Literal["columns", "episodes"] = "columns",
+    since: Since = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Write the whole episodes that one policy played in service, for offline training.
+
+    Returns:
+        The folder as `dataset`, the counts of `episodes` and `steps`, and those that were
+        `left_out`, by reason.
+    """
+    if format not in ("columns", "episodes"):
+        raise InputError(f"format: expected columns or episodes, received {format!r}.")
+    root = Location.parse(out)
+    if taken := root.listing().keys() & {_SUMMARY, SPEC, EPISODES, *DATASET_FOLDERS.values()}:
+        raise InputError(
+            f"{root} already holds {min(taken)}. It was left as it is: choose another --out."
+        )
+    with reporting(progress) as report:
+        log = LogReader(uri, report, since)
+        writer = _Writer(root, format, log.newest(policy, "policy"))
+        root.check_writable()
+        try:
+            for episodes in joined_parts(log, writer.columns_to_read):
+                writer.add(episodes)
+            return writer.finish(log.skipped)
+        except BaseException:
+            writer.undo()
+            raise
+
+
+class _Writer:
+    """Where the ID has served several envs in turn, it takes the latest."""
+
+    def __init__(self, root: Location, format: str, latest: Origin) -> None:
+        self._root, self._format, self._latest = root, format, latest
+        self._folder = root / DATASET_FOLDERS[format]
+        self._id = uuid.uuid4().hex
+        self._written: list[Location] = []
+        self._episodes = self._steps = self._shards = self._unnamed = 0
+        self._left_out: Counter[str] = Counter()
+
+    def columns_to_read(self, file: LogFile) -> tuple[str, ...]:
+        if file.kind == DECISIONS:
+            return _DECISION_COLUMNS if self._takes(file.origin) else ()
+        fits = same_layout(file.origin.observation_space, self._latest.observation_space)
+        return ("observation",) if fits else ()
+
+    def add(self, episodes: Episodes) -> None:
+        named = episodes.of(lambda origin: origin.policy == self._latest.policy)
+        own = episodes.of(self._takes)
+        whole = own & (episodes.fault == WHOLE)
+        last = episodes.step == episodes.length[episodes.episode] - 1
+        final_rows = episodes.rewards[last & whole[episodes.episode]]
+        if len(final_rows):  # its end may have been posted to a policy of another env
+            whole[whole] = np.asarray(episodes.table["observation"].is_valid())[final_rows]
+        self._left_out.update(episodes.count_faults(own))
+        self._left_out["other_spaces"] += int(
+            (named & ~whole & (~own | (episodes.fault == WHOLE))).sum()
+        )
+        ours = np.array([origin.policy == self._latest.policy for origin in episodes.origins])
+        self._unnamed += int(ours[episodes.numbers("origin", 0)[episodes.unnamed]].sum())
+        if whole.any():
+            # A caller may have asked for one more action after the end, which nobody took.
+            taken = whole[episodes.episode] & (episodes.step < episodes.length[episodes.episode])
+            self._write(episodes, whole, taken, last[taken])
+
+    def finish(self, skipped: list[str]) -> dict[str, Any]:
+        left_out = {name: self._left_out[name] for name in FAULTS}
+        if not self._episodes:
+            raise InputError(
+                f"The log has no whole episode of {self._latest.policy}. It has "
+                f"{describe_faults(left_out) or 'no others'}, and {self._unnamed:,} decisions "
+                "that lack an episode_id or a step. An episode needs a reward for every step "
+                "from 0, the last with terminated or truncated."
+            )
+        summary = {
+            "policy": self._latest.policy,
+            "dataset": str(self._folder),
+            "episodes": self._episodes,
+            "steps": self._steps,
+            "left_out": left_out | {"other_spaces": self._left_out["other_spaces"]},
+            "unnamed_decisions": self._unnamed,
+            "skipped_files": skipped,
+        }
+        self._store(self._root / _SUMMARY, json.dumps({"format_version": 1} | summary).encode())
+        return summary
+
+    def undo(self) -> None:
+        """Half a dataset would train as well as a whole one, and nobody would know."""
+        with suppress(StorageError):
+            for file in self._written:
+                file.remove()
+        for folder in () if self._root.scheme else (self._folder, self._root / EPISODES):
+            with suppress(OSError):
+                Path(folder.path).rmdir()
+
+    def _takes(self, origin: Origin) -> bool:
+        return origin.policy == self._latest.policy and origin.fits(self._latest)
+
+    def _write(self, episodes: Episodes, whole: Array, taken: Array, last: Array) -> None:
+        decided = episodes.table.take(episodes.decisions[taken])
+        rewarded = episodes.table.take(episodes.rewards[taken])
+        numbers = self._episodes + np.arange(whole.sum())
+        columns = self._step_columns(decided, rewarded, last)
+        agents = None
+        if decided["agent_id"].null_count < len(decided):
+            agents = decided["agent_id"].fill_null("").to_pylist()
+        ends = decided.filter(last)
+        index = {
+            "policy": pa.repeat(self._latest.policy, len(ends)),
+            "eps_id": numbers,
+            "episode_id": ends["episode_id"],
+            "agent_id": ends["agent_id"],
+            "version": np.array([o.version for o in episodes.origins])[episodes.origin[whole]],
+            "return": episodes.total[whole],
+            "length": episodes.length[whole],
+            "ending": np.where(columns["terminateds"][last], "terminated", "truncated"),
+        }
+        name = shard_file(self._shards)
+        with tempfile.TemporaryDirectory() as folder, closing(StepLog()) as steps:
+            steps.append({"eps_id": np.repeat(numbers, index["length"]), **columns}, agents)
+            draft = Path(folder, name)
+            if self._format == "columns":
+                write_columns(steps, draft)
+            else:
+                write_episodes(steps, draft, self._latest.policy, self._id)
+            self._store(self._folder / name, draft)
+            pq.write_table(pa.table(index, metadata=VERSION_STAMP), draft, compression="zstd")
+            self._store(self._root / EPISODES / name, draft)
+        self._shards += 1
+        self._episodes += len(numbers)
+        self._steps += len(decided)
+
+    def _step_columns(self, decided: pa.Table, rewarded: pa.Table, last: Array) -> dict[str, Nest]:
+        seen, acted = self._latest.observation_space, self._latest.action_space
+        observations = from_column(decided["observation"], seen)
+        finals = from_column(rewarded["observation"].filter(last), seen)
+
+        def following(leaf: Array, final: Array) -> Array:
+            after = np.roll(leaf, -1, axis=0)
+            after[last] = final
+            return after
+
+        return {
+            "t": np.asarray(decided["step"]),
+            "obs": observations,
+            "actions": from_column(decided["module_action"], acted),
+            "actions_for_env": from_column(decided["action"], acted),
+            "action_logp": np.asarray(decided["log_prob"]),  # NaN where the policy cannot tell
+            "rewards": np.asarray(rewarded["reward"]),
+            "new_obs": nests.map_leaves(following, observations, finals),
+            "terminateds": np.asarray(rewarded["terminated"]),
+            "truncateds": np.asarray(rewarded["truncated"]),
+        }
+
+    def _store(self, file: Location, content: bytes | Path) -> None:
+        self._written.append(file)
+        file.write_bytes(content)

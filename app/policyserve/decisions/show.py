@@ -1,0 +1,79 @@
+"""`log show`: what happened in one episode."""
+
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from policyserve.decisions.files import COLUMNS, DECISIONS, REWARDS, LogFile, Origin, plain_rows
+from policyserve.decisions.join import FAULTS, JOIN_COLUMNS, WHOLE, Episodes, Events
+from policyserve.decisions.progress import reporting
+from policyserve.decisions.reader import LogReader, Since, Uri
+from policyserve.errors import InputError
+from policyserve.wire.step_keys import check_id
+
+Row = dict[str, Any]
+
+_OUTCOME = ("reward", "terminated", "truncated")
+_NOTHING = dict.fromkeys([*COLUMNS[DECISIONS], *_OUTCOME, "final_observation"])
+
+
+def log_show(uri: Uri, episode: str, *, since: Since = None, progress: bool = False) -> Row:
+    """One episode of a decision log.
+
+    Returns:
+        `steps` has each step's decision and reward, with None for what the log lacks. `return`
+        sums the rewards. `left_out` says why datasets and comparisons pass over the episode, if
+        they do.
+    """
+    check_id(episode, "episode")
+    events, tables, rows = Events(), [], []
+
+    def read(file: LogFile) -> tuple[Origin, pa.Table, list[Row]] | None:
+        ours = pc.equal(file.read(["episode_id"])["episode_id"], episode)
+        if not pc.any(ours).as_py():
+            return None
+        table = file.read(list(COLUMNS[file.kind])).filter(ours)
+        keys = table.select([name for name in JOIN_COLUMNS if name in table.column_names])
+        return file.origin, keys, _plain(table, file)
+
+    with reporting(progress) as report:
+        log = LogReader(uri, report, since)
+        for origin, keys, found in log.each(read):
+            tables.append(events.table(origin, keys))
+            rows += found
+    if not rows:
+        raise InputError(f"episode: {log.root} has no step of an episode with the ID {episode!r}.")
+    joined = Episodes(pa.concat_tables(tables, promote_options="default"), events.origins)
+    faults = [list(FAULTS)[fault] for fault in joined.fault if fault != WHOLE]
+    return {
+        "episode_id": episode,
+        "steps": _steps(rows),
+        "return": float(joined.total.sum()),
+        "left_out": "missing_step" if len(joined.unnamed) else next(iter(faults), None),
+        "skipped_files": log.skipped,
+    }
+
+
+def _plain(table: pa.Table, file: LogFile) -> list[Row]:
+    columns = {}
+    for name, of_type in COLUMNS[file.kind].items():
+        space = file.origin.observation_space if name == "observation" else file.origin.action_space
+        columns[name] = table[name].to_pylist() if of_type else plain_rows(table[name], space)
+    columns["time"] = [time.isoformat(timespec="microseconds") for time in columns["time"]]
+    rows = zip(*columns.values(), strict=True)
+    return [dict(zip(columns, row, strict=True), kind=file.kind) for row in rows]
+
+
+def _steps(rows: list[Row]) -> list[Row]:
+    steps: dict[Any, Row] = {}
+    for place, row in enumerate(sorted(rows, key=lambda row: row["time"])):
+        key = {name: row[name] for name in ("step", "agent_id", "episode_id")}
+        name = place if row["step"] is None else (row["step"], row["agent_id"])
+        step = steps.setdefault(name, key | _NOTHING | key | {"tries": 0})
+        if row.pop("kind") != REWARDS:
+            step |= row | {"tries": step["tries"] + 1}
+        elif step["final_observation"] is None:
+            step |= {name: row[name] for name in _OUTCOME}
+            step["final_observation"] = row["observation"]
+    return sorted(steps.values(), key=lambda step: (step["step"] is None, step["step"] or 0))
