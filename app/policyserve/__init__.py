@@ -33,6 +33,10 @@ if TYPE_CHECKING:
     from policyserve.checkpoints.inspection import inspect
     from policyserve.checkpoints.loading import load
     from policyserve.client import AsyncClient, Client
+    from policyserve.decisions.compare import log_compare
+    from policyserve.decisions.dataset import log_dataset
+    from policyserve.decisions.replay import log_replay
+    from policyserve.decisions.show import log_show
     from policyserve.jobs.local import evaluate, rollout
     from policyserve.policy.policy import Policy
     from policyserve.verification.comparison import verify
@@ -47,6 +51,10 @@ _LAZY = {
     "export": "checkpoints.export",
     "inspect": "checkpoints.inspection",
     "load": "checkpoints.loading",
+    "log_compare": "decisions.compare",
+    "log_dataset": "decisions.dataset",
+    "log_replay": "decisions.replay",
+    "log_show": "decisions.show",
     "rollout": "jobs.local",
     "verify": "verification.comparison",
 }
@@ -76,6 +84,10 @@ __all__ = [
     "export",
     "inspect",
     "load",
+    "log_compare",
+    "log_dataset",
+    "log_replay",
+    "log_show",
     "rollout",
     "verify",
 ]

@@ -20,6 +20,7 @@ COMMANDS = (
     "serve",
     "promote",
     "rollback",
+    "log",
     "evaluate",
     "rollout",
     "export",

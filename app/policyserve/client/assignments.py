@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from policyserve.client.session import Session
 from policyserve.errors import ServerError, UnknownPolicyError
+from policyserve.wire.assignment import assign
 
 _MARK = "alias:"
 """A stateless policy makes no token, so its episodes carry this and its ID as their state.
@@ -21,7 +22,9 @@ class AliasRoutes:
         self._alias = alias
         self._holders: dict[str, str] = {}
 
-    async def choose(self, states: Sequence[Any], afresh: bool) -> list[str]:
+    async def choose(
+ self, states: Sequence[Any], episode_ids: Sequence[Any], afresh: bool
+) -> list[str]:
         """A policy ID for each state. Only an episode's first step asks the server.
 
         `afresh` is for when an ID has gone: nothing remembered is trusted.
@@ -43,6 +46,8 @@ class AliasRoutes:
                 chosen[row] = holder or self._alias  # which will say why it cannot go on
             elif holder and holder in present:
                 chosen[row] = holder
+            elif isinstance(episode_ids[row], str):
+                chosen[row] = assign(episode_ids[row], weights)
         return chosen
 
     def _remembered(self, state: Any) -> str | None:

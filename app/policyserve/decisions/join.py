@@ -14,10 +14,10 @@ from policyserve.decisions.reader import LogReader
 from policyserve.nests import Array
 
 FAULTS = {
-    "changed_policy": "changed policy part way",
+    "changed_policy": "that changed policy part way",
     "conflicting": "with a step that was reported in two ways",
     "missing_step": "with a missing step",
-    "unfinished": "unfinished",
+    "unfinished": "without an end",
     "missing_reward": "with a missing reward",
 }
 """Why an episode is left out. It is counted under the first that holds."""

@@ -1,0 +1,80 @@
+"""`rewards`, from a decoded body into the decision log."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from policyserve.api.limits import Limits
+from policyserve.api.problems import mismatch, unknown_field
+from policyserve.errors import InputError, NotFoundError, TooLargeError
+from policyserve.spaces import Space
+from policyserve.wire.observations import read_observation
+from policyserve.wire.step_keys import read_key
+
+if TYPE_CHECKING:  # it needs pyarrow, which a server without a log can do without
+    from policyserve.decisions.writer import DecisionLog
+
+_REQUIRED = ("episode_id", "step", "reward")
+_FIELDS = (*_REQUIRED, "terminated", "truncated", "observation", "agent_id")
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Rewards:
+    """A reward is not checked against its decision, which another replica may have made."""
+
+    def __init__(self, observation_space: Space, log: "DecisionLog | None", limits: Limits) -> None:
+        self._space = observation_space
+        self._log = log
+        self._most = limits.max_observations
+
+    def post(self, request: dict[Any, Any], request_id: str) -> dict[str, int]:
+        """One reward, or a list of them as `rewards`. If one is wrong, none is taken."""
+        if self._log is None:
+            raise NotFoundError(
+                "This policy keeps no decision log, so it takes no rewards. Serve it with --log "
+                "URI, or with `log` among its args."
+            )
+        if request.keys() != {"rewards"}:
+            rows = [self._read(request, "")]
+        elif type(items := request["rewards"]) is not list:
+            raise mismatch("rewards", "a list of objects with episode_id, step and reward", items)
+        elif len(items) > self._most:
+            raise TooLargeError(f"rewards: expected at most {self._most}, received {len(items)}.")
+        else:
+            rows = [self._read(item, f"rewards[{i}].") for i, item in enumerate(items)]
+        accepted = sum(self._log.reward(request_id, *row) for row in rows)
+        return {"accepted": accepted, "dropped": len(rows) - accepted}
+
+    def _read(self, item: Any, place: str) -> tuple[Any, ...]:
+        if type(item) is not dict:
+            raise mismatch(place[:-1], "an object with episode_id, step and reward", item)
+        for name in item:
+            if name not in _FIELDS:
+                raise unknown_field(name, _FIELDS, within=place[:-1] or "body")
+        for name in _REQUIRED:
+            if item.get(name) is None:
+                expected = "a finite number" if name == "reward" else f"the {name} that act had"
+                raise InputError(f"{place}{name}: expected {expected}, received nothing.")
+        key = read_key(item["episode_id"], item["step"], item.get("agent_id"), place.__add__)
+        reward = _plain(item["reward"])
+        if type(reward) not in (int, float) or not abs(reward) <= _LARGEST:
+            raise mismatch(f"{place}reward", "a finite number", reward)
+        ending = {name: _plain(item.get(name, False)) for name in ("terminated", "truncated")}
+        for name, flag in ending.items():
+            if type(flag) is not bool:
+                raise mismatch(place + name, "true or false", flag)
+        final = None
+        if any(ending.values()):
+            if item.get("observation") is None:
+                raise InputError(
+                    f"{place}observation: expected the episode's final observation, since it has "
+                    "ended, received nothing."
+                )
+            final = read_observation(self._space, item["observation"], f"{place}observation")
+        return *key, float(reward), *ending.values(), final
+
+
+def _plain(value: Any) -> Any:
+    """msgpack can carry NumPy's own numbers."""
+    is_scalar = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
+    return value.item() if is_scalar else value

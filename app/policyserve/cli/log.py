@@ -1,0 +1,90 @@
+"""Read a decision log: show an episode, make a dataset, compare policies or replay a candidate."""
+
+import argparse
+import json
+from typing import Any
+
+from policyserve.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument("uri", metavar="URI", help="what `serve --log` was given")
+        sub.add_argument(
+            "--since",
+            metavar="TIME",
+            help="only episodes that began after a time (2030-01-31T09:00Z) or an age (30m, 7d)",
+        )
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        sub.set_defaults(log_command=name)
+        return sub
+
+    show = command("show", "What happened in one episode.")
+    show.add_argument("--episode", metavar="ID", required=True, help="its episode_id")
+
+    dataset = command("dataset", "Write a policy's whole episodes for offline training.")
+    dataset.add_argument("--policy", metavar="ID", required=True, help="whose episodes to take")
+    dataset.add_argument("--out", metavar="DIR", required=True, help="a folder, s3:// or gs://")
+    dataset.add_argument(
+        "--format",
+        choices=("columns", "episodes"),
+        default="columns",
+        help="a row a step, or RLlib's episodes (default: columns)",
+    )
+
+    compare = command("compare", "Compare returns. The verdicts hold however often you look.")
+    compare.add_argument("--baseline", metavar="ID", required=True, help="the policy to beat")
+    compare.add_argument(
+        "--max-regression",
+        type=float,
+        metavar="X",
+        help="pass a policy that earns at most X less, and exit with 1 unless all pass",
+    )
+
+    replay = command("replay", "Run a candidate on the logged observations.")
+    replay.add_argument("source", metavar="SOURCE", help=options.SOURCE_HELP)
+    replay.add_argument("--policy", metavar="ID", help="take only this policy's decisions")
+    replay.add_argument(
+        "--tolerance",
+        type=float,
+        default=1e-4,
+        metavar="X",
+        help="continuous actions this close agree (default: 0.0001)",
+    )
+    options.add_source_options(replay)
+
+
+def run(args: argparse.Namespace) -> int:
+    import policyserve
+    from policyserve.cli import log_tables
+
+    shared: dict[str, Any] = {"since": args.since, "progress": True}
+    passed = True
+    if args.log_command == "show":
+        result, print_text = policyserve.log_show(args.uri, args.episode, **shared), log_tables.show
+    elif args.log_command == "dataset":
+        result = policyserve.log_dataset(
+            args.uri, args.policy, args.out, format=args.format, **shared
+        )
+        print_text = log_tables.dataset
+    elif args.log_command == "compare":
+        margin = args.max_regression
+        result = policyserve.log_compare(
+            args.uri, args.baseline, max_regression=margin or 0.0, **shared
+        )
+        passed = margin is None or {it["verdict"] for it in result["verdicts"]} == {"pass"}
+        print_text = log_tables.compare
+    else:
+        shared |= options.source_arguments(args) | {"module_id": args.module_id}
+        result = policyserve.log_replay(
+            args.uri, args.source, policy=args.policy, tolerance=args.tolerance, **shared
+        )
+        print_text = log_tables.replay
+    if args.json:
+        print(json.dumps(result))
+    else:
+        print_text(result)
+    return 0 if passed else 1

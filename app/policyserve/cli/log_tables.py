@@ -1,0 +1,112 @@
+"""What the log's commands found, as text."""
+
+from typing import Any
+
+from policyserve.cli.job_tables import _print_table as print_table
+from policyserve.decisions.join import FAULTS, describe_faults
+from policyserve.jobs.report.wording import interval, number
+
+Result = dict[str, Any]
+
+_WIDEST = 40
+
+
+def show(episode: Result) -> None:
+    steps = episode["steps"]
+    times = [step["time"] for step in steps if step["time"]]
+    began = f", from {min(times)[:19].replace('T', ' ')} UTC" if times else ""
+    print(f"episode {episode['episode_id']!r}{began}, return {number(episode['return'])}")
+    names = ["step", "agent_id", "policy", "observation", "action", "log_prob", "reward"]
+    if all(step["agent_id"] is None for step in steps):
+        names.remove("agent_id")
+    print_table(
+        [*names, "note"],
+        [[*(_brief(step[name]) for name in names), _remarks(step)] for step in steps],
+    )
+    if fault := episode["left_out"]:
+        print(f"\nDatasets and comparisons leave it out, as an episode {FAULTS[fault]}.")
+
+
+def dataset(summary: Result) -> None:
+    print(f"{summary['episodes']:,} episodes of {summary['policy']}, {summary['steps']:,} steps")
+    faults = {name: summary["left_out"][name] for name in FAULTS}
+    if any(faults.values()):
+        print(f"left out: {describe_faults(faults)}")
+    if count := summary["left_out"]["other_spaces"]:
+        print(f"left out: {count:,} whose spaces are not those that the ID served last")
+    if count := summary["unnamed_decisions"]:
+        print(f"left out: {count:,} decisions that lack an episode_id or a step")
+    print(f"dataset: {summary['dataset']}")
+
+
+def compare(comparison: Result) -> None:
+    results, verdicts = comparison["results"], comparison["verdicts"]
+    print(f"Returns in service, against {results[0]['policy']}")
+    figures = ("mean_return", "std_return", "mean_length")
+    print_table(
+        ["policy", "episodes", "mean", "std", "length"],
+        [[r["policy"], f"{r['episodes']:,}", *(number(r[f]) for f in figures)] for r in results],
+    )
+    print_table(
+        ["policy", "difference", "joint 95%" if len(verdicts) > 1 else "95% interval", "verdict"],
+        [
+            [v["policy"], number(v["difference"]), interval(v["confidence_interval"]), v["verdict"]]
+            for v in verdicts
+        ],
+    )
+    lines = [
+        f"left out of {r['policy']}: {faults}"
+        for r in results
+        if (faults := describe_faults(r["left_out"]))
+    ]
+    if lines := lines + [f"note: {note}" for note in comparison["notes"]]:
+        print("", *lines, sep="\n")
+
+
+def replay(result: Result) -> None:
+    print(f"The candidate agrees with {_share(result)} of {result['decisions']:,} decisions.")
+    print_table(
+        ["logged policy", "decisions", "agreement"],
+        [[r["policy"], f"{r['decisions']:,}", _share(r)] for r in result["results"]],
+    )
+    names = ["episode_id", "step", "observation", "action", "candidate_action", "difference"]
+    print_table(
+        ["differs most in", "step", "observation", "logged", "candidate", "difference"],
+        [[_brief(found[name]) for name in names] for found in result["differences"]],
+    )
+    print_table(
+        ["differs most often in", "decisions", "differing"],
+        [[_brief(value) for value in episode.values()] for episode in result["episodes"]],
+    )
+    if count := result["passed_over"]:
+        print(f"\nnote: the log lacks what the candidate needs for {count:,} more decisions.")
+
+
+def _share(result: Result) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{int(result['agreement'] * 10_000 + 1e-9) / 100:g}%"
+
+
+def _remarks(step: Result) -> str:
+    remarks = [ending for ending in ("terminated", "truncated") if step[ending]]
+    if step["tries"] > 1:
+        remarks.append(f"asked {step['tries']} times")
+    if step["intervention"]:
+        remarks.append(f"guard ({step['intervention']}) changed {_brief(step['own_action'])}")
+    return ", ".join(remarks)
+
+
+def _brief(value: Any) -> str:
+    """One line, whatever a caller put in an ID."""
+    text = "-" if value is None else _rounded(value)
+    return text if len(text) <= _WIDEST or isinstance(value, str) else f"{text[: _WIDEST - 3]}..."
+
+
+def _rounded(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_rounded(part)}" for key, part in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_rounded, value[:_WIDEST])) + "]"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return repr(value) if isinstance(value, str) and not value.isprintable() else str(value)
