@@ -61,8 +61,11 @@ class Batcher:
         *,
         max_batch_size: int,
         deadline_s: float,
+        decide: Callable[[Batch], Outcome] | None = None,
     ) -> None:
+        """`decide` stands in for the function on real traffic, so as to log it."""
         self._function = function
+        self._decide = decide or function
         self._meter = meter
         self._max_batch_size = max_batch_size
         self._deadline_s = deadline_s
@@ -179,7 +182,7 @@ class Batcher:
         start = perf_counter()
         try:
             batch = Batch.join([request.batch for request in requests])
-            outcome = self._function(batch)
+            outcome = self._decide(batch)
             return _Pass(outcome, perf_counter() - start, self._function.drift(batch))
         except Exception as error:
             return _Pass(error, perf_counter() - start)

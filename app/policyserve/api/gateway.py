@@ -152,6 +152,19 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         """Actions for many episodes, in one forward pass."""
         return await redirect(request, policy_id, "/act_batch")
 
+    @router.post(
+        "/{policy_id}/rewards",
+        status_code=202,
+        responses=schemas.gives(schemas.RewardAnswer, 202),
+        openapi_extra=schemas.takes(schemas.Reward),
+    )
+    async def rewards(request: Request, policy_id: str) -> Response:
+        """Add a reward to the decision log, or several as `{"rewards": [...]}`.
+
+        They may come late, twice and in any order. A policy that keeps no log answers 404.
+        """
+        return await redirect(request, policy_id, "/rewards")
+
     return router
 
 

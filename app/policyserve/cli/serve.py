@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), help="cuda shares one GPU among them")
     parser.add_argument("--runtime", choices=("auto", "torch", "onnx"), help="default: auto")
+    parser.add_argument("--log", metavar="URI", help="write each decision and reward there")
     parser.add_argument("--storage", metavar="URI", help="turns on /v1/jobs, which writes there")
     parser.add_argument(
         "--env",
@@ -51,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
     from policyserve.serving.launcher import config as configs
     from policyserve.serving.launcher.console import run_server
     from policyserve.serving.launcher.following import ConfigFollower
+    from policyserve.serving.logs import check_log
 
     if bool(args.sources) == bool(args.config):
         raise InputError("Give either checkpoints, as [ID=]SOURCE, or --config FILE.")
@@ -76,6 +78,8 @@ def run(args: argparse.Namespace) -> int:
         configs.check_config(config, on_ray=has("ray") and not args.no_ray)
         print(configs.dump_config(config), end="")
         return 0
+    for uri in {app["args"].get("log") for app in configs.policy_applications(config)} - {None}:
+        check_log(uri)
     return run_server(config, on_ray=not args.no_ray, follower=follower)
 
 
@@ -84,7 +88,11 @@ def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":
     from policyserve.serving.arguments import PolicyArgs
 
     shared: dict[str, Any] = options.source_arguments(args)
-    shared |= {"device": args.device or "auto", "runtime": args.runtime or "auto"}
+    shared |= {
+        "device": args.device or "auto",
+        "runtime": args.runtime or "auto",
+        "log": _log(args),
+    }
     policies = {}
     for argument in args.sources:
         name, source = options.split_named_source(argument)
@@ -124,6 +132,14 @@ def _jobs(args: argparse.Namespace) -> "JobsArgs | None":
             )
         envs[name] = env
     return parse(JobsArgs, {"storage": str(Location.parse(args.storage)), "envs": envs}, "")
+
+
+def _log(args: argparse.Namespace) -> str | None:
+    from policyserve.storage import Location, is_uri
+
+    if args.log == "":
+        raise InputError("--log: expected a folder, s3:// or gs://, received nothing.")
+    return args.log if args.log is None or is_uri(args.log) else str(Location.parse(args.log))
 
 
 def _absolute(source: str) -> str:

@@ -23,8 +23,8 @@ class AliasRoutes:
         self._holders: dict[str, str] = {}
 
     async def choose(
- self, states: Sequence[Any], episode_ids: Sequence[Any], afresh: bool
-) -> list[str]:
+        self, states: Sequence[Any], episode_ids: Sequence[Any], afresh: bool
+    ) -> list[str]:
         """A policy ID for each state. Only an episode's first step asks the server.
 
         `afresh` is for when an ID has gone: nothing remembered is trusted.

@@ -1,6 +1,9 @@
 """A served policy, with a local one's methods."""
 
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,10 +12,12 @@ from policyserve import nests, spaces
 from policyserve.client import batches
 from policyserve.client.assignments import AliasRoutes, mark, policy_path
 from policyserve.client.deadlines import FALLBACK, Deadline
+from policyserve.client.episodes import AsyncEpisode, Episode
 from policyserve.client.session import Session
 from policyserve.client.sockets import blocking
 from policyserve.errors import (
     InputError,
+    NotFoundError,
     ServerError,
     StateVersionError,
     TooLargeError,
@@ -22,6 +27,8 @@ from policyserve.nests import Array
 from policyserve.wire.packing import pack
 from policyserve.wire.steps import INCLUDES, OMITTED, Omitted, Step, Steps
 
+logger = logging.getLogger("policyserve")
+
 T = TypeVar("T")
 Document = dict[str, Any]
 
@@ -30,6 +37,7 @@ class _Remote:
     """The attributes are as the server described the policy when this was made."""
 
     _deadline: Deadline | None = None
+    _told_of_no_log = False
 
     def __init__(
         self,
@@ -59,7 +67,7 @@ class _Remote:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._session.url}{self._path} {self.version}>"
 
-    async def _ask(self, path: str, route: str, request: Document) -> Document:
+    def _pack(self, request: Document) -> bytes:
         try:
             body = pack(request)
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
@@ -70,6 +78,10 @@ class _Remote:
                 f"The server takes {self._max_body_bytes} bytes a request, and this one has "
                 f"{len(body)}. Split the batch."
             )
+        return body
+
+    async def _ask(self, path: str, route: str, request: Document) -> Document:
+        body = self._pack(request)
         if route == "stream":
             answer = await self._session.stream_packed(f"{path}/stream", body)
         else:
@@ -78,29 +90,69 @@ class _Remote:
             raise ServerError(f"{self._session.url}{path} gave an answer that holds no action.")
         return answer
 
-    async def _answer(self, request: Document) -> Document:
+    async def _step(
+        self, request: Document, explore: Any, include: Any, holder: str | None = None
+    ) -> tuple[Step, str | None]:
+        """Also gives the ID that acted. `holder` is the one that did so at the last step."""
+        request |= _given(explore, include)
+        if self._deadline is None:
+            answer = await self._answer(request, holder)
+        elif not (answer := await self._deadline.within(self._answer(request, holder))):
+            action = nests.row_of(self._deadline.actions([request["observation"]]), 0)
+            return Step(action, request.get("state"), FALLBACK), holder
+        fields = answer["action"], answer["state"], answer["version"], *map(answer.get, INCLUDES)
+        return Step(*fields), answer.get("holder", self.id)
+
+    async def _report(self, reward: Document, holder: str | None) -> bool:
+        """Whether the server takes rewards. With a fallback, one that is late is given up."""
+        body = self._pack(reward)
+
+        async def post() -> Any:
+            if holder not in (None, self.id):
+                with suppress(UnknownPolicyError):  # it has gone, and any other may take it
+                    return await self._session.post_packed(f"{policy_path(holder)}/rewards", body)
+            return await self._session.post_packed(f"{self._path}/rewards", body)
+
+        try:
+            await (self._deadline.within(post()) if self._deadline else post())
+        except UnknownPolicyError:
+            raise
+        except NotFoundError:
+            if not self._told_of_no_log:
+                self._told_of_no_log = True
+                logger.warning(f"{holder} keeps no decision log, so its rewards are not stored.")
+            return False
+        return True
+
+    async def _answer(self, request: Document, holder: str | None) -> Document:
         if self._alias is None:
             return await self._ask(self._path, "stream" if self._stream else "act", request)
-        return await _follow(self._act_by_alias, self._alias, request)
+        return await _follow(partial(self._act_by_alias, holder), self._alias, request)
 
     async def _answer_batch(self, request: Document) -> Document:
         if self._alias is None:
             return await self._ask(self._path, "act_batch", request)
         return await _follow(self._batch_by_alias, self._alias, request)
 
-    async def _act_by_alias(self, alias: AliasRoutes, request: Document, afresh: bool) -> Document:
-        [holder] = await alias.choose([request.get("state")], afresh)
+    async def _act_by_alias(
+        self, holder: str | None, alias: AliasRoutes, request: Document, afresh: bool
+    ) -> Document:
+        if holder is None or afresh:
+            [holder] = await alias.choose(
+                [request.get("state")], [request.get("episode_id")], afresh
+            )
         route = "stream" if self._stream and holder != self.id else "act"
         answer = await self._ask(policy_path(holder), route, request)
-        return {**answer, "state": answer["state"] or mark(holder)}
+        return {**answer, "state": answer["state"] or mark(holder), "holder": holder}
 
     async def _batch_by_alias(
         self, alias: AliasRoutes, request: Document, afresh: bool
     ) -> Document:
         columns = batches.by_row(self.observation_space, request)
         states = columns.get("states") or [None] * len(columns["observations"])
+        episode_ids = columns.get("episode_ids") or [None] * len(states)
         groups: dict[str, list[int]] = {}
-        for row, holder in enumerate(await alias.choose(states, afresh)):
+        for row, holder in enumerate(await alias.choose(states, episode_ids, afresh)):
             groups.setdefault(holder, []).append(row)
         answers = []
         for holder, rows in groups.items():
@@ -129,25 +181,22 @@ class AsyncRemotePolicy(_Remote):
     ) -> Step:
         """The action for one raw observation. The arguments are those of `Policy.act`."""
         request = _given(
-            explore,
-            include,
-            prev_reward=prev_reward,
-            agent_id=agent_id,
-            seed=seed,
-            episode_id=episode_id,
-            step=step,
+            prev_reward=prev_reward, agent_id=agent_id, seed=seed, episode_id=episode_id, step=step
         )
         request["observation"] = observation
         if state is not OMITTED:
             request["state"] = state
-        if self._deadline is None:
-            answer = await self._answer(request)
-        elif not (answer := await self._deadline.within(self._answer(request))):
-            action = nests.row_of(self._deadline.actions([observation]), 0)
-            return Step(action, request.get("state"), FALLBACK)
-        return Step(
-            answer["action"], answer["state"], answer["version"], *map(answer.get, INCLUDES)
-        )
+        return (await self._step(request, explore, include))[0]
+
+    def episode(
+        self,
+        episode_id: str | None = None,
+        *,
+        agent_id: str | int | None = None,
+        explore: bool = False,
+    ) -> AsyncEpisode:
+        """`RemotePolicy.episode`, with `act` and `reward` to await."""
+        return AsyncEpisode(self, episode_id, agent_id, explore)
 
     async def act_batch(
         self,
@@ -193,6 +242,21 @@ class RemotePolicy(_Remote):
     act = blocking(AsyncRemotePolicy.act)
     act_batch = blocking(AsyncRemotePolicy.act_batch)
 
+    def episode(
+        self,
+        episode_id: str | None = None,
+        *,
+        agent_id: str | int | None = None,
+        explore: bool = False,
+    ) -> Episode:
+        """A new episode, which keeps its ID, step and state and stays with one policy.
+
+        Args:
+            episode_id: Never used before. The default is a random one.
+            agent_id: With several agents, each has an episode of its own, under the same ID.
+        """
+        return Episode(self, episode_id, agent_id, explore)
+
 
 async def _follow(
     ask: Callable[[AliasRoutes, Document, bool], Awaitable[T]],
@@ -206,7 +270,7 @@ async def _follow(
         return await ask(alias, request, True)
 
 
-def _given(explore: Any, include: Any, **optional: Any) -> Document:
+def _given(explore: Any = False, include: Any = (), **optional: Any) -> Document:
     request = {name: value for name, value in optional.items() if value is not None}
     if explore is not False:
         request["explore"] = explore

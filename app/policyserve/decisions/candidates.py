@@ -56,7 +56,9 @@ def answer(candidate: PolicyFunction, episodes: Episodes, taken: Array) -> Answe
         return _play(candidate, table, rows) if len(rows) else None
 
     # What the caller said was the last reward, or else what it reported as that.
-    reported = np.where(episodes.rewards < 0, np.nan, episodes.numbers("reward", 0)[episodes.rewards])
+    reported = np.where(
+        episodes.rewards < 0, np.nan, episodes.numbers("reward", 0)[episodes.rewards]
+    )
     rewards = episodes.numbers("prev_reward", np.nan)[episodes.decisions]
     rewards = np.where(np.isnan(rewards), np.roll(reported, 1), rewards)
     rewards[episodes.step == 0] = 0.0

@@ -44,7 +44,6 @@ class DecisionLog:
         uri: str,
         policy_id: str,
         function: PolicyFunction,
-        *,
         flush_s: float,
         queue_bytes: int,
         on_change: Callable[["DecisionLog"], None] = lambda log: None,

@@ -41,6 +41,9 @@ class PolicyArgs(_SourceKeys):
     runtime: Literal["auto", "torch", "onnx"] = "auto"
     max_batch_size: int = Field(default=1024, ge=1)
     deadline_s: float = Field(default=5.0, gt=0, allow_inf_nan=False)
+    log: str | None = Field(default=None, min_length=1)
+    log_flush_s: float = Field(default=5.0, gt=0, le=3600)
+    log_queue_bytes: int = Field(default=64 * 2**20, ge=1)
 
     def source_options(self) -> SourceOptions:
         return SourceOptions.of(self.model_dump(include=set(OPTION_NAMES)))

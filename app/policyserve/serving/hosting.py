@@ -1,11 +1,13 @@
 """A loaded policy with its batcher, routes and metrics: a replica, on Ray or without it."""
 
+import asyncio
 import logging
 
 from policyserve.api import metrics
 from policyserve.api.batcher import Batcher
 from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.serving.arguments import PolicyArgs
+from policyserve.serving.logs import open_log
 from policyserve.serving.pinning import PinnedPolicy
 from policyserve.serving.threads import spread_over_cores
 
@@ -37,10 +39,17 @@ class HostedPolicy:
         self.meter = meter
         self.hung_after_s = max(_HUNG_AFTER_S, 2 * args.deadline_s)
         self._latency = meter.histogram(metrics.LATENCY)
+        self._log = log = open_log(policy_id, function, args, meter)
         self.batcher = Batcher(
-            function, meter, max_batch_size=args.max_batch_size, deadline_s=args.deadline_s
+            function,
+            meter,
+            max_batch_size=args.max_batch_size,
+            deadline_s=args.deadline_s,
+            decide=log.decide if log else None,
         )
-        self.app = PolicyApp(policy_id, function, self.batcher.compute, observe=self._observe)
+        self.app = PolicyApp(
+            policy_id, function, self.batcher.compute, observe=self._observe, log=log
+        )
         # A counter that first appears at 1 shows Prometheus no increase.
         for outcome in metrics.WATCHED_OUTCOMES:
             meter.count(metrics.REQUESTS, 0, outcome=outcome)
@@ -53,6 +62,8 @@ class HostedPolicy:
 
     async def close(self) -> None:
         """Called once its last request has been answered."""
+        if self._log:
+            await asyncio.to_thread(self._log.close)
 
     def _observe(self, route: str, outcome: str, seconds: float) -> None:
         self.meter.count(metrics.REQUESTS, outcome=outcome)

@@ -48,7 +48,7 @@ class Actions:
         self._compute = compute
         self._max_observations = limits.max_observations
 
-    async def act(self, request: dict[Any, Any]) -> dict[str, Any]:
+    async def act(self, request: dict[Any, Any], request_id: str = "") -> dict[str, Any]:
         if "observation" not in request or not _ACT.issuperset(request):
             raise _wrong_fields("act", request)
         if "seed" in request:
@@ -56,6 +56,8 @@ class Actions:
         if self._function.memory is None and request.get("state") is not None:
             self._refuse_token("state", request["state"])
         batch = read_query(self._function, **request)
+        if request_id:
+            batch.request_ids = [request_id]
         outcome, row = await self._compute(batch)
         step = step_at(outcome, row, self._function.version)
         answer = {"action": step.action, "state": step.state, "version": step.version}
@@ -63,7 +65,7 @@ class Actions:
             answer[name] = getattr(step, name)
         return answer
 
-    async def act_batch(self, request: dict[Any, Any]) -> dict[str, Any]:
+    async def act_batch(self, request: dict[Any, Any], request_id: str = "") -> dict[str, Any]:
         if "observations" not in request or not _ACT_BATCH.issuperset(request):
             raise _wrong_fields("act_batch", request)
         rows = request["observations"]
@@ -73,6 +75,8 @@ class Actions:
             request["seeds"] = [_whole(seed) for seed in request["seeds"]]
         batch = read_batch_query(self._function, **request)
         self._check_length(batch.size)
+        if request_id:
+            batch.request_ids = [request_id] * batch.size
         if self._function.memory is None and type(request.get("states")) is list:
             for row, state in enumerate(request["states"]):
                 if state is not None:

@@ -5,7 +5,7 @@ cost several times a small network's forward pass.
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote_to_bytes
 
 from starlette.requests import ClientDisconnect
@@ -19,14 +19,18 @@ from policyserve.api.limits import Limits
 from policyserve.api.v1.actions import Actions, Compute
 from policyserve.api.v1.agents import AgentWatch
 from policyserve.api.v1.descriptions import describe
+from policyserve.api.v1.rewards import Rewards
 from policyserve.policy.function import PolicyFunction
 from policyserve.wire.packing import MSGPACK
+
+if TYPE_CHECKING:
+    from policyserve.decisions.writer import DecisionLog
 
 Observer = Callable[[str, str, float], None]
 """Is told each request's route (act, act_batch, stream or infer), its outcome (ok, or an error's
 code) and its seconds."""
 
-_Route = Callable[[dict[Any, Any]], Awaitable[dict[str, Any]]]
+_Route = Callable[[dict[Any, Any], str], Awaitable[dict[str, Any]]]
 _CONTENT_TYPES = (b"content-type", b"application/json"), (b"content-type", MSGPACK.encode())
 
 
@@ -42,6 +46,7 @@ class PolicyApp(App):
         observe: Observer = lambda route, outcome, seconds: None,
         other_agents: Iterable[str] = (),
         count_wrong_agents: Callable[[int], None] = lambda rows: None,
+        log: "DecisionLog | None" = None,
         limits: Limits | None = None,
         keys: Iterable[str] | None = None,
     ) -> None:
@@ -50,6 +55,8 @@ class PolicyApp(App):
         self.policy_description = describe(policy_id, function, self.limits)
         self._actions = Actions(function, compute, self.limits)
         self._observe = observe
+        self._request_id = problems.request_id if log else lambda scope: ""
+        self._rewards = Rewards(function.observation_space, log, self.limits)
         self._watch_agents = AgentWatch(other_agents, count_wrong_agents)
 
         description = bodies.encode(self.policy_description, as_msgpack=False)
@@ -63,6 +70,8 @@ class PolicyApp(App):
             self.shortcuts["POST", path] = partial(self._post, name, getattr(self._actions, name))
             # Never reached by a POST: it gives other methods their 405.
             self.add_route(path, lambda request: Response(), methods=["POST"])
+        self.shortcuts["POST", f"{prefix}/rewards"] = self._post_rewards
+        self.add_route(f"{prefix}/rewards", lambda request: Response(), methods=["POST"])
         self.shortcuts["WS", f"{prefix}/stream"] = self._stream
 
     async def relay(self, body: bytes) -> bytes:
@@ -84,7 +93,7 @@ class PolicyApp(App):
             body = await bodies.receive_body(receive, headers, self.limits)
             packed = bodies.sends_msgpack(headers)
             request = bodies.decode(body, packed, self.limits)
-            answer = await route(request)
+            answer = await route(request, self._request_id(scope))
             self._watch_agents(request, scope)
             packed = bodies.wants_msgpack(headers, packed)
             body = bodies.encode(answer, packed)
@@ -99,6 +108,21 @@ class PolicyApp(App):
         fields = [_CONTENT_TYPES[packed], (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": fields})
         await send({"type": "http.response.body", "body": body})
+
+    async def _post_rewards(
+        self, scope: Scope, headers: Headers, receive: Receive, send: Send
+    ) -> None:
+        try:
+            self.check_key(headers.get(b"authorization"))
+            body = await bodies.receive_body(receive, headers, self.limits)
+            request = bodies.decode(body, bodies.sends_msgpack(headers), self.limits)
+            counts = self._rewards.post(request, self._request_id(scope))
+            response = Response(bodies.encode(counts, False), 202, media_type="application/json")
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            response = problems.problem_response(problems.report(error, scope), "")
+        await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         await receive()
@@ -126,7 +150,7 @@ class PolicyApp(App):
         try:
             bodies.check_size(len(body), self.limits)
             request = bodies.decode(body, packed, self.limits)
-            answer = bodies.encode(await route(request), packed)
+            answer = bodies.encode(await route(request, self._request_id(scope)), packed)
             self._watch_agents(request, scope)
         except Exception as error:
             problem = problems.report(error, scope)

@@ -56,6 +56,25 @@ class ActBatchRequest(_Query):
     steps: list[StepNumber | None] | None = None
 
 
+class Reward(BaseModel):
+    """What `env.step` gave for the action of this episode and step."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    episode_id: EpisodeId
+    step: StepNumber
+    reward: float
+    terminated: bool = False
+    truncated: bool = False
+    observation: Any = Field(None, description="The final one. Required at the episode's end.")
+    agent_id: str | int | None = Field(None, description="Required if `act` had one.")
+
+
+class RewardAnswer(BaseModel):
+    accepted: int
+    dropped: int = Field(description="Those for which the log's queue had no room.")
+
+
 class _Answer(BaseModel):
     version: str = Field(description="Of the policy that acted.")
     probabilities: Any = None
@@ -147,11 +166,11 @@ def takes(model: type[BaseModel], binary_type: str = MSGPACK) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-def gives(model: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+def gives(model: type[BaseModel], status: int = 200) -> dict[int | str, dict[str, Any]]:
     """A policy route's `responses`."""
     packed: dict[str, Any] = {MSGPACK: {}} if issubclass(model, _Answer) else {}
     return {
-        200: {"model": model, "content": packed},
+        status: {"model": model, "content": packed},
         307: {"model": AliasTable, "description": "The ID is an alias: repeat at `Location`."},
     }
 

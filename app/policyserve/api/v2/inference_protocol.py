@@ -1,5 +1,6 @@
 """Open Inference Protocol v2, as KServe and Triton speak it. A model is a policy or an alias."""
 
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -16,9 +17,11 @@ from policyserve.api.v2 import tensors
 from policyserve.api.v2.signatures import Signature
 from policyserve.errors import NotFoundError, UnavailableError
 from policyserve.wire.packing import pack, unpack
+from policyserve.wire.step_keys import read_key
 
 _FIELDS = ("inputs", "outputs", "parameters", "id")
-_PARAMETERS = ("explore", "binary_data_output")
+_SWITCHES = ("explore", "binary_data_output")
+_PARAMETERS = (*_SWITCHES, "episode_id", "step")
 _TRITONS_OWN = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
 
 
@@ -75,9 +78,11 @@ def model_routes(fleet: Fleet, limits: Limits, release: str) -> APIRouter:
         options = _read_options(body)
         wanted = {o["name"]: tensors.parameters(o) for o in tensors.named_items(body, "outputs")}
         states = inputs["state"].ravel().tolist() if "state" in inputs else []
-        policy = await _find(fleet, request, name, states)
+        named = inputs["episode_id"].ravel().tolist() if "episode_id" in inputs else []
+        episodes = [episode or None for episode in named or [options.get("episode_id")]]
+        policy = await _find(fleet, request, name, states, episodes)
         signature = Signature(policy)
-        query = signature.query(inputs, wanted) | {"explore": options.get("explore", False)}
+        query = signature.query(inputs, wanted, options)
 
         request_id = quote(problems.request_id(request.scope)).encode()
         answer = unpack(
@@ -101,12 +106,16 @@ def model_routes(fleet: Fleet, limits: Limits, release: str) -> APIRouter:
 
 
 async def _find(
-    fleet: Fleet, request: Request, name: str, states: list[Any] | None = None
+    fleet: Fleet,
+    request: Request,
+    name: str,
+    states: Sequence[Any] = (),
+    episodes: Sequence[Any] = (),
 ) -> Description:
     """These clients follow no redirect, so an alias is resolved here."""
     if alias := await find_alias(fleet, name):
         name = alias.versions().get(request.path_params.get("version", "")) or alias.choose(
-            states or ()
+            states, episodes
         )
     policy = (await fleet.policies()).get(name)
     if policy is None:
@@ -130,8 +139,9 @@ def _read_options(body: dict[str, Any]) -> dict[str, Any]:
     for name, value in options.items():
         if name not in (*_PARAMETERS, *_TRITONS_OWN):
             raise problems.unknown_field(name, _PARAMETERS, within="parameters")
-        if name in _PARAMETERS and type(value) is not bool:
+        if name in _SWITCHES and type(value) is not bool:
             raise mismatch(f"parameters.{name}", "true or false", value)
+    read_key(options.get("episode_id"), options.get("step"), None, "parameters.".__add__)
     if body.get("id") is not None and not tensors.is_text(body["id"]):
         raise mismatch("id", "a short string", body["id"])
     return options

@@ -50,7 +50,9 @@ class Signature:
             "outputs": tensors(self._actions, self._state),
         }
 
-    def query(self, inputs: dict[str, Array], wanted: Collection[str]) -> dict[str, Any]:
+    def query(
+        self, inputs: dict[str, Array], wanted: Collection[str], options: dict[str, Any]
+    ) -> dict[str, Any]:
         self._check_names(inputs)
         count = len(inputs[next(iter(self._observations))])
         observations = nests.rebuild(
@@ -59,7 +61,9 @@ class Signature:
         )
         if isinstance(observations, tuple):  # in msgpack its parts would pass for rows
             observations = [nests.take(observations, row) for row in range(count)]
-        query = {"observations": observations}
+        query = {"observations": observations, "explore": options.get("explore", False)}
+        for name in options.keys() & _PER_ROW.keys():  # one value for every row
+            query[f"{name}s"] = [options[name]] * count
         for name in inputs.keys() & _PER_ROW.keys():
             query[f"{name}s"] = _shaped(name, inputs[name], (count,)).tolist()
         for name in query.keys() & {"states", "episode_ids"}:  # a tensor has no null
