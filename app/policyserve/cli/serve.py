@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     from policyserve.serving.launcher import config as configs
     from policyserve.serving.launcher.console import run_server
     from policyserve.serving.launcher.following import ConfigFollower
-    from policyserve.serving.logs import check_log
+    from policyserve.serving.logs import check_logs
 
     if bool(args.sources) == bool(args.config):
         raise InputError("Give either checkpoints, as [ID=]SOURCE, or --config FILE.")
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
             raise InputError(f"--{flag} does not go with --config. Set it in {args.config}.")
     flags = {"host": args.host, "port": args.port}
     http_options = {key: it for key, it in flags.items() if it is not None}
-    follower = ConfigFollower(args.config, http_options) if args.config else None
+    follower = ConfigFollower(args.config, http_options, log=_log(args)) if args.config else None
     if follower:
         config = follower.config
     else:
@@ -78,8 +78,7 @@ def run(args: argparse.Namespace) -> int:
         configs.check_config(config, on_ray=has("ray") and not args.no_ray)
         print(configs.dump_config(config), end="")
         return 0
-    for uri in {app["args"].get("log") for app in configs.policy_applications(config)} - {None}:
-        check_log(uri)
+    check_logs(config)
     return run_server(config, on_ray=not args.no_ray, follower=follower)
 
 

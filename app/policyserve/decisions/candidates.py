@@ -13,7 +13,7 @@ from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.decisions.files import from_column
 from policyserve.decisions.join import Episodes
 from policyserve.nests import Array, Nest
-from policyserve.policy.batch import Batch
+from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.policy import Policy
 
@@ -53,7 +53,7 @@ def answer(candidate: PolicyFunction, episodes: Episodes, taken: Array) -> Answe
     if candidate.memory is None:
         rows = np.concatenate([episodes.decisions, episodes.unnamed])
         rows = rows[usable[rows]]
-        return _play(candidate, table, rows) if len(rows) else None
+        return _play(candidate, table.take(rows), rows) if len(rows) else None
 
     # What the caller said was the last reward, or else what it reported as that.
     reported = np.where(
@@ -68,8 +68,10 @@ def answer(candidate: PolicyFunction, episodes: Episodes, taken: Array) -> Answe
     usable = _unbroken(episodes, usable)
     if not usable.any():
         return None
-    history = episodes.episode[usable], episodes.step[usable], rewards[usable]
-    return _play(candidate, table, episodes.decisions[usable], *history)
+    rows = episodes.decisions[usable]
+    table = table.take(rows)
+    memories = _Memories(candidate, table, episodes.episode[usable], rewards[usable])
+    return _play(candidate, table, rows, memories)
 
 
 def _unbroken(episodes: Episodes, usable: Array) -> Array:
@@ -79,16 +81,32 @@ def _unbroken(episodes: Episodes, usable: Array) -> Array:
     return np.asarray(usable & (before - before[first] == episodes.step))
 
 
+class _Memories:
+    """Of each episode, for the rows in turn."""
+
+    def __init__(
+        self, candidate: PolicyFunction, table: pa.Table, episode: Array, rewards: Array
+    ) -> None:
+        assert candidate.memory is not None
+        self._layout, self._rewards = candidate.memory, rewards
+        self._episode = np.unique(episode, return_inverse=True)[1]
+        self._records = self._layout.initial(int(self._episode.max()) + 1)
+        self._done = from_column(table["module_action"], candidate.action_space)
+
+    def recall(self, rows: Array, batch: Batch) -> None:
+        batch.memory, batch.prev_rewards = self._records[self._episode[rows]], self._rewards[rows]
+
+    def keep(self, rows: Array, outcome: Outcome) -> None:
+        """The next observation followed from what was done, and not from the candidate's choice."""
+        assert outcome.memory is not None
+        self._layout.replace_last_actions(outcome.memory, nests.take(self._done, rows))
+        self._records[self._episode[rows]] = outcome.memory
+
+
 def _play(
-    candidate: PolicyFunction,
-    table: pa.Table,
-    rows: Array,
-    episode: Array | None = None,
-    step: Array | None = None,
-    rewards: Array | None = None,
+    candidate: PolicyFunction, table: pa.Table, rows: Array, memories: _Memories | None = None
 ) -> Answers:
     """With a memory, every episode's step 0 comes first, then every step 1, and so on."""
-    table = table.take(rows)
     observations = nests.map_leaves(
         lambda part, leaf: leaf.astype(part.dtype, copy=False),
         spaces.structure(candidate.observation_space),
@@ -97,36 +115,21 @@ def _play(
     sampled, seeds = np.asarray(table["seed"].is_valid()), np.asarray(table["seed"].fill_null(0))
     agents = np.asarray(table["agent_id"]) if candidate.agents else None
     include = ("probabilities",) if "probabilities" in candidate.includes else ()
-    layout = candidate.memory
-    if layout is not None:
-        assert episode is not None and rewards is not None
-        episode = np.unique(episode, return_inverse=True)[1]
-        memory = layout.initial(int(episode.max()) + 1)
-        done = [from_column(table[name], candidate.action_space) for name in _ACTION_COLUMNS]
-    turns = sampled + 2 * (0 if step is None else step)
+    turns = sampled + (2 * np.asarray(table["step"]) if memories else 0)
     order = np.argsort(turns, kind="stable")
-    outcomes = []
+    actions, probabilities = [], []
     for turn in np.split(order, np.flatnonzero(np.diff(turns[order])) + 1):
         for start in range(0, len(turn), _BATCH_ROWS):
             at = turn[start : start + _BATCH_ROWS]
             batch = Batch(nests.take(observations, at), len(at), include=include)
             batch.seeds = seeds[at] if sampled[at[0]] else None
             batch.agents = None if agents is None else agents[at].tolist()
-            if layout is None:
-                outcome = candidate(batch)
-            else:
-                batch.memory, batch.prev_rewards = memory[episode[at]], rewards[at]
-                outcome = candidate(batch)
-                # The next observation followed from what was done, not from its own choice.
-                layout.replace_last_actions(outcome.memory, *(nests.take(d, at) for d in done))
-                memory[episode[at]] = outcome.memory
-            outcomes.append((outcome.actions, outcome.included.get("probabilities")))
-    actions, probabilities = zip(*outcomes, strict=True)
-    return Answers(
-        rows[order],
-        nests.concatenate(actions),
-        nests.concatenate(probabilities) if include else None,
-    )
-
-
-_ACTION_COLUMNS = "module_action", "action"
+            if memories:
+                memories.recall(at, batch)
+            outcome = candidate(batch)
+            if memories:
+                memories.keep(at, outcome)
+            actions.append(outcome.actions)
+            probabilities.append(outcome.included.get("probabilities"))
+    chances = nests.concatenate(probabilities) if include else None
+    return Answers(rows[order], nests.concatenate(actions), chances)

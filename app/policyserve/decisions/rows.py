@@ -10,10 +10,10 @@ import pyarrow as pa
 from policyserve import nests, spaces
 from policyserve.decisions.files import to_column
 from policyserve.nests import Array, Nest
-from policyserve.policy.guards import KINDS
 from policyserve.spaces import Space
 from policyserve.wire.step_keys import StepKey
 
+KINDS = {"bounds": 1, "change": 2}
 _NO_KEY = None, None, None
 _INTERVENTIONS = pa.array(
     ",".join(kind for kind, bit in KINDS.items() if bits & bit) or None

@@ -73,3 +73,7 @@ class Outcome:
     """Before unsquashing or clipping, as RLlib records them."""
     memory: Array | None
     included: dict[str, Nest]
+    own_actions: Nest = None
+    """What `actions` were before the guards. None if there are none."""
+    interventions: Array | None = None
+    """For each row, a bit for each kind of guard that changed its action."""

@@ -1,13 +1,17 @@
 """Turn a policy's `log` argument into a decision log, with its metrics."""
 
+import copy
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from policyserve.api import metrics
 from policyserve.errors import StorageError
 from policyserve.installs import explaining_missing
 from policyserve.policy.function import PolicyFunction
 from policyserve.serving.arguments import PolicyArgs
+from policyserve.serving.launcher.config import policy_applications
 from policyserve.storage import Location
 
 if TYPE_CHECKING:
@@ -36,12 +40,28 @@ def open_log(
     return log
 
 
-def check_log(uri: str) -> None:
+def logging_to(uri: str | None, config: dict[str, Any]) -> dict[str, Any]:
+    """The config as `--log` changes it."""
+    if uri is not None:
+        config = copy.deepcopy(config)
+        for args in _policy_args(config):
+            args["log"] = uri
+    return config
+
+
+def check_logs(config: dict[str, Any]) -> None:
     """A bucket only earns a warning: a server must be able to start during its outage."""
-    remote = uri.lower().startswith(("s3://", "gs://", "gcs://"))
-    try:
-        Location.parse(uri).check_writable()
-    except StorageError as error:
-        if not remote:
-            raise StorageError(f"log: {error}") from error
-        logger.warning(f"The decision log will wait in memory until it can be stored. {error}")
+    given = (args.get("log") for args in _policy_args(config))
+    for uri in {uri for uri in given if uri and isinstance(uri, str)}:
+        try:
+            Location.parse(uri).check_writable()
+        except StorageError as error:
+            if not uri.lower().startswith(("s3://", "gs://", "gcs://")):
+                raise StorageError(f"log: {error}") from error
+            logger.warning(f"The decision log will wait in memory until it can be stored. {error}")
+
+
+def _policy_args(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Of a config that has yet to be checked, which is what reports a wrong shape."""
+    with suppress(LookupError, TypeError, AttributeError):
+        yield from (app["args"] for app in policy_applications(config) if app["args"].keys())

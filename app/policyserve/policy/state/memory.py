@@ -96,6 +96,11 @@ class MemoryLayout:
                     memory[name] = leaf
         return memory
 
+    def replace_last_actions(self, memory: Array, actions: Nest) -> None:
+        """For a replay, where the actions that were taken are not this policy's."""
+        for name, leaf in zip(self._fields["actions"], nests.leaves(actions), strict=False):
+            memory[name][:, -1] = leaf
+
     def _read(self, memory: Array, part: str) -> Nest:
         if not self._fields[part]:
             return None

@@ -14,7 +14,8 @@ class Trajectory:
     """One agent's part in one episode."""
 
     index: int
-    seed: int
+    seed: int | None
+    """Episodes from a decision log have none."""
     agent: str | None
     observations: Nest
     """One more than there are steps."""
@@ -27,5 +28,8 @@ def trajectories(log: StepLog) -> Iterator[Trajectory]:
         columns, agents = log.columns(records), log.agents_of(records[:1])
         final = nests.take(columns.pop("new_obs"), slice(-1, None))
         observations = nests.concatenate([columns.pop("obs"), final])
-        index, seed = int(columns["eps_id"][0]), int(columns["seed"][0])
+        index, seed = (
+            int(columns["eps_id"][0]),
+            int(columns["seed"][0]) if "seed" in columns else None,
+        )
         yield Trajectory(index, seed, agents[0] if agents else None, observations, columns)

@@ -12,6 +12,7 @@ import psutil
 
 from policyserve.errors import InputError, ServerError, summarize
 from policyserve.serving.launcher.config import Config, as_config
+from policyserve.serving.logs import logging_to
 from policyserve.yaml_file import Document, parse_yaml, read_bytes
 
 logger = logging.getLogger("policyserve")
@@ -37,13 +38,14 @@ class ConfigFollower:
         path: str,
         http_options: Mapping[str, Any] | None = None,
         clock: Callable[[], float] = time.monotonic,
+        log: str | None = None,
     ) -> None:
-        """`http_options` override the file's."""
-        self._path, self._clock = path, clock
+        """`http_options` and `log` override the file's."""
+        self._path, self._clock, self._log = path, clock, log
         self._is_pipe = Path(path).expanduser().is_fifo()  # it can be read only once
         content = read_bytes(path)
         self._first = self._applied = as_config(parse_yaml(content, path).value, path)
-        self.config = self._first | {
+        self.config = logging_to(log, self._first) | {
             "http_options": self._first["http_options"] | dict(http_options or {})
         }
         """The config to start from."""
@@ -94,7 +96,7 @@ class ConfigFollower:
         if edited:
             logger.warning("%s The rest does not.", restart)
         fixed = {key: self.config[key] for key in _READ_AT_START if key in self.config}
-        apply(fixed | _changeable(config))
+        apply(fixed | _changeable(logging_to(self._log, config)))
         self._applied, self._in_step = config, True
         return True
 

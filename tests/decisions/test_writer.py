@@ -1,0 +1,86 @@
+"""The replica's queue: its bound, its outages and its stop."""
+
+import re
+import shutil
+import tracemalloc
+from contextlib import closing
+
+import pandas as pd
+import pytest
+
+from api.toy_policies import linear
+from decisions.toy_logs import Replica, replicas, seen
+from policyserve import log_compare, log_dataset, log_show
+from policyserve.decisions import writer
+from policyserve.policy.transforms import Transform
+from s3_server import BUCKET, running_s3
+from serving.servers import wait_until
+
+
+def test_a_full_queue_drops_and_counts_and_then_recovers(tmp_path):
+    (blocked := tmp_path / "log").write_text("a file, where the log needs a folder")
+    with closing(Replica(blocked, "a", linear(), flush_s=0.01, queue_bytes=100_000)) as replica:
+        log, sent = replica.log, 0
+        tracemalloc.start()
+        while log.dropped["decisions"] < 500:
+            replica.act(f"{sent}".rjust(256, "x"), 0, [sent, 0, 0, 0])
+            sent += 1
+            assert log.queued_bytes <= 100_000
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert held < 200_000
+        blocked.unlink()
+        wait_until(lambda: log.queued_bytes == 0)
+        replica.act("later", 0)
+    assert len(pd.read_parquet(blocked / "decisions")) == log.written["decisions"]
+    assert log.written["decisions"] + log.dropped["decisions"] == sent + 1
+    assert log_show(blocked, "later")["steps"]
+
+
+def test_a_stop_during_an_outage_leaves_the_rows_on_disk(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(writer, "STOP_PATIENCE_S", 0.05)
+    (tmp_path / "log").write_text("")
+    with replicas(tmp_path / "log", a=linear()) as (a,):
+        a.play("e", [1, 2])
+    shutil.move(re.search(r"They are in (.*): copy", caplog.text)[1], tmp_path / "saved")
+    assert log_show(tmp_path / "saved", "e")["return"] == 3
+
+
+def test_the_log_has_the_raw_observation_and_the_chance_of_the_action(tmp_path):
+    class Scribbles(Transform):
+        def apply(self, turn):
+            turn.observations *= 2
+
+        def describe(self):
+            return "writes into its input"
+
+    function = linear()
+    function.input_transforms = [Scribbles()]
+    with replicas(tmp_path, a=function) as (a,):
+        told = a.act("e", 0, explore=True, include=["log_prob"])
+        assert a.act("e", 1, explore=True).log_prob is None
+        a.act("e", 2)
+    first, second, greedy = log_show(tmp_path, "e")["steps"]
+    assert first["observation"] == seen("e", 0).tolist()
+    assert (first["action"], first["log_prob"]) == (told.action, told.log_prob)
+    assert second["log_prob"] < 0
+    assert (greedy["log_prob"], greedy["seed"]) == (0, None)
+
+
+@pytest.mark.slow
+def test_s3_through_an_outage(tmp_path):
+    uri = f"s3://{BUCKET}/log"
+    with running_s3(tmp_path) as s3:
+        with closing(Replica(uri, "a", linear(), flush_s=0.02)) as replica:
+            replica.play("before", [1, 1])
+            wait_until(lambda: replica.log.written["rewards"] == 2)
+            s3.stop()
+            replica.play("during", [2, 2])
+            assert replica.log.queued_bytes
+            s3.start()
+            wait_until(lambda: replica.log.written["rewards"] == 4, 120)
+            replica.play("after", [3, 3])
+        assert replica.log.written == {"decisions": 6, "rewards": 6}
+        assert log_compare(uri, "a")["results"][0]["mean_return"] == 4
+        assert log_dataset(uri, "a", f"s3://{BUCKET}/data")["steps"] == 6
+        assert len(pd.read_parquet(f"{BUCKET}/data/steps", filesystem=s3.filesystem)) == 6
