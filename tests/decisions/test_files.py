@@ -69,7 +69,7 @@ def test_every_kind_of_space_comes_back_as_it_went_in(tmp_path, space):
         other.play("of another env", [1])
         for step in (0, 1, 1):
             a.act("e", step, members[step])
-            a.reward("e", step, end=step == 1, final=members[2])
+            a.reward("e", step, end=step == 1, final=members[2] if step else None)
     steps = log_show(tmp_path / "log", "e")["steps"]
     plain = nests.to_plain(members)
     assert [s["observation"] for s in steps] + [steps[1]["final_observation"]] == plain

@@ -164,7 +164,7 @@ class DecisionLog:
             for letter in filter(None, letters):
                 self._outbox.put(letter)
             if (dropped := sum(self.dropped.values())) > 10 * told:  # ever more rarely
-                logger.warning(f"The decision log had no room for {dropped:,} rows so far.")
+                logger.warning(f"The decision log has dropped {dropped:,} rows so far.")
                 told = dropped
 
     def _seal(self, kind: str, entries: list[Any]) -> Letter | None:
