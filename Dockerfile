@@ -1,6 +1,28 @@
-# One image for the head, the workers and `docker run`. docs/operations.md has the commands.
+# One image for the head, the workers and `docker run`, and `--target slim` for bundles without
+# Ray. docs/operations.md has the commands.
 
 ARG BASE_IMAGE=python:3.11.14-slim-bookworm
+
+FROM ${BASE_IMAGE} AS slim-build
+# [storage] adds s3://, gs:// and the decision log.
+ARG EXTRAS=
+WORKDIR /src
+COPY constraints.txt LICENSE ./
+COPY deploy/lite deploy/lite
+COPY app app
+RUN python3 -m venv /opt/venv \
+    && /opt/venv/bin/pip install --no-cache-dir -c constraints.txt "./deploy/lite$EXTRAS"
+
+
+FROM ${BASE_IMAGE} AS slim
+COPY --from=slim-build /opt/venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 HOME=/tmp
+WORKDIR /app
+USER 10001:10001
+EXPOSE 8000
+ENTRYPOINT ["policyserve"]
+CMD ["serve", "--no-ray", "cartpole=demo", "--host", "0.0.0.0"]
+
 
 FROM ${BASE_IMAGE} AS build
 # cpu or cuda. The CUDA libraries come as wheels, so both start from the same base.

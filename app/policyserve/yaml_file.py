@@ -53,7 +53,7 @@ def parse_yaml(content: bytes, path: str | os.PathLike[str], *, many: bool = Fal
     return Document(value, loader.has_end_marker, ends_its_line=loader.column == 0)
 
 
-def _documents(loader: yaml.SafeLoader) -> Iterator[Any]:
+def _documents(loader: Any) -> Iterator[Any]:
     while loader.check_data():
         yield loader.get_data()
 

@@ -4,6 +4,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
+
 from deploy.manifests import ROOT
 from deploy.prometheus import alert_queries, prometheus
 from policyserve.api import metrics
@@ -67,6 +69,7 @@ def exporter(scrape):
             server.shutdown()
 
 
+@pytest.mark.slow
 def test_each_alert_goes_off_for_its_own_fault(tmp_path):
     stage = Stage()
     stage.others.set(metrics.JOB_BACKLOG, 7)

@@ -7,6 +7,8 @@ import pytest
 from deploy.api_server import api_server
 from deploy.manifests import OVERLAYS, container_of, groups_of, pods_of, ray_object, render
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):

@@ -21,10 +21,10 @@ from deploy.prometheus import alert_queries, dashboard_queries, pod_monitor_rela
 from deploy.ray_cluster import API_KEY, RayCluster
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import policy_application
-from serving.servers import application, wait_until
+from serving.servers import ON_RAY, application, wait_until
 
 pytestmark = [
-    pytest.mark.cluster,
+    *ON_RAY,
     pytest.mark.skipif(sys.platform != "linux", reason="HAProxy mode needs Linux"),
 ]
 

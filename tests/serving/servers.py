@@ -1,6 +1,5 @@
 """A real `policyserve serve` in a child process."""
 
-import copy
 import os
 import signal
 import subprocess
@@ -10,12 +9,14 @@ from contextlib import contextmanager
 
 import httpx
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from policyserve.serving.launcher.config import dump_config, policy_application
+from policyserve.serving.launcher.config import dump_config, load_config, policy_application
 from policyserve.serving.launcher.modes import free_port
 
 POLICYSERVE = (sys.executable, "-m", "policyserve")
+ON_RAY = [pytest.mark.cluster, pytest.mark.slow]
 
 
 def wait_until(condition, timeout=60, what="a condition"):
@@ -115,15 +116,17 @@ class Server(Command):
     @property
     def config(self):
         """A copy to change and `apply`."""
-        return copy.deepcopy(self._config)
+        return load_config(self.path)
 
     def apply(self, config, *, expect_refusal=False):
         """Save a config, wait until it has taken effect, and give what the server printed."""
-        if config == self._config:
+        if config == self.config:
             return ""
         start = len(self.output)
         self.save(config)
-        printed = self.wait_for("Ready at", "Not updated", start=start)
+        changed = "The config has changed."
+        begun = start + self.wait_for(changed, start=start).index(changed)
+        printed = self.wait_for("Ready at", "Not updated", start=begun)
         assert ("Not updated" in printed) == expect_refusal, printed
         return printed
 
@@ -145,7 +148,6 @@ class Server(Command):
         return total(self.http.get("/metrics").raise_for_status().text, name, **labels)
 
     def save(self, config):
-        self._config = copy.deepcopy(config)
         self.path.write_text(dump_config(config) + "...\n")  # marked as whole, so no wait
 
 

@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 from policyserve import InputError
-from policyserve.serving.launcher.config import check_config, read_config
+from policyserve.serving.launcher.config import check_config, load_config, read_config
+from policyserve.serving.launcher.serve_schema import KEYS
 
 SHIPPED = Path(__file__).parents[2] / "serve_config.yaml"
 TEXT = SHIPPED.read_text()
@@ -100,3 +101,39 @@ def test_the_documented_configs_are_valid():
     assert blocks
     for block in blocks:
         check_config(block)
+
+
+def test_the_keys_that_are_checked_without_ray_are_rays():
+    from ray.serve import config, schema
+
+    models = {
+        "": schema.ServeDeploySchema,
+        "http_options": schema.HTTPOptionsSchema,
+        "grpc_options": schema.gRPCOptionsSchema,
+        "applications": schema.ServeApplicationSchema,
+        "deployments": schema.DeploymentSchema,
+        "ray_actor_options": schema.RayActorOptionsSchema,
+        "autoscaling_config": config.AutoscalingConfig,
+    }
+    ours = {section: set(keys.split()) for section, keys in KEYS.items()}
+    assert ours == {section: set(model.model_fields) for section, model in models.items()}
+
+
+def test_any_value_in_any_place_passes_or_is_named_without_ray():
+    def places(value):
+        keys = value if isinstance(value, dict) else range(len(value))
+        for key in list(keys):
+            yield value, key
+            if isinstance(value[key], dict | list):
+                yield from places(value[key])
+
+    config, refused = load_config(SHIPPED), 0
+    for holder, key in places(config):
+        good = holder[key]
+        for holder[key] in (None, 1, True, "x", [], [1], [{}], {}, {1: 2}):
+            try:
+                check_config(config, on_ray=False)
+            except InputError:
+                refused += 1
+        holder[key] = good
+    assert refused > 150

@@ -7,8 +7,9 @@ import torch
 import policyserve
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import policy_application
+from serving.servers import ON_RAY
 
-pytestmark = pytest.mark.cluster
+pytestmark = ON_RAY
 
 HAS_CUDA = torch.cuda.is_available()
 

@@ -12,22 +12,21 @@ import policyserve
 from jobs.toy_jobs import data_of
 from policyserve.serving.arguments import JobsArgs, PolicyArgs
 from policyserve.serving.launcher.config import build_config
-from serving.servers import Server, wait_until
+from serving.servers import ON_RAY, application, wait_until
 
-pytestmark = pytest.mark.cluster
+pytestmark = ON_RAY
 
-TESTS = Path(__file__).parents[1]
 SLOW = "jobs.toy_envs:Slow"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """Its own, since its workers import the tests' envs and its tests kill processes."""
-    folder = tmp_path_factory.mktemp("jobs")
-    jobs = JobsArgs(storage=str(folder / "storage"), envs={"slow": SLOW}, max_workers=2)
-    flags = {"PYTHONPATH": str(TESTS), "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"}
-    with Server(build_config({"demo": PolicyArgs(source="demo")}, jobs=jobs), folder, flags) as it:
-        yield it
+def server(server, tmp_path_factory):
+    jobs = JobsArgs(
+        storage=str(tmp_path_factory.mktemp("jobs")), envs={"slow": SLOW}, max_workers=2
+    )
+    config = build_config({"demo": PolicyArgs(source="demo")}, jobs=jobs)
+    with server.serving(demo=application(config, "demo"), _jobs=application(config, "_jobs")):
+        yield server
 
 
 def processes(server, deployment):

@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 from policyserve.serving.launcher.modes import free_port
-from serving.servers import POLICYSERVE, Command, wait_until
+from serving.servers import ON_RAY, POLICYSERVE, Command, wait_until
 
-pytestmark = pytest.mark.cluster
+pytestmark = ON_RAY
 
 ADDRESS = "192.0.2.7"
 # A private network whose one interface leads nowhere. Ray takes the host name's address.

@@ -7,6 +7,8 @@ import pytest
 from policyserve import CheckpointError
 from policyserve.serving.pinning import pin
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def overwritten(untrained):

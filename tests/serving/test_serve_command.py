@@ -46,6 +46,8 @@ def serve(monkeypatch, capsys):
         (["demo", "--env", "a=CartPole-v1"], "need --storage"),
         (["demo", "--storage", "out", "--env", "CartPole-v1"], "expected NAME=ENV"),
         (["demo", "--storage", "out", "--env", "a=CartPol-v1"], "CartPol-v1"),
+        (["demo", "--no-ray", "--storage", "out"], "jobs, which need Ray"),
+        (["demo", "--no-ray", "--host", "0.0.0.0"], "--allow-no-auth"),
         (["demo", "--port", "70000"], "from 1 to 65535"),
         (["demo", "--host", "::1"], "expected an IPv4 address"),
         (["demo", "--host", "0.0.0.0"], "--allow-no-auth"),
@@ -71,11 +73,12 @@ def test_a_flag_or_a_key_allows_every_interface(serve):
             serve("demo", "--host", "0.0.0.0", *flag)
 
 
-def test_cut_weights_are_named_before_ray_starts(serve, example_checkpoint, tmp_path):
+@pytest.mark.slow
+def test_cut_weights_are_named_before_anything_is_served(serve, example_checkpoint, tmp_path):
     broken = shutil.copytree(example_checkpoint, tmp_path / "broken")
     for weights in broken.rglob("module_state.*"):
         weights.write_bytes(weights.read_bytes()[:500])
-    status, _, err = serve("good=demo", f"bad={broken}")
+    status, _, err = serve("--no-ray", "good=demo", f"bad={broken}")
     assert status == 2
     assert "error: policy bad:" in err
     assert "module_state" in err

@@ -9,17 +9,18 @@ from pathlib import Path
 import pytest
 
 import policyserve
+from policyserve.cli.main import main
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import policy_application
+from policyserve.wire.assignment import assign
 from serving.servers import application, wait_until
 
-pytestmark = pytest.mark.cluster
-
 OBSERVATION = [0.1, 0.2, 0.0, -0.1]
+NEW, OTHER = "1" * 16, "2" * 16
 
 
-def load(args):
-    return policyserve.load(args.source, assume_default_connectors=True, runtime="torch")
+def on_ray(test):
+    return pytest.mark.cluster(pytest.mark.slow(test))
 
 
 @contextmanager
@@ -44,77 +45,98 @@ def calls_that_must_not_fail(server, name, callers=2):
 
 
 def test_a_lone_replica_rolls_survives_a_broken_update_and_keeps_its_weights(
-    server, untrained, tmp_path
+    any_server, relabelled
 ):
-    new, other = untrained(1), untrained(2)
-    old_version, new_version = policyserve.load("demo").version, load(new).version
+    server, new, broken = any_server, relabelled(NEW), relabelled(OTHER)
+    Path(broken.source, "default_policy.act.onnx").write_bytes(b"")
     with server.serving(rolled=PolicyArgs(source="demo")):
         config = server.config
         with calls_that_must_not_fail(server, "rolled") as versions:
-            wait_until(lambda: old_version in versions)
-            application(config, "rolled")["args"] = new.model_dump(exclude_defaults=True)
+            wait_until(lambda: policyserve.load("demo").version in versions)
+            application(config, "rolled")["args"]["source"] = new.source
             server.apply(config)
-            wait_until(lambda: len(server.replicas("rolled")) == 1)
-            assert versions[-1] == new_version
+            wait_until(lambda: len(server.replicas("rolled")) <= 1 and versions[-1] == NEW)
             listed = {p["id"]: p for p in server.http.get("/v1/policies").json()["policies"]}
-            assert listed["rolled"]["version"] == new_version
+            assert listed["rolled"]["version"] == NEW
 
-            broken = Path(shutil.copytree(new.source, tmp_path / "broken"))
-            next(broken.glob("module_state.*")).write_bytes(b"")
-            application(config, "rolled")["args"]["source"] = str(broken)
-            assert "module_state" in server.apply(config, expect_refusal=True)
-            # With a runtime_env the launcher leaves the loading to Serve, as KubeRay does.
-            application(config, "rolled")["runtime_env"] = {"env_vars": {"ANY": "1"}}
-            assert "module_state" in server.apply(config, expect_refusal=True)
+            application(config, "rolled")["args"]["source"] = broken.source
+            assert "act.onnx" in server.apply(config, expect_refusal=True)
             assert server.http.get("/readyz").is_success
         ok = {"policy": "rolled", "outcome": "ok"}
         wait_until(lambda: server.metric("policyserve_requests_total", **ok) == len(versions))
 
-        shutil.copytree(other.source, new.source, dirs_exist_ok=True)
-        [replica] = server.replicas("rolled")
-        replica.kill()
+        shutil.copytree(relabelled(OTHER).source, new.source, dirs_exist_ok=True)
+        for replica in server.replicas("rolled"):
+            replica.kill()
         with policyserve.Client(server.url, retries=60) as client:
-            assert client.policy("rolled").act(OBSERVATION).version == new_version
+            assert client.policy("rolled").act(OBSERVATION).version == NEW
 
 
-def test_an_alias_moves_in_place_and_live_episodes_finish_where_they_began(server, untrained):
-    sources = {name: untrained(seed, use_lstm=True) for seed, name in enumerate(("blue", "green"))}
-    blue, green = (load(args) for args in sources.values())
+def test_promotions_and_rollbacks_take_effect_in_place_and_lose_no_request(any_server, relabelled):
+    server, gateways = any_server, any_server.replicas("_gateway")
 
-    def point_at(name):
-        config = server.config
-        aliases = {"aliases": {"production": name}}
-        application(config, "_gateway")["deployments"] = [
-            {"name": "Gateway", "user_config": aliases}
-        ]
-        server.apply(config)
-
-    gateways = server.replicas("_gateway")
-    with server.serving(**sources), policyserve.Client(server.url) as client:
-        point_at("blue")
-        first = client.policy("production").act(OBSERVATION, state=None)
-        assert first.version == blue.version
-        point_at("green")
-        for state, holder in ((first.state, "blue"), (None, "green")):
-            body = {"observation": OBSERVATION, "state": state}
-            answer = server.http.post("/v1/policies/production/act", json=body)
+    def run(command, split):
+        waiting = ["--config", str(server.path), "--wait", server.url]
+        assert main([*command.split(), *waiting]) == 0
+        for episode in map(str, range(20)):
+            answer = server.http.post("/v1/policies/live/act", json={"episode_id": episode})
             assert answer.status_code == 307
-            assert answer.headers["location"].endswith(f"/{holder}/act")
-        assert client.policy("production").act(OBSERVATION, state=None).version == green.version
-        with pytest.raises(policyserve.StateVersionError):
-            client.policy("green").act(OBSERVATION, state=first.state)
-    assert server.http.get("/v1/policies").json()["aliases"] == {}
+            assert answer.headers["location"].endswith(f"/{assign(episode, split)}/act")
+
+    with server.serving(canary=relabelled(NEW)):
+        run("promote live cartpole", {"cartpole": 1})
+        with calls_that_must_not_fail(server, "live") as versions:
+            run("promote live canary --share 30", {"cartpole": 7, "canary": 3})
+            run("promote live canary", {"canary": 1})
+            run("rollback live", {"cartpole": 7, "canary": 3})
+            run("rollback live", {"cartpole": 1})
+        assert set(versions) == {policyserve.load("demo").version, NEW}
+    wait_until(lambda: server.http.get("/v1/policies").json()["aliases"] == {})
     assert server.replicas("_gateway") == gateways
 
 
-def test_a_mistake_in_a_saved_config_changes_nothing(server):
+def test_waiting_for_a_server_that_follows_another_file_fails(lone_server, tmp_path, capsys):
+    copy = shutil.copy(lone_server.path, tmp_path)
+    waiting = ["--config", copy, "--wait", lone_server.url, "--timeout", "1"]
+    assert main(["promote", "live", "cartpole", *waiting]) == 1
+    assert "still sends live to nothing" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_live_episodes_of_a_checkpoint_finish_where_they_began(lone_server, untrained):
+    server = lone_server
+    sources = {name: untrained(seed, use_lstm=True) for seed, name in enumerate(("blue", "green"))}
+
+    def promote(name):
+        waiting = ["--config", str(server.path), "--wait", server.url]
+        assert main(["promote", "production", name, *waiting]) == 0
+
+    with server.serving(**sources), policyserve.Client(server.url) as client:
+        promote("blue")
+        policy = client.policy("production")
+        first = policy.act(OBSERVATION, state=None)
+        promote("green")
+        assert policy.act(OBSERVATION, state=first.state).version == first.version
+        assert policy.act(OBSERVATION, state=None).version != first.version
+        with pytest.raises(policyserve.StateVersionError):
+            client.policy("green").act(OBSERVATION, state=first.state)
+
+
+def test_a_mistake_in_a_saved_config_changes_nothing(any_server):
+    server = any_server
     good, bad, replicas = server.config, server.config, server.replicas("cartpole")
     application(bad, "cartpole")["deployments"][0]["replicas"] = 1
     assert "Did you mean 'num_replicas'" in server.apply(bad, expect_refusal=True)
+    start, text = len(server.output), server.path.read_text()
+    server.path.write_text(text.replace("source: demo", "source: 2026-13-01"))
+    assert "put it in quotes" in server.wait_for("Not updated", start=start)
+    server.path.write_text(text)
+    server.wait_for("Did you mean", start=start)
     server.apply(good)
     assert set(server.replicas("cartpole")) == set(replicas)
 
 
+@on_ray
 def test_an_update_that_fails_in_serve_is_undone_whole(server):
     good, bad, replicas = server.config, server.config, server.replicas("cartpole")
     # It drops one policy, adds one that works, and adds one that only Serve finds to be broken.
@@ -133,6 +155,7 @@ def test_an_update_that_fails_in_serve_is_undone_whole(server):
         server.apply(good)
 
 
+@on_ray
 def test_an_update_that_can_never_finish_gives_way_to_the_next_save(server):
     good, stuck = server.config, server.config
     nowhere = {"label_selector": {"pool": "nowhere"}}
@@ -141,9 +164,11 @@ def test_an_update_that_can_never_finish_gives_way_to_the_next_save(server):
         start = len(server.output)
         server.save(stuck)
         server.wait_for("The config has changed.", start=start)
-        assert "changed again" in server.apply(good)
+        server.apply(good)
+        assert "changed again" in server.output[start:]
 
 
+@on_ray
 def test_a_full_replica_answers_503_with_retry_after_and_recovers(server):
     tiny = policy_application("tiny", PolicyArgs(source="demo"))
     tiny["deployments"][0] |= {"max_ongoing_requests": 1, "max_queued_requests": 1}

@@ -37,8 +37,8 @@ class AppState:
         return bool(self.replicas) or self.status == "RUNNING"
 
 
-def deploy(config: dict[str, Any]) -> None:
-    """Start Serve if need be and submit a config, as `serve run FILE` does. Does not wait."""
+def start_serve(config: dict[str, Any]) -> Any:
+    """With a config's options, as `serve run FILE` does, unless it is running. Gives its client."""
     schema = ServeDeploySchema.model_validate(config)
     start = partial(
         serve_start,
@@ -49,10 +49,14 @@ def deploy(config: dict[str, Any]) -> None:
         controller_options=schema.controller_options,
     )
     try:
-        client = start()
+        return start()
     except TimeoutError:  # Serve gives its proxies a fixed minute, but they go on starting
-        client = start()
-    client.deploy_apps(schema)
+        return start()
+
+
+def deploy(config: dict[str, Any]) -> None:
+    """Does not wait."""
+    start_serve(config).deploy_apps(ServeDeploySchema.model_validate(config))
 
 
 def wait_for_routes() -> None:

@@ -37,13 +37,15 @@ class LocalServer(ABC):
         """What its operator should know once it is up."""
         return []
 
-    def _load(self, wanted: Mapping[str, PolicyArgs]) -> dict[str, Loaded]:
+    def _load(
+        self, wanted: Mapping[str, PolicyArgs], meanwhile: Callable[[], None] = lambda: None
+    ) -> dict[str, Loaded]:
         """A policy whose arguments have not changed keeps its weights."""
         kept = {name: it for name, it in self.policies.items() if wanted.get(name) == it.args}
         fresh = {name: args for name, args in wanted.items() if name not in kept}
         if fresh:
             logger.info("Loading %s ...", ", ".join(fresh))
-        loaded = preflight(fresh)
+        loaded = preflight(fresh, meanwhile)
         for name, it in loaded.items():
             for note in it.pinned.notes:
                 logger.warning("%s: %s", name, note)

@@ -32,7 +32,7 @@ from policyserve.serving.pinning import HANDOVER_VARIABLE, hand_over
 
 logger = logging.getLogger("policyserve")
 
-_POLL_S = 0.25
+_POLL_S = 0.1
 _LOG_LINES_A_TICK = 10
 _LOGICAL_CPUS = 4 * (os.cpu_count() or 1) + 32
 _SLOW_START_S = 60
@@ -48,7 +48,9 @@ class RayServer(LocalServer):
         self._submitted: Config | None = None
         self._logs: LogFollower | None = None
 
-    def prepare(self, config: Config) -> Config:
+    def _prepare(
+        self, config: Config, meanwhile: Callable[[Config], None] = lambda it: None
+    ) -> Config:
         """Check a config, load what is new in it, and give it with each version pinned."""
         check_config(config)
         refuse_no_capacity(config)
@@ -61,7 +63,8 @@ class RayServer(LocalServer):
             app.setdefault("name", "default")  # as Serve does
         # A runtime_env may bring the code that the checkpoint needs, and only Ray can set it up.
         apps = {a["name"]: a for a in policy_applications(config) if not a.get("runtime_env")}
-        self.policies = self._load({name: PolicyArgs(**app["args"]) for name, app in apps.items()})
+        wanted = {name: PolicyArgs(**app["args"]) for name, app in apps.items()}
+        self.policies = self._load(wanted, lambda: meanwhile(config))
         for name, it in self.policies.items():
             hand_over(it.args, it.pinned)
             apps[name]["args"] = apps[name]["args"] | {"version": it.pinned.source.version}
@@ -71,7 +74,7 @@ class RayServer(LocalServer):
         assert self._running is not None
         running, policies = self._running, self.policies
         try:
-            prepared = self.prepare(config)
+            prepared = self._prepare(config)
             # What the new config drops goes last, once all else is known to work.
             both = _with_dropped(prepared, running)
             if both != prepared and not _shortage(both):
@@ -86,7 +89,8 @@ class RayServer(LocalServer):
             raise
         self._running = prepared
 
-    def start(self, prepared: Config) -> None:
+    def start(self, config: Config, node_address: str | None) -> None:
+        prepared = self._prepare(config, meanwhile=lambda it: _start_ray(it, node_address))
         self._deploy(prepared, lambda: False)
         self._running, self._logs = prepared, LogFollower(_log_folder() / "serve")
 
@@ -120,18 +124,14 @@ class RayServer(LocalServer):
             raise PartlyUpdatedError(f"Going back failed too. {summarize(error)}") from error
 
     def _deploy(self, prepared: Config, superseded: Callable[[], bool]) -> None:
-        """Submit what `prepare` gave, and wait until it all answers."""
+        """Submit what `_prepare` gave, and wait until it all answers."""
         from policyserve.serving import ray_private
 
         if shortage := _shortage(prepared):
             raise InputError(shortage)
         self._submitted = prepared
-        try:
+        with _explaining_serve():
             ray_private.deploy(prepared)
-        except Exception as error:
-            raise ServerError(
-                f"Ray Serve did not start: {_last_error(str(error))} (logs are in {_log_folder()})."
-            ) from error
         names, remind_at = {app["name"] for app in prepared["applications"]}, _later()
         waiting = sorted(names)
         while True:
@@ -185,21 +185,20 @@ def launch(config: Config) -> Iterator[RayServer]:
     try:
         modes.set_local_flags(scratch, loopback_node=node_address is None)
         os.environ[HANDOVER_VARIABLE] = str(scratch)
-        prepared = server.prepare(config)
-        logger.info("Starting Ray ...")
-        _start_ray(node_address)
-        server.start(prepared)
+        server.start(config, node_address)
         yield server
     finally:
         stop_ray(earlier_children)
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _start_ray(node_address: str | None) -> None:
+def _start_ray(config: Config, node_address: str | None) -> None:
+    """With Serve's controller and proxy."""
     import ray
 
     from policyserve.serving import ray_private
 
+    logger.info("Starting Ray ...")
     ray_private.silence_cluster_messages()
     on_terminate = signal.getsignal(signal.SIGTERM)
     for name in ("ray", "ray.serve"):
@@ -219,6 +218,18 @@ def _start_ray(node_address: str | None) -> None:
         raise ServerError(f"Ray did not start: {summarize(error)}") from error
     finally:
         signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own in
+    with _explaining_serve():
+        ray_private.start_serve(config)
+
+
+@contextmanager
+def _explaining_serve() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ServerError(
+            f"Ray Serve did not start: {_last_error(str(error))} (logs are in {_log_folder()})."
+        ) from error
 
 
 def stop_ray(spared: set[psutil.Process]) -> None:

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
@@ -19,21 +19,30 @@ class Loaded:
     pinned: PinnedPolicy
 
 
-def preflight(policies: Mapping[str, PolicyArgs]) -> dict[str, Loaded]:
-    """A checkpoint loads in a child process, so that its code, torch and RLlib do not stay here."""
+def preflight(
+    policies: Mapping[str, PolicyArgs], meanwhile: Callable[[], None] = lambda: None
+) -> dict[str, Loaded]:
+    """A checkpoint loads in a child process, so that its code, torch and RLlib do not stay here.
+
+    `meanwhile` is called once, while the child works.
+    """
     loaded = {}
     for name, args in policies.items():
         try:
-            if (folder := locate(args.source)).is_dir() and is_bundle(folder):
+            place = locate(args.source)
+            if is_bundle(place) if place.is_dir() else not place.is_file():  # or it is missing
                 loaded[name] = Loaded(args, pin(args))
         except PolicyServeError as error:
             raise type(error)(f"policy {name}: {error}") from None
-    return loaded | _load_apart({name: it for name, it in policies.items() if name not in loaded})
+    if others := {name: it for name, it in policies.items() if name not in loaded}:
+        return loaded | _load_apart(others, meanwhile)
+    meanwhile()
+    return loaded
 
 
-def _load_apart(policies: Mapping[str, PolicyArgs]) -> dict[str, Loaded]:
-    if not policies:
-        return {}
+def _load_apart(
+    policies: Mapping[str, PolicyArgs], meanwhile: Callable[[], None]
+) -> dict[str, Loaded]:
     context = multiprocessing.get_context("spawn")
     results, sender = context.Pipe(duplex=False)
     child = context.Process(target=_load_all, args=(list(policies.values()), sender))
@@ -41,6 +50,7 @@ def _load_apart(policies: Mapping[str, PolicyArgs]) -> dict[str, Loaded]:
     sender.close()
     loaded = {}
     try:
+        meanwhile()
         for name, args in policies.items():
             try:
                 result = results.recv()

@@ -151,7 +151,7 @@ class AliasFile:
 
     def _aliases(self, config: Any) -> Any:
         """It adds whatever is missing on the way there."""
-        gateway = next((app for app in config["applications"] if builder_of(app) == GATEWAY), {})
+        gateway: Any = next((it for it in config["applications"] if builder_of(it) == GATEWAY), {})
         if not gateway.get("deployments"):
             gateway["deployments"] = [{"name": "Gateway"}]
         place = gateway["deployments"][0]

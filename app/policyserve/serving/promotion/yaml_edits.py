@@ -9,7 +9,8 @@ from difflib import SequenceMatcher
 from typing import Any
 
 import yaml
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from policyserve.errors import InputError
 
