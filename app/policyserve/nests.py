@@ -66,6 +66,11 @@ def stack(nests: Sequence[Nest]) -> Nest:
     return map_leaves(lambda *parts: np.array(parts), *nests)
 
 
+def as_objects(rows: Sequence[Any]) -> Array:
+    """A batch of rows that differ in size."""
+    return np.fromiter(rows, object, len(rows))
+
+
 def concatenate(nests: Sequence[Nest]) -> Nest:
     return map_leaves(lambda *parts: np.concatenate(parts), *nests)
 
@@ -78,7 +83,7 @@ def all_true(flags: Array) -> bool:
 def to_plain(nest: Nest) -> Any:
     """Lists, dicts and Python numbers, ready for JSON."""
     if isinstance(nest, np.ndarray | np.generic):
-        return nest.tolist()
+        return to_plain(nest.tolist()) if nest.dtype.hasobject else nest.tolist()
     if isinstance(nest, dict):
         return {str(key): to_plain(value) for key, value in nest.items()}
     if isinstance(nest, list | tuple):

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 
 from policyserve import nests
 from policyserve.errors import UnsupportedError
@@ -15,10 +15,58 @@ Space: TypeAlias = spaces.Space[Any]
 MASK_KEY = "action_mask"
 
 
+class Simplex(Box):
+    """RLlib's space of shares that sum to 1 along the last axis. It never rescales them."""
+
+    def __init__(self, shape: Any, dtype: Any = np.float32) -> None:
+        super().__init__(0, 1, tuple(shape), np.dtype(dtype).type)
+        self.concentration = np.ones(self.shape[-1])
+
+    def sample(self, mask: None = None, probability: None = None) -> Array:
+        return self.np_random.dirichlet(self.concentration, self.shape[:-1]).astype(self.dtype)
+
+    def contains(self, x: Any) -> bool:
+        return super().contains(x) and np.allclose(np.sum(x, axis=-1), 1, atol=1e-4)
+
+
+class Repeated(Sequence):
+    """RLlib's list of at most `max_len` members of one space."""
+
+    def __init__(self, feature_space: Space, max_len: int) -> None:
+        super().__init__(feature_space)
+        self.max_len = max_len
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        return list(super().sample((int(self.np_random.integers(1, self.max_len + 1)), None)))
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, list) and len(x) <= self.max_len and super().contains(tuple(x))
+
+
+RAGGED = (Sequence, Text)
+"""Their members differ in size, so a batch of them is an array of objects."""
+
+
+def is_ragged(space: Space) -> bool:
+    return any(isinstance(part, RAGGED) for part in nests.leaves(structure(space)))
+
+
+def adopted(space: Any) -> Any:
+    """An env's space, with ours in the place of RLlib's own two, which need Ray."""
+    match type(space).__name__:
+        case "Simplex":
+            return Simplex(space.shape, space.dtype)
+        case "Repeated" if hasattr(space, "child_space"):
+            return Repeated(adopted(space.child_space), space.max_len)
+    if type(space) is Dict:
+        return Dict([(key, adopted(part)) for key, part in space.spaces.items()])
+    return Tuple(map(adopted, space.spaces)) if type(space) is Tuple else space
+
+
 def unsupported_space(name: str) -> UnsupportedError:
     return UnsupportedError(
         f"{name} spaces are not supported. Train with Box, Discrete, MultiDiscrete, MultiBinary, "
-        "Dict or Tuple spaces, converting in an env wrapper."
+        "Simplex, Text, Sequence, Repeated, Dict or Tuple spaces, converting in an env wrapper."
     )
 
 
@@ -33,6 +81,8 @@ def structure(space: Space) -> Nest:
 
 def to_json(space: Space) -> dict[str, Any]:
     """Policy versions hash this form: changing it changes every version."""
+    if isinstance(space, Simplex):
+        return {"type": "Simplex", "shape": list(space.shape), "dtype": str(space.dtype)}
     if isinstance(space, Box):
         return {
             "type": "Box",
@@ -51,6 +101,13 @@ def to_json(space: Space) -> dict[str, Any]:
         return {"type": "Dict", "spaces": {str(k): to_json(v) for k, v in space.spaces.items()}}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "spaces": [to_json(part) for part in space.spaces]}
+    if isinstance(space, Repeated):
+        return {"type": "Repeated", "item": to_json(space.feature_space), "max_len": space.max_len}
+    if isinstance(space, Sequence):
+        return {"type": "Sequence", "item": to_json(space.feature_space), "stack": space.stack}
+    if isinstance(space, Text):
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": "Text", **lengths, "characters": space.characters}
     raise unsupported_space(type(space).__name__)
 
 
@@ -71,6 +128,15 @@ def from_json(form: dict[str, Any]) -> Space:
             return Dict([(key, from_json(part)) for key, part in form["spaces"].items()])
         case "Tuple":
             return Tuple([from_json(part) for part in form["spaces"]])
+        case "Simplex":
+            return Simplex(form["shape"], form["dtype"])
+        case "Repeated":
+            return Repeated(from_json(form["item"]), form["max_len"])
+        case "Sequence":
+            return Sequence(from_json(form["item"]), stack=form["stack"])
+        case "Text":
+            shortest = form["min_length"]
+            return Text(form["max_length"], min_length=shortest, charset=form["characters"])
     raise unsupported_space(str(form["type"]))
 
 
@@ -87,6 +153,11 @@ def _bound_to_json(bound: Array) -> Any:
 
 def shorthand(space: Space) -> str:
     """One line for people, such as `Box(4,) float32 in [-1, 1]`."""
+    if isinstance(space, Simplex):
+        return f"Simplex{space.shape} {space.dtype}"
+    if isinstance(space, Sequence):
+        most = f"up to {space.max_len}" if isinstance(space, Repeated) else "any number"
+        return f"{most} of {shorthand(space.feature_space)}"
     if isinstance(space, Box):
         bounds = f" in [{space.low.min():g}, {space.high.max():g}]" if space.low.size else ""
         return f"Box{space.shape} {space.dtype}{bounds}"
@@ -104,6 +175,8 @@ def same_layout(first: Space, second: Space) -> bool:
     def agree(a: Space, b: Space) -> bool:
         if isinstance(a, Box) and isinstance(b, Box):
             return a.shape == b.shape
+        if isinstance(a, Sequence) and isinstance(b, Sequence):
+            return a.stack == b.stack and same_layout(a.feature_space, b.feature_space)
         return to_json(a) == to_json(b)
 
     return ours.keys() == theirs.keys() and all(agree(ours[name], theirs[name]) for name in ours)
@@ -120,8 +193,20 @@ def examples(space: Space, count: int, seed: int = 0) -> Nest:
     return batch
 
 
+def sequence_member(space: Sequence, items: Nest, length: int) -> Any:
+    """The first `length` of a batch of items, in the form that an env gives them."""
+    if space.stack:
+        return nests.take(items, slice(length))
+    rows = [nests.take(items, row) for row in range(length)]
+    return rows if isinstance(space, Repeated) else tuple(rows)
+
+
 def _leaf_examples(space: Space, count: int, rng: np.random.Generator) -> Array:
     shape = (count, *(space.shape or ()))
+    if isinstance(space, RAGGED):
+        return nests.as_objects([_ragged_example(space, rng) for _ in range(count)])
+    if isinstance(space, Simplex):
+        return rng.dirichlet(space.concentration, shape[:-1]).astype(space.dtype)
     if isinstance(space, Box):
         low, high = space.low.astype(float), space.high.astype(float)
         reach = 1 if np.dtype(space.dtype).kind == "f" else 255
@@ -136,3 +221,12 @@ def _leaf_examples(space: Space, count: int, rng: np.random.Generator) -> Array:
     if isinstance(space, MultiBinary):
         return rng.integers(2, size=shape).astype(space.dtype)
     raise unsupported_space(type(space).__name__)
+
+
+def _ragged_example(space: Sequence | Text, rng: np.random.Generator) -> Any:
+    if isinstance(space, Text):
+        length = rng.integers(space.min_length, min(space.max_length, space.min_length + 8) + 1)
+        return "".join(rng.choice(list(space.characters), length))
+    length = int(rng.integers(1, min(getattr(space, "max_len", 4), 4) + 1))
+    items = examples(space.feature_space, length, int(rng.integers(2**32)))
+    return sequence_member(space, items, length)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from policyserve import nests, spaces
+from policyserve.errors import ActionError
 from policyserve.nests import Array, Nest
 from policyserve.policy.noise import Noise
 from policyserve.spaces import Space
@@ -122,6 +123,25 @@ class Composite(Distribution):
         runs = zip(self.parts, split(logits, self.sizes), strict=True)
         actions, log_probs = zip(*(part.sample(run, noise) for part, run in runs), strict=True)
         return nests.rebuild(spaces.structure(self.space), actions), np.sum(log_probs, axis=0)
+
+
+@dataclass(frozen=True)
+class ReadActions(Distribution):
+    """For a graph that picks greedy actions itself, and gives their leaves joined as floats."""
+
+    name = "read_actions"
+    space: Space
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[str, ...]
+
+    def greedy(self, logits: Array) -> Nest:
+        runs = split(logits, tuple(int(np.prod(shape)) for shape in self.shapes))
+        forms = zip(runs, self.shapes, self.dtypes, strict=True)
+        leaves = [run.reshape(len(run), *shape).astype(dtype) for run, shape, dtype in forms]
+        return nests.rebuild(spaces.structure(self.space), leaves)
+
+    def sample(self, logits: Array, noise: Noise) -> tuple[Nest, Array]:
+        raise ActionError("A graph of greedy actions has no distribution to sample.")
 
 
 def draw_normal(mean: Array, log_std: Array, noise: Noise) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
@@ -16,7 +16,7 @@ from policyserve import nests, spaces
 from policyserve.errors import ActionError
 from policyserve.nests import Array, Nest
 from policyserve.policy.state.memory import History, Lookback
-from policyserve.spaces import Space
+from policyserve.spaces import Simplex, Space
 
 OBSERVATIONS = "obs"
 
@@ -236,10 +236,10 @@ class _BoxActionMap(RowMap):
     def _convert_box(self, values: Array, box: Box) -> Array: ...
 
     def convert(self, values: Nest) -> Nest:
-        if isinstance(self.space, Box):
+        if is_scaled(self.space):
             return self._convert_box(values, self.space)
         return nests.map_leaves(
-            lambda leaf, part: self._convert_box(leaf, part) if isinstance(part, Box) else leaf,
+            lambda leaf, part: self._convert_box(leaf, part) if is_scaled(part) else leaf,
             values,
             spaces.structure(self.space),
         )
@@ -305,6 +305,11 @@ class PerAgent(Transform):
     @property
     def _first(self) -> RowMap:
         return next(iter(self.by_agent.values()))
+
+
+def is_scaled(space: Space) -> TypeGuard[Box]:
+    """Whether RLlib unsquashes or clips the actions of this simple space."""
+    return isinstance(space, Box) and not isinstance(space, Simplex)
 
 
 def one_hot(indices: Array, size: int) -> Array:

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 
-from policyserve import nests
+from policyserve import nests, spaces
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
-from policyserve.spaces import Space, shorthand, unsupported_space
+from policyserve.spaces import RAGGED, Space, sequence_member, shorthand, unsupported_space
 
 _ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
 
@@ -118,7 +118,32 @@ def _read(space: Space, value: Any, field: str, count: int | None) -> Nest:
         return tuple(
             _read(part, value[i], f"{field}[{i}]", count) for i, part in enumerate(space.spaces)
         )
-    raise unsupported_space(type(space).__name__)
+    if not isinstance(space, RAGGED):
+        raise unsupported_space(type(space).__name__)
+    if count is None:
+        return nests.as_objects([_read_ragged(space, value, field)])
+    if _length(value, field) != count:
+        raise _mismatch(field, f"a list of length {count}", describe_value(value))
+    return nests.as_objects([_read_ragged(space, v, f"{field}[{i}]") for i, v in enumerate(value)])
+
+
+def _read_ragged(space: Sequence | Text, value: Any, field: str) -> Any:
+    if isinstance(space, Text):
+        if not isinstance(value, str) or len(value) > space.max_length:
+            expected = f"a string of at most {space.max_length} characters"
+            raise _mismatch(field, expected, describe_value(value))
+        return value
+    item = space.feature_space
+    listed = _first_leaf(item, value)[1] if space.stack else value
+    is_list = isinstance(listed, list | tuple) or getattr(listed, "ndim", 0) > 0
+    if not is_list or len(listed) > getattr(space, "max_len", len(listed)):
+        raise _mismatch(field, f"a list of {shorthand(space)}", describe_value(value))
+    if not len(listed):
+        return sequence_member(space, spaces.examples(item, 1), 0)
+    if space.stack:
+        return _read(item, value, field, len(listed))
+    rows = [_read(item, part, f"{field}[{i}]", None) for i, part in enumerate(value)]
+    return sequence_member(space, nests.concatenate(rows), len(rows))
 
 
 def _wrong_keys(expected: list[str], given: list[str]) -> str:

@@ -3,16 +3,16 @@
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 
 from policyserve.checkpoints.pickles.inert import attributes, name_of
-from policyserve.spaces import Space, unsupported_space
+from policyserve.spaces import Repeated, Simplex, Space, unsupported_space
 
 
 def rebuild_space(saved: Any) -> Space:
     module, _, name = name_of(saved).partition(":")
     fields = attributes(saved)
-    if not module.startswith(("gymnasium.spaces", "gym.spaces")):
+    if not module.startswith(("gymnasium.spaces", "gym.spaces", "ray.rllib.utils.spaces")):
         raise unsupported_space(f"{module}.{name}")
     match name:
         case "Box":
@@ -23,8 +23,17 @@ def rebuild_space(saved: Any) -> Space:
             return MultiDiscrete(fields["nvec"], dtype=fields["dtype"], start=fields.get("start"))
         case "MultiBinary":
             return MultiBinary(fields["n"])
-        case "Dict":
+        case "Dict" | "FlexDict":
             return Dict([(key, rebuild_space(part)) for key, part in fields["spaces"].items()])
         case "Tuple":
             return Tuple([rebuild_space(part) for part in fields["spaces"]])
+        case "Simplex":
+            return Simplex(fields.get("_shape") or fields["shape"], fields["dtype"])
+        case "Repeated":
+            return Repeated(rebuild_space(fields["child_space"]), int(fields["max_len"]))
+        case "Sequence":
+            return Sequence(rebuild_space(fields["feature_space"]), stack=fields.get("stack", False))
+        case "Text":
+            shortest, characters = int(fields["min_length"]), fields["_char_str"]
+            return Text(int(fields["max_length"]), min_length=shortest, charset=characters)
     raise unsupported_space(name)

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from policyserve.nests import Array
-from policyserve.spaces import Space, unsupported_space
+from policyserve.spaces import Repeated, Simplex, Space, unsupported_space
 
 _MAX_ARRAY_BYTES = 2**28  # bounds and statistics: far above those of any image
 
@@ -47,6 +47,10 @@ def space_from_dict(form: dict[str, Any]) -> Space:
             return Tuple([space_from_dict(part) for part in form["spaces"]])
         case "dict":
             return Dict([(key, space_from_dict(part)) for key, part in form["spaces"].items()])
+        case "simplex":
+            return Simplex(form["shape"], form["dtype"])
+        case "repeated":
+            return Repeated(space_from_dict(form["child_space"]), int(form["max_len"]))
     raise unsupported_space(str(form["space"]).title())
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.spaces import Dict, Discrete, MultiBinary
 
 from policyserve import nests, spaces
 from policyserve.checkpoints.rllib.new_stack.filters import UntrainedFilterError, read_filter
@@ -154,7 +154,7 @@ def _action_transform(connector: SavedConnector, actions: Space) -> t.Transform 
     if connector.name != "NormalizeAndClipActions":
         raise _misplaced(connector)
     options = connector.kwargs
-    if not any(isinstance(part, Box) for part in nests.leaves(spaces.structure(actions))):
+    if not any(map(t.is_scaled, nests.leaves(spaces.structure(actions)))):
         return None
     if options["normalize_actions"]:
         return t.Unsquash(actions)
