@@ -26,24 +26,26 @@ from policyserve.errors import (
     UnsupportedError,
 )
 from policyserve.installs import explaining_missing
-from policyserve.wire.steps import Step, Steps
+from policyserve.wire.steps import AgentsStep, Step, Steps
 
 if TYPE_CHECKING:
     from policyserve.checkpoints.export import export
     from policyserve.checkpoints.inspection import inspect
-    from policyserve.checkpoints.loading import load
+    from policyserve.checkpoints.loading import load, load_agents
     from policyserve.client import AsyncClient, Client
     from policyserve.decisions.compare import log_compare
     from policyserve.decisions.dataset import log_dataset
     from policyserve.decisions.replay import log_replay
     from policyserve.decisions.show import log_show
     from policyserve.jobs.local import evaluate, rollout
+    from policyserve.policy.agents.agents import Agents
     from policyserve.policy.policy import Policy
     from policyserve.verification.comparison import verify
 
 renamed.install()
 
 _LAZY = {
+    "Agents": "policy.agents.agents",
     "AsyncClient": "client",
     "Client": "client",
     "Policy": "policy.policy",
@@ -51,6 +53,7 @@ _LAZY = {
     "export": "checkpoints.export",
     "inspect": "checkpoints.inspection",
     "load": "checkpoints.loading",
+    "load_agents": "checkpoints.loading",
     "log_compare": "decisions.compare",
     "log_dataset": "decisions.dataset",
     "log_replay": "decisions.replay",
@@ -61,6 +64,8 @@ _LAZY = {
 
 __all__ = [
     "ActionError",
+    "Agents",
+    "AgentsStep",
     "AsyncClient",
     "CheckpointError",
     "Client",
@@ -84,6 +89,7 @@ __all__ = [
     "export",
     "inspect",
     "load",
+    "load_agents",
     "log_compare",
     "log_dataset",
     "log_replay",

@@ -3,7 +3,7 @@
 import copy
 import difflib
 import hashlib
-import importlib
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -17,10 +17,13 @@ from gymnasium import spaces
 
 from policyserve import lives
 from policyserve.errors import EnvError, InputError, PolicyServeError, summarize
+from policyserve.spaces import adopted
 from policyserve.tune_private import registered_env
 
 _HOW_TO_NAME = "Name it with --env: a Gymnasium ID, module:Class or module:factory_function."
 _CONFIG_WORDS = ("conf", "cfg", "ctx", "context")
+_ATARI_SCREEN = (210, 160, 3)
+_PETTINGZOO_WRAPPERS = {"AECEnv": "PettingZooEnv", "ParallelEnv": "ParallelPettingZooEnv"}
 _FORGETFUL_FAMILIES = ("gymnasium.envs.classic_control.", "gymnasium.envs.mujoco.")
 
 
@@ -43,6 +46,8 @@ class EnvSpec:
     """Where `config` only has stand-ins for a checkpoint's objects, this gives the real one."""
     saved_class: Callable[[], Any] | None = None
     """Unpickles the env's class, where the training script defined it and it was saved whole."""
+    deepmind: Mapping[str, Any] | None = None
+    """The options of `wrap_deepmind`, which the old API stack put around any raw Atari game."""
 
     def overridden(self, name: str | None, config: Mapping[str, Any] | None) -> "EnvSpec":
         """With the user's choices. The saved config stays unless another one is given."""
@@ -83,6 +88,7 @@ class EnvMaker:
                 raise TypeError(f"it gave a {type(env).__name__}, which has no reset and step")
             if rendering and getattr(env, "render_mode", None) is None:
                 innermost(env).render_mode = "rgb_array"
+            env = _as_rllib_takes_it(env, self.spec.deepmind)
             if _follows_old_gym(env):
                 return OldGymAdapter(env)
             return lives.joined(env) if self.whole_games else env
@@ -182,6 +188,24 @@ def spaces_of(env: Any, agent: Any = None) -> tuple[Any, Any]:
     return _as_gymnasium(find("observation")), _as_gymnasium(find("action"))
 
 
+def _as_rllib_takes_it(env: Any, deepmind: Mapping[str, Any] | None) -> Any:
+    """A bare Atari game or PettingZoo env gets the wrappers that it had in training."""
+    shape = getattr(getattr(env, "observation_space", None), "shape", None)
+    if deepmind and hasattr(innermost(env), "ale") and shape == _ATARI_SCREEN:
+        wrappers = importlib.import_module("ray.rllib.env.wrappers.atari_wrappers")
+        return wrappers.wrap_deepmind(env, **deepmind)
+    kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(env).__mro__}
+    for kind, wrapper in _PETTINGZOO_WRAPPERS.items():
+        if f"pettingzoo.utils.env.{kind}" in kinds:
+            if kind == "ParallelEnv" and not importlib.util.find_spec("ray"):
+                return env  # it plays the same bare
+            wrappers = importlib.import_module("ray.rllib.env.wrappers.pettingzoo_env")
+            wrapped = getattr(wrappers, wrapper)(env)
+            wrapped.render = env.render  # RLlib's passes a mode, which PettingZoo no longer takes
+            return wrapped
+    return env
+
+
 def _own_spaces(wrapper: Any, core: Any) -> bool:
     space = wrapper.action_space
     return isinstance(space, spaces.Space) and space is not getattr(core, "action_space", None)
@@ -273,7 +297,7 @@ def _follows_old_gym(env: Any) -> bool:
 def _as_gymnasium(space: Any) -> Any:
     """Gym's spaces have the names and attributes of Gymnasium's."""
     if isinstance(space, spaces.Space):
-        return space
+        return adopted(space)
     match type(space).__name__:
         case "Box":
             return spaces.Box(space.low, space.high, space.shape, space.dtype)

@@ -182,9 +182,14 @@ def same_layout(first: Space, second: Space) -> bool:
     return ours.keys() == theirs.keys() and all(agree(ours[name], theirs[name]) for name in ours)
 
 
-def examples(space: Space, count: int, seed: int = 0) -> Nest:
-    """A batch of varied members of modest size. Every action mask in it allows an action."""
+def examples(space: Space, count: int, seed: int = 0, among: Nest = None) -> Nest:
+    """A batch of varied members of modest size, or of rows of the batch `among`.
+
+    Every action mask in it allows an action.
+    """
     rng = np.random.default_rng(seed)
+    if among is not None:
+        return nests.take(among, rng.integers(len(nests.leaves(among)[0]), size=count))
     batch = nests.map_leaves(lambda leaf: _leaf_examples(leaf, count, rng), structure(space))
     if isinstance(batch, dict) and isinstance(mask := batch.get(MASK_KEY), np.ndarray):
         allowed = rng.random((count, mask[0].size)) < 0.6

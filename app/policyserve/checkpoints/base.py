@@ -1,8 +1,10 @@
 """What every kind of source offers, once it is found."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from policyserve.checkpoints.rllib.saved import Played
@@ -16,6 +18,7 @@ from policyserve.storage import Location
 
 DEFAULT_MODULE = "default_policy"
 RUNTIMES = ("auto", "torch", "onnx")
+_MAPPING_TRIALS = 200
 
 AgentMapping = Callable[[Any, str], str]
 """From an agent's ID and its episode's ID to the ID of the module that acts for it."""
@@ -29,6 +32,8 @@ class ModuleSummary:
     observation_space: Space
     action_space: Space
     transforms: list[str]
+    rllib_runs: tuple[str, ...] = ()
+    """The parts for which there is no fast path, so that RLlib's or the user's code runs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +60,8 @@ class Checkpoint(ABC):
     """With the caller's choices."""
     trained_env: EnvSpec
     evaluation = Evaluation()
+    agent_ids: tuple[Any, ...] = ()
+    """Those of training, where the source tells them."""
     unsaved_modules: tuple[str, ...] = ()
     """Those that played in training, but whose weights are not in the checkpoint."""
     partial = False
@@ -76,7 +83,44 @@ class Checkpoint(ABC):
 
     def fixed_agents(self) -> dict[str, str] | None:
         """Each agent's module. None if the mapping cannot run, or varies, as in self-play."""
-        return None
+        seen = self._modules_seen
+        if seen is None or any(len(modules) > 1 for modules in seen.values()):
+            return None
+        return {agent: min(modules) for agent, modules in seen.items()}
+
+    def playing_modules(self, without: Collection[str] = ()) -> tuple[str, ...]:
+        """Those that the mapping gives to the other agents. All of them, if that is not known."""
+        if not self._modules_seen:
+            return self.module_ids
+        seen = [modules for agent, modules in self._modules_seen.items() if agent not in without]
+        return tuple(module for module in self.module_ids if any(module in own for own in seen))
+
+    def build_playing(
+        self, assigned: Mapping[str, str], *, device: str = "auto", runtime: str = "auto"
+    ) -> dict[str, PolicyFunction]:
+        """By module. `assigned` gives some agents a module in place of the mapping's."""
+        needed = {*self.playing_modules(assigned), *assigned.values()}
+        # A mapping that varies may have a choice too rare to have been seen.
+        varies = any(len(m) > 1 for a, m in (self._modules_seen or {}).items() if a not in assigned)
+        functions = {}
+        for module in self.module_ids:
+            if module in needed or varies:
+                with suppress(*() if module in needed else [CheckpointError]):
+                    functions[module] = self.build(module, device=device, runtime=runtime)
+        return functions
+
+    @cached_property
+    def _modules_seen(self) -> dict[str, set[str]] | None:
+        if not self.agent_ids:
+            return None
+        try:
+            mapping = self.agent_mapping()
+            return {
+                str(agent): {mapping(agent, f"{n:032x}") for n in range(_MAPPING_TRIALS)}
+                for agent in self.agent_ids
+            }
+        except CheckpointError:
+            return None
 
     def play_in_rllib(
         self, make_env: Callable[[], Any], seeds: Sequence[int], max_steps: int

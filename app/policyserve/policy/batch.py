@@ -26,11 +26,13 @@ class Batch:
     keys: Sequence[StepKey | None] | None = None
     request_ids: Sequence[str] | None = None
     """These two are for the decision log. Only a server that keeps one fills in the IDs."""
+    greedy_seeds: Array | None = None
+    """For a policy that draws random numbers even when it does not explore."""
 
     @property
-    def kind(self) -> tuple[bool, tuple[str, ...]]:
+    def kind(self) -> tuple[bool, bool, tuple[str, ...]]:
         """Batches of one kind can be joined."""
-        return self.seeds is not None, self.include
+        return self.seeds is not None, self.greedy_seeds is not None, self.include
 
     @classmethod
     def join(cls, batches: Sequence["Batch"]) -> "Batch":
@@ -62,6 +64,7 @@ class Batch:
             first.include,
             keys,
             column("request_ids"),
+            column("greedy_seeds"),
         )
 
 

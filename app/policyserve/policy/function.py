@@ -24,14 +24,13 @@ from policyserve.policy.networks.network import (
     LOG_PROB,
     LOGITS,
     Q_VALUES,
-    STATE_IN,
     STATE_OUT,
     VALUE,
     Network,
 )
 from policyserve.policy.noise import Noise
 from policyserve.policy.state.memory import History, Lookback, MemoryLayout
-from policyserve.policy.transforms import OBSERVATIONS, PerAgent, RowMap, Transform, Turn
+from policyserve.policy.transforms import PerAgent, RowMap, Transform, Turn
 from policyserve.spaces import Space
 
 ACTION_PROBABILITIES = "action_probabilities"
@@ -62,6 +61,13 @@ class PolicyFunction:
     """Why `explore` is refused, if it is."""
     notes: Sequence[str] = ()
     """What the user should be told, such as why the runtime is torch."""
+    random_when_greedy: bool = False
+    joint: bool = False
+    """Whether one agent's action depends on what the others observe at the same step."""
+    needs_all_agents: str | None = None
+    """Why it cannot act for one agent alone, if it cannot."""
+    samples: Nest = None
+    """A batch of observations that it can act on, where made-up ones would not do."""
 
     lookback: Lookback = field(init=False)
     agents: tuple[str, ...] = field(init=False)
@@ -80,13 +86,11 @@ class PolicyFunction:
                 self.lookback, turn.observations, turn.module_actions, self.network.initial_state
             )
 
-    def __call__(self, batch: Batch) -> Outcome:
-        history = state = memory = None
-        if self.memory is not None:
-            assert batch.memory is not None
-            history, state = self.memory.recall(batch.memory, batch.prev_rewards)
-        turn = Turn(batch.observations, batch.size, history, batch.agents, batch.seeds)
-        self._play(turn, state, VALUE in batch.include)
+    def __call__(self, batch: Batch, turn: Turn | None = None) -> Outcome:
+        """`turn` is given where it has been through the network already, with other agents'."""
+        turn = turn or self.begin(batch)
+        self._play(turn, VALUE in batch.include)
+        history, memory = turn.history, None
         if self.memory is not None and history is not None:
             memory = self.memory.remember(
                 history, turn.observations, turn.module_actions, turn.outputs.get(STATE_OUT)
@@ -94,10 +98,20 @@ class PolicyFunction:
         included = {name: self._include(name, turn) for name in batch.include}
         return Outcome(turn.actions, turn.module_actions, memory, included)
 
+    def begin(self, batch: Batch) -> Turn:
+        history = state = None
+        if self.memory is not None:
+            assert batch.memory is not None
+            history, state = self.memory.recall(batch.memory, batch.prev_rewards)
+        observations, seeds = batch.observations, batch.seeds
+        return Turn(
+            observations, batch.size, history, batch.agents, seeds, state, batch.greedy_seeds
+        )
+
     def example_batch(self, count: int, seed: int = 0) -> Batch:
         """First steps of made-up episodes, for warm-up and for probes."""
         return Batch(
-            spaces.examples(self.observation_space, count, seed),
+            spaces.examples(self.observation_space, count, seed, self.samples),
             count,
             self.memory.initial(count) if self.memory else None,
             np.random.default_rng(seed).normal(size=count),
@@ -117,14 +131,12 @@ class PolicyFunction:
     def describe_transforms(self) -> list[str]:
         return [t.describe() for t in (*self.input_transforms, *self.action_transforms)]
 
-    def _play(self, turn: Turn, state: Nest, want_value: bool) -> None:
+    def _play(self, turn: Turn, want_value: bool) -> None:
         try:
-            for transform in self.input_transforms:
-                transform.apply(turn)
-            turn.inputs.setdefault(OBSERVATIONS, turn.observations)
-            if state:
-                turn.inputs[STATE_IN] = state
-            turn.outputs = self.network.run(turn.inputs, turn.seeds, want_value)
+            if not turn.outputs:
+                for transform in self.input_transforms:
+                    transform.apply(turn)
+                turn.outputs = self.network.run(turn.network_inputs(), turn.seeds, want_value)
             self._choose(turn)
             for transform in self.action_transforms:
                 transform.apply(turn)
@@ -189,8 +201,8 @@ class PolicyFunction:
     def _trial_step(self) -> Turn:
         batch = self.example_batch(1)
         turn = Turn(batch.observations, 1, History(np.zeros(1, np.int64)), batch.agents, None)
-        state = nests.map_leaves(lambda leaf: leaf[None].copy(), self.network.initial_state)
-        self._play(turn, state, want_value=False)
+        turn.state = nests.map_leaves(lambda leaf: leaf[None].copy(), self.network.initial_state)
+        self._play(turn, want_value=False)
         return turn
 
 

@@ -1,6 +1,8 @@
 """Random numbers that depend only on a row's seed, never on the rest of its batch."""
 
 import os
+import zlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,6 +21,10 @@ def mix(values: Array) -> Array:
 def fresh_seeds(count: int) -> Array:
     """From the system, so that forked workers do not share a stream."""
     return np.frombuffer(os.urandom(8 * count), np.uint64)
+
+
+def seeds_by_agent(seeds: Array, agents: Sequence[str]) -> Array:
+    return mix(seeds + np.array([zlib.crc32(agent.encode()) for agent in agents], np.uint64))
 
 
 class Noise:

@@ -44,7 +44,7 @@ def read_query(
     if episode_id is not None or step is not None:
         batch.keys = [read_key(episode_id, step, agent_id)]
     if state is OMITTED and function.memory is not None:
-        raise _state_required("state", "null")
+        raise state_required("state", "null")
     rows = [state], [prev_reward], [agent_id], [seed]
     return _complete(function, batch, lambda name, _: name, *rows, explore, include)
 
@@ -66,7 +66,7 @@ def read_batch_query(
     if episode_ids is not None or steps is not None:
         batch.keys = _read_keys(episode_ids, steps, agent_ids, batch.size)
     if states is OMITTED and function.memory is not None:
-        raise _state_required("states", "null for each row, or for the whole list,")
+        raise state_required("states", "null for each row, or for the whole list,")
     return _complete(
         function,
         batch,
@@ -94,6 +94,24 @@ def check_masks(observations: Nest, name: _Namer = lambda name, _: name) -> None
         )
 
 
+def require_alone(function: PolicyFunction) -> None:
+    if function.needs_all_agents:
+        raise InputError(
+            f"This module cannot act for one agent alone: {function.needs_all_agents}. Use "
+            "act_agents: from policyserve.load_agents(source), or serve it with no module_id."
+        )
+
+
+def check_options(explore: Any, seed: Any) -> None:
+    _check_types(lambda name, _: name, (), (), [seed])
+    if not isinstance(explore, bool | np.bool_):
+        raise _mismatch("explore", "true or false", explore)
+
+
+def check_reward(field: str, reward: Any) -> None:
+    _check_types(lambda *_: field, [reward], (), ())
+
+
 def _complete(
     function: PolicyFunction,
     batch: Batch,
@@ -105,6 +123,8 @@ def _complete(
     explore: Any,
     include: Any,
 ) -> Batch:
+    if function.needs_all_agents:
+        require_alone(function)
     if function.masked:
         check_masks(batch.observations, name)
     if function.memory is not None:
@@ -124,6 +144,8 @@ def _complete(
         batch.agents = _read_agents(name, agent_ids, function.agents)
     if explore is not False:
         batch.seeds = _read_seeds(function, explore, seeds, batch.keys)
+    if function.random_when_greedy and batch.seeds is None:
+        batch.greedy_seeds = _greedy_seeds(seeds, batch.keys)
     if include is not None and not (isinstance(include, tuple | list) and not include):
         batch.include = _read_include(function, include)
     return batch
@@ -206,12 +228,20 @@ def _read_seeds(
     seeds: Sequence[Any],
     keys: Sequence[StepKey | None] | None,
 ) -> Array | None:
-    if not isinstance(explore, bool | np.bool_):
-        raise _mismatch("explore", "true or false", explore)
+    check_options(explore, None)
     if not explore:
         return None
     if function.cannot_explore:
         raise UnsupportedError(f"explore: {function.cannot_explore}")
+    return _seeds_for(seeds, keys)
+
+
+def _greedy_seeds(seeds: Sequence[Any], keys: Sequence[StepKey | None] | None) -> Array | None:
+    """With none it draws from the global generators, as in RLlib."""
+    return _seeds_for(seeds, keys) if keys or any(s is not None for s in seeds) else None
+
+
+def _seeds_for(seeds: Sequence[Any], keys: Sequence[StepKey | None] | None) -> Array:
     if keys:
         seeds = [seed_of(key) if s is None else s for s, key in zip(seeds, keys, strict=True)]
     spare = fresh_seeds(len(seeds)).tolist()
@@ -230,7 +260,7 @@ def _read_include(function: PolicyFunction, include: Any) -> tuple[str, ...]:
     return tuple(name for name in offered if name in wanted)
 
 
-def _state_required(field: str, start: str) -> InputError:
+def state_required(field: str, start: str) -> InputError:
     return InputError(
         f"{field}: expected the state of the previous step, received nothing. This policy "
         f"remembers its episode: pass {start} (None in Python) to start one, and after that the "

@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from policyserve import nests, spaces
 from policyserve.errors import ActionError
 from policyserve.nests import Array, Nest
+from policyserve.policy.networks.network import FIRST_STEP, GREEDY_SEEDS, STATE_IN
 from policyserve.policy.state.memory import History, Lookback
 from policyserve.spaces import Simplex, Space
 
@@ -34,15 +35,28 @@ class Turn:
     history: History | None
     agents: Sequence[str] | None
     seeds: Array | None
+    state: Nest = None
+    """The network's recurrent state."""
+    greedy_seeds: Array | None = None
     inputs: dict[str, Nest] = field(default_factory=dict)
     outputs: dict[str, Nest] = field(default_factory=dict)
     module_actions: Nest = None
     actions: Nest = None
     """What `env.step` gets, where that is not `module_actions`."""
 
+    def network_inputs(self) -> dict[str, Nest]:
+        self.inputs.setdefault(OBSERVATIONS, self.observations)
+        if self.state:
+            self.inputs[STATE_IN] = self.state
+        if self.greedy_seeds is not None:
+            self.inputs[GREEDY_SEEDS] = self.greedy_seeds
+        return self.inputs
+
 
 class Transform(ABC):
     name: ClassVar[str]
+    joint = False
+    """Whether it reads other agents. Then it takes a whole env step, by `apply_together`."""
 
     @abstractmethod
     def apply(self, turn: Turn) -> None: ...
@@ -225,6 +239,24 @@ class FixInput(Transform):
 
     def describe(self) -> str:
         return "take the observation as the network's input"
+
+
+@dataclass(frozen=True, eq=False)
+class MarkFirstStep(Transform):
+    """DreamerV3's world model starts anew where it sees this."""
+
+    name = "mark_first_step"
+
+    @property
+    def lookback(self) -> Lookback:
+        return Lookback(step=True)
+
+    def apply(self, turn: Turn) -> None:
+        assert turn.history is not None
+        turn.inputs[FIRST_STEP] = (turn.history.step == 0).astype(np.float32)
+
+    def describe(self) -> str:
+        return "mark the episode's first step"
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,13 +9,14 @@ import numpy as np
 from policyserve import nests
 from policyserve.errors import ActionError, InputError, JobError
 from policyserve.nests import Nest, row_of
+from policyserve.policy.agents.together import act_together
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import ACTION_PROBABILITIES
 from policyserve.policy.networks.network import Q_VALUES
 from policyserve.policy.queries import check_masks
 from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool, Place
-from policyserve.rollouts.players.lineup import Actor, Lineup
+from policyserve.rollouts.players.lineup import Actor, Lineup, draw_seeds
 from policyserve.rollouts.step_log import StepLog
 
 Ending = Literal["terminated", "truncated", "max_steps"]
@@ -60,17 +61,31 @@ class Play:
         return self.pool.reset(env, self.first_seed + index)
 
     def act(self, actor: Actor, batch: Batch, place: Place) -> Outcome:
+        self._prepare(actor, batch, place)
+        try:
+            return actor(batch)
+        except ActionError as error:
+            raise _failed_at(*place(_culprit(actor, batch)), error) from error
+
+    def act_together(self, acting: list[Any], done: list[Any], place: Place) -> list[Outcome]:
+        """One step of one episode, for modules that need all its agents at once."""
+        for actor, batch in acting:
+            self._prepare(actor, batch, place)
+        try:
+            return act_together(acting, done)
+        except ActionError as error:
+            raise _failed_at(*place(0), error) from error
+
+    def _prepare(self, actor: Actor, batch: Batch, place: Place) -> None:
         if actor.masked:
             _check_masks(batch, place)
+        if actor.random_when_greedy and batch.seeds is None:
+            seeds, steps = np.array([place(row) for row in range(batch.size)]).T
+            batch.greedy_seeds = draw_seeds(seeds, steps, batch.agents)
         if self.logs is not None:
             batch.include = tuple(name for name in _COLUMN_OF_INCLUDE if name in actor.includes)
             # A user's connector may write into its input, and the log wants it raw.
             batch.observations = nests.map_leaves(np.ndarray.copy, batch.observations)
-        try:
-            return actor(batch)
-        except ActionError as error:
-            seed, step = place(_culprit(actor, batch))
-            raise JobError(f"In the episode with seed {seed}, at step {step}: {error}") from error
 
     def log(self, module: str) -> StepLog:
         assert self.logs is not None
@@ -107,6 +122,10 @@ def _check_masks(batch: Batch, place: Place) -> None:
         check_masks(batch.observations, name)
     except InputError as error:
         raise EnvFault.at(*place(rows[0]), f"the env gave a bad {error}") from None
+
+
+def _failed_at(seed: int, step: int | None, error: ActionError) -> JobError:
+    return JobError(f"In the episode with seed {seed}, at step {step}: {error}")
 
 
 def _culprit(actor: Actor, batch: Batch) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from policyserve import nests
 from policyserve.errors import EnvError
 from policyserve.nests import Array, Nest
-from policyserve.policy.batch import Batch
+from policyserve.policy.batch import Batch, Outcome
 from policyserve.rollouts.envs.pool import EnvFault, read_reward, stack_observations
 from policyserve.rollouts.episodes import (
     Ending,
@@ -24,7 +24,7 @@ from policyserve.rollouts.episodes import (
     actions_for_envs,
     decision_columns,
 )
-from policyserve.rollouts.players.lineup import draw_seeds
+from policyserve.rollouts.players.lineup import Actor, draw_seeds
 from policyserve.wire.observations import describe_value
 
 _ALL = "__all__"
@@ -55,6 +55,11 @@ class _Game:
     agents: dict[Any, _Agent] = field(default_factory=dict)
     to_act: list[_Agent] = field(default_factory=list)
     actions: dict[Any, Any] = field(default_factory=dict)
+    just_done: list[_Agent] = field(default_factory=list)
+    """Those that the last step ended, and gave a last observation."""
+
+
+_Turns = list[tuple[_Game, _Agent]]
 
 
 class MultiAgentPlayer:
@@ -106,15 +111,29 @@ class MultiAgentPlayer:
         return stack_observations(space, [value], lambda _: (game.seed, step))
 
     def _decide(self, games: list[_Game]) -> None:
-        turns: dict[str, list[tuple[_Game, _Agent]]] = defaultdict(list)
+        actors, turns = self._play.lineup.actors, _Turns()
         for game in games:
             game.actions = dict.fromkeys(agent.id for agent in game.to_act)
-            for agent in game.to_act:
-                turns[agent.module].append((game, agent))
-        for module, its_turns in turns.items():
+            if any(actors[agent.module].joint for agent in game.to_act):
+                self._decide_together(game)
+            else:
+                turns += [(game, agent) for agent in game.to_act]
+        for module, its_turns in _by_module(turns).items():
             self._decide_for(module, its_turns)
 
-    def _decide_for(self, module: str, turns: list[tuple[_Game, _Agent]]) -> None:
+    def _decide_for(self, module: str, turns: _Turns) -> None:
+        actor, batch = self._batch(module, turns)
+        outcome = self._play.act(actor, batch, lambda i: (turns[i][0].seed, turns[i][0].steps))
+        self._take(actor, turns, outcome)
+
+    def _decide_together(self, game: _Game) -> None:
+        acting, done = (_by_module([(game, a) for a in of]) for of in (game.to_act, game.just_done))
+        shares = [[self._batch(*each) for each in group.items()] for group in (acting, done)]
+        outcomes = self._play.act_together(shares[0], shares[1], lambda _: (game.seed, game.steps))
+        for (actor, _), turns, outcome in zip(shares[0], acting.values(), outcomes, strict=True):
+            self._take(actor, turns, outcome)
+
+    def _batch(self, module: str, turns: _Turns) -> tuple[Actor, Batch]:
         actor, agents = self._play.lineup.actors[module], [agent for _, agent in turns]
         names = [str(agent.id) for agent in agents]
         batch = Batch(nests.concatenate([agent.observation for agent in agents]), len(agents))
@@ -124,7 +143,9 @@ class MultiAgentPlayer:
         if self._play.explore:
             seeds = np.array([game.seed for game, _ in turns])
             batch.seeds = draw_seeds(seeds, np.array([agent.steps for agent in agents]), names)
-        outcome = self._play.act(actor, batch, lambda i: (turns[i][0].seed, turns[i][0].steps))
+        return actor, batch
+
+    def _take(self, actor: Actor, turns: _Turns, outcome: Outcome) -> None:
         columns = {} if self._play.logs is None else decision_columns(actor, outcome)
         for row, action in enumerate(actions_for_envs(outcome, len(turns))):
             (game, agent), only = turns[row], slice(row, row + 1)
@@ -147,7 +168,7 @@ class MultiAgentPlayer:
                 raise EnvFault.at(game.seed, game.steps, what)
             if agent is not None:
                 agent.reward += reward
-        game.to_act = []
+        game.to_act, game.just_done = [], []
         for agent_id in {**observations, **game.agents}:
             terminated = bool(terminateds.get(agent_id)) or ending == "terminated"
             cut = ending == "truncated" or (ending == "max_steps" and not terminated)
@@ -193,6 +214,8 @@ class MultiAgentPlayer:
         agent.observation, agent.decision = latest, None
         if not agent.done:
             game.to_act.append(agent)
+        elif value is not None:
+            game.just_done.append(agent)
 
     def _flush_rows(self) -> None:
         for module, named_rows in self._rows.items():
@@ -200,6 +223,13 @@ class MultiAgentPlayer:
             columns = {name: nests.concatenate([row[name] for row in rows]) for name in rows[0]}
             self._play.log(module).append(columns, agents)
         self._rows.clear()
+
+
+def _by_module(turns: _Turns) -> dict[str, _Turns]:
+    grouped: dict[str, _Turns] = defaultdict(list)
+    for turn in turns:
+        grouped[turn[1].module].append(turn)
+    return grouped
 
 
 def _ending(

@@ -43,3 +43,12 @@ class Steps:
     log_prob: Any = None
     q_values: Any = None
     value: Any = None
+
+
+@dataclass(slots=True, eq=False)
+class AgentsStep:
+    """One env step's actions, by agent, and one state for them all."""
+
+    actions: dict[Any, Any]
+    state: str | None
+    version: str

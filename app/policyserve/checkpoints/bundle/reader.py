@@ -43,6 +43,7 @@ class BundleCheckpoint(Checkpoint):
         self.algorithm, self.ray_version = manifest.origin.algorithm, manifest.origin.ray_version
         self.module_ids, self.multi_agent = tuple(manifest.modules), manifest.multi_agent
         self.partial = manifest.multi_agent
+        self.agent_ids = tuple(manifest.agents or ())
         self.trained_env = EnvSpec(manifest.env.name, manifest.env.config)
         self.env = self.trained_env.overridden(options.env, options.env_config)
 

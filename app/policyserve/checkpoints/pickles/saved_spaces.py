@@ -32,7 +32,9 @@ def rebuild_space(saved: Any) -> Space:
         case "Repeated":
             return Repeated(rebuild_space(fields["child_space"]), int(fields["max_len"]))
         case "Sequence":
-            return Sequence(rebuild_space(fields["feature_space"]), stack=fields.get("stack", False))
+            return Sequence(
+                rebuild_space(fields["feature_space"]), stack=fields.get("stack", False)
+            )
         case "Text":
             shortest, characters = int(fields["min_length"]), fields["_char_str"]
             return Text(int(fields["max_length"]), min_length=shortest, charset=characters)

@@ -1,134 +1,206 @@
-"""Put a saved RLModule and its transforms together as a policy function."""
+"""Put a module and its transforms together as a policy function."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 
-import numpy as np
 from gymnasium.spaces import Dict
 
 from policyserve import spaces
 from policyserve.checkpoints.rllib.connectors.connector_probe import settle_connectors
 from policyserve.checkpoints.rllib.connectors.user_connector import UserConnector
-from policyserve.checkpoints.rllib.modules import probes
+from policyserve.checkpoints.rllib.examples import Examples
+from policyserve.checkpoints.rllib.modules import onnx_export, probes
 from policyserve.checkpoints.rllib.modules.device_arrays import choose_device
-from policyserve.checkpoints.rllib.modules.onnx_export import ExportError, export_network
-from policyserve.checkpoints.rllib.modules.restoring import ModuleRecipe
+from policyserve.checkpoints.rllib.modules.members import MemberRecipe
+from policyserve.checkpoints.rllib.modules.restoring import Recipe
 from policyserve.checkpoints.rllib.modules.torch_network import Habits, TorchNetwork
-from policyserve.checkpoints.rllib.process_state import hushed
-from policyserve.checkpoints.rllib.saved import SavedModule
-from policyserve.errors import ActionError, PolicyServeError, UnsupportedError, summarize
+from policyserve.envs import EnvSpec
+from policyserve.errors import (
+    ActionError,
+    CheckpointError,
+    PolicyServeError,
+    UnsupportedError,
+    summarize,
+)
 from policyserve.nests import Nest
 from policyserve.policy.distributions import Distribution, EpsilonGreedy
 from policyserve.policy.fingerprint import fingerprint, former_fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks import onnx_network
 from policyserve.policy.networks.network import Network
-from policyserve.policy.state.memory import History
-from policyserve.policy.transforms import OBSERVATIONS, Transform, Turn
+from policyserve.policy.transforms import Transform
 from policyserve.spaces import MASK_KEY, Space
 
+_TRIAL_ROWS = 32
 
-def assemble(
-    saved: SavedModule,
-    *,
-    observation_space: Space,
-    action_space: Space,
-    input_transforms: Sequence[Transform],
-    action_transforms: Sequence[Transform],
-    algorithm: str,
-    timestep: int | None,
-    device: str,
-    runtime: str,
-) -> PolicyFunction:
+
+@dataclass(frozen=True)
+class Parts:
+    recipe: Recipe
+    _: KW_ONLY
+    observation_space: Space
+    action_space: Space
+    input_transforms: Sequence[Transform]
+    action_transforms: Sequence[Transform]
+    masked: bool
+    algorithm: str
+    timestep: int | None
+    env: EnvSpec
+    """Made only if the module fails on every made-up observation."""
+    several_agents: bool = False
+    """Whether RLlib may have given it more than one agent's rows at once."""
+
+
+def assemble_first(ways: Iterable[Parts], device: str, runtime: str) -> PolicyFunction:
+    """The first way that works, or the first one's error."""
+    errors = []
+    for parts in ways:
+        try:
+            return assemble(parts, device, runtime)
+        except CheckpointError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def assemble(parts: Parts, device: str, runtime: str) -> PolicyFunction:
+    recipe = parts.recipe
+    habits = Habits(mixes_rows=isinstance(recipe, MemberRecipe) and bool(recipe.headcount))
     torch_device = "cpu" if runtime == "onnx" else choose_device(device)
-    with hushed():
-        recipe = ModuleRecipe.of(saved)
-    module = TorchNetwork(recipe, Habits(), timestep or 0, torch_device)
-    transforms = [*input_transforms, *action_transforms]
-    user_connectors = [t for t in transforms if isinstance(t, UserConnector)]
-    for connector in user_connectors:
-        connector.attach(module)
-    examples = probes.with_random_state(
-        lambda count: _first_inputs(observation_space, input_transforms, count),
-        module.initial_state,
-    )
+    module = TorchNetwork(recipe, habits, parts.timestep or 0, torch_device)
+    for connector in _user_connectors(parts):
+        connector.attach(module, ragged=spaces.is_ragged(parts.observation_space))
+    examples = Examples(module, parts.observation_space, parts.input_transforms)
     try:
-        rule = probes.study(module, examples, timestep)
+        return _assemble(parts, examples, device, runtime)
+    except ActionError as error:
+        failure = error
+    module.habits = habits
+    samples: Nest = examples.find_samples(parts.env)
+    try:
+        if samples is not None:
+            return _assemble(parts, replace(examples, samples=samples), device, runtime)
+    except ActionError as error:
+        failure = error
+    raise CheckpointError(
+        f"{recipe.name} cannot act on a made-up member of its observation space, "
+        f"{spaces.shorthand(parts.observation_space)}. {failure} If it takes only what its env "
+        "gives, name that with --env. Otherwise check that the checkpoint's parts are from one run."
+    ) from failure
+
+
+def has_mask(space: Space) -> bool:
+    return isinstance(space, Dict) and bool(getattr(space.spaces.get(MASK_KEY), "shape", None))
+
+
+def _assemble(parts: Parts, examples: Examples, device: str, runtime: str) -> PolicyFunction:
+    module, recipe = examples.network, parts.recipe
+    try:
+        rule = probes.study(module, examples, parts.timestep)
     except PolicyServeError:
         raise
     except Exception as error:
         raise ActionError(f"It failed with {summarize(error)}.") from error
-    network, notes = _choose_runtime(module, examples, device, runtime, rule)
-    if not recipe.known and probes.is_random_when_greedy(module, examples):
-        notes.append(f"{saved.name} samples even when it is not exploring, as it does in RLlib.")
-    identity = [observation_space, action_space, transforms, rule, recipe.identity(module.critic)]
+    transforms = [*parts.input_transforms, *parts.action_transforms]
+    identity = [parts.observation_space, parts.action_space, transforms, rule]
+    identity.append(recipe.identity(module.critic))
     version, former = fingerprint(identity), former_fingerprint(identity)
     function = PolicyFunction(
-        observation_space=observation_space,
-        action_space=action_space,
-        input_transforms=input_transforms,
-        network=network,
+        observation_space=parts.observation_space,
+        action_space=parts.action_space,
+        input_transforms=parts.input_transforms,
+        network=module,
         distribution=rule,
-        action_transforms=action_transforms,
+        action_transforms=parts.action_transforms,
         version=version,
         former_version=None if former == version else former,
-        algorithm=algorithm,
-        masked=all(map(_has_mask, (observation_space, saved.observation_space))),
-        cannot_explore=_why_no_exploring(rule),
-        notes=notes,
+        algorithm=parts.algorithm,
+        masked=parts.masked,
+        cannot_explore=module.habits.cannot_explore or _why_no_exploring(rule),
+        samples=examples.samples,
     )
-    if user_connectors:
-        settle_connectors(function, user_connectors)
-        function = replace(function)  # lays its memory out anew
-    return function
+    if not recipe.known:
+        function(function.example_batch(_TRIAL_ROWS))
+    if connectors := _user_connectors(parts):
+        settle_connectors(function, connectors)
+    _note_traits(function, parts, module)
+    _choose_runtime(function, examples, device, runtime)
+    return replace(function)  # works out its memory and its extras anew
+
+
+def _user_connectors(parts: Parts) -> list[UserConnector]:
+    transforms = (*parts.input_transforms, *parts.action_transforms)
+    return [transform for transform in transforms if isinstance(transform, UserConnector)]
+
+
+def _note_traits(function: PolicyFunction, parts: Parts, module: TorchNetwork) -> None:
+    recipe, connectors, notes = parts.recipe, _user_connectors(parts), []
+    random = [recipe.name] * module.habits.draws_when_greedy
+    random += [connector.class_name for connector in connectors if connector.random]
+    notes += [f"{name} samples even when it is not exploring, as in RLlib." for name in random]
+    joint = [f"the connector {c.class_name} reads the other agents" for c in connectors if c.joint]
+    if isinstance(recipe, MemberRecipe) and recipe.headcount:
+        joint.append(f"{recipe.cls.__name__} runs its modules together")
+    mixes_agents = parts.several_agents and module.habits.mixes_agents and not joint
+    if mixes_agents:
+        notes.append(
+            f"In {recipe.name} one row's output depends on the other rows. `act` gives it one "
+            "agent at a time; `act_agents` gives it a whole env step, as RLlib does."
+        )
+    function.notes, function.random_when_greedy = notes, bool(random)
+    function.joint, function.needs_all_agents = bool(joint) or mixes_agents, next(iter(joint), None)
 
 
 def _choose_runtime(
-    module: TorchNetwork,
-    examples: probes.Examples,
-    device: str,
-    runtime: str,
-    rule: Distribution | None,
-) -> tuple[Network, list[str]]:
-    name = module.recipe.cls.__name__
+    function: PolicyFunction, examples: Examples, device: str, runtime: str
+) -> None:
+    module = examples.network
+    name = module.recipe.name
     if runtime == "torch" or module.device != "cpu":
-        return module, []
+        return
     if runtime == "auto" and not module.recipe.known:
-        faster = "; runtime='onnx' may be faster" if rule is not None else ""
-        return module, [f"{name} holds code of your own, so it runs in torch{faster}."]
+        faster = "; runtime='onnx' may be faster" if function.distribution is not None else ""
+        note = f"{name} is not one of RLlib's default modules, so it runs in torch{faster}."
+        function.notes = [note, *function.notes]
+        return
     try:
-        exported = export_network(module, examples)
+        if function.needs_all_agents:
+            raise onnx_export.ExportError(function.needs_all_agents)
+        greedy_only = onnx_export.why_greedy_only(module, examples)
+        if greedy_only and runtime == "auto":
+            raise onnx_export.ExportError(greedy_only)
+        exported = onnx_export.export_network(module, examples)
     except Exception as error:
-        why = str(error) if isinstance(error, ExportError) else _export_failure(error)
+        why = _export_failure(error)
         if runtime == "onnx":
             raise UnsupportedError(
                 f"{name} cannot be captured as an ONNX graph: {why}. It can run in torch."
             ) from error
-        return module, [f"{name} runs in torch, not ONNX Runtime: {why}."]
-    onnx_device, notes = onnx_network.choose_device(device if runtime == "onnx" else "cpu")
-    if onnx_device != "cpu":
-        exported = onnx_network.OnnxNetwork(exported.graphs, exported.initial_state, onnx_device)
+        function.notes = [f"{name} runs in torch, not ONNX Runtime: {why}.", *function.notes]
+        return
+    if greedy_only:
+        function.cannot_explore = (
+            f"The graph of {name} holds only its greedy action, since {greedy_only}. To explore, "
+            "load the checkpoint with runtime='torch'."
+        )
+    if module.habits.chooses_actions:
+        function.distribution = onnx_export.read_actions(module, examples, function.action_space)
+    function.network, notes = _placed(exported, device if runtime == "onnx" else "cpu")
+    function.notes = [*notes, *function.notes]
+
+
+def _placed(exported: onnx_network.OnnxNetwork, device: str) -> tuple[Network, list[str]]:
+    device, notes = onnx_network.choose_device(device)
+    if device != "cpu":
+        exported = onnx_network.OnnxNetwork(exported.graphs, exported.initial_state, device)
     return exported, notes
 
 
 def _export_failure(error: Exception) -> str:
+    if isinstance(error, onnx_export.ExportError):
+        return str(error)
     if "DataDependent" in type(error).__name__:
         return "its forward pass branches on the data"
     return f"the export failed ({summarize(error)})"
-
-
-def _first_inputs(space: Space, transforms: Sequence[Transform], count: int) -> dict[str, Nest]:
-    known = max((transform.agents for transform in transforms), key=len, default=())
-    agents = [known[row % len(known)] for row in range(count)] if known else None
-    history = History(np.zeros(count, np.int64))
-    turn = Turn(spaces.examples(space, count, seed=count), count, history, agents, None)
-    for transform in transforms:
-        transform.apply(turn)
-    return {OBSERVATIONS: turn.observations} | turn.inputs
-
-
-def _has_mask(space: Space) -> bool:
-    return isinstance(space, Dict) and bool(getattr(space.spaces.get(MASK_KEY), "shape", None))
 
 
 def _why_no_exploring(rule: Distribution | None) -> str | None:

@@ -1,5 +1,6 @@
 """What passes between the checkpoint readers and this layer. Imports neither Ray nor torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +57,15 @@ class SavedModule:
     """The weights are only those that acting needs."""
     needs_floats: bool = False
     """It took integers, which the installed class does not."""
+
+
+@dataclass(frozen=True)
+class SavedContainer:
+    """A MultiRLModule of the user's own class, with the modules that its EnvRunners had."""
+
+    constructor: SavedCode
+    state: SavedState
+    read_modules: Callable[[], dict[str, SavedModule]]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ ACTIONS = "actions"
 LOG_PROB = "action_logp"
 Q_VALUES = "q_values"
 VALUE = "value"
+FIRST_STEP = "is_first"
+GREEDY_SEEDS = "greedy_seeds"
 
 
 class Network(Protocol):

@@ -12,7 +12,14 @@ import onnxruntime
 from policyserve import nests
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
-from policyserve.policy.networks.network import LOGITS, Q_VALUES, STATE_IN, STATE_OUT, VALUE
+from policyserve.policy.networks.network import (
+    GREEDY_SEEDS,
+    LOGITS,
+    Q_VALUES,
+    STATE_IN,
+    STATE_OUT,
+    VALUE,
+)
 
 THREADS_VARIABLE = "POLICYSERVE_THREADS"
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -38,6 +45,7 @@ def feeds(inputs: dict[str, Nest]) -> dict[str, Array]:
             named[column] = nest
         else:
             named |= nests.named_leaves(nest, column)
+    named.pop(GREEDY_SEEDS, None)  # a graph draws nothing
     for name, leaf in named.items():
         if leaf.dtype.type is np.float64:
             named[name] = leaf.astype(np.float32)

@@ -23,7 +23,9 @@ def version_of(token: Any) -> str | None:
     return header[2] if header else None
 
 
-def decode(token: Any, version: str, size: int, field: str, former: str | None = None) -> bytes:
+def decode(
+    token: Any, version: str, size: int | None, field: str, former: str | None = None
+) -> bytes:
     header = _HEADER.match(token) if isinstance(token, str) else None
     if header is None:
         raise InputError(
@@ -45,7 +47,7 @@ def decode(token: Any, version: str, size: int, field: str, former: str | None =
     except ValueError:
         payload = b""
     record = payload[:-4]
-    if len(record) != size or zlib.crc32(record).to_bytes(4, "little") != payload[-4:]:
+    if size not in (None, len(record)) or zlib.crc32(record).to_bytes(4, "little") != payload[-4:]:
         raise InputError(
             f"{field}: expected the state token of the previous step, received one that was cut "
             "or changed. Pass it on exactly as it came."

@@ -1,8 +1,7 @@
 """Who acts in an episode: one policy, or a checkpoint's modules and the agents they play."""
 
 import logging
-import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -15,7 +14,7 @@ from policyserve.errors import CheckpointError, EnvError, InputError, Unsupporte
 from policyserve.nests import Array
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.fingerprint import fingerprint
-from policyserve.policy.noise import mix
+from policyserve.policy.noise import mix, seeds_by_agent
 from policyserve.rollouts.envs import global_rng
 from policyserve.spaces import Space
 
@@ -33,6 +32,8 @@ class Actor(Protocol):
     algorithm: str
     masked: bool
     cannot_explore: str | None
+    random_when_greedy: bool
+    joint: bool
     agents: tuple[str, ...]
     includes: tuple[str, ...]
 
@@ -93,7 +94,7 @@ class Lineup:
         with global_rng.preserved():
             agents = checkpoint.fixed_agents()
         return cls(
-            {module: build(module) for module in checkpoint.module_ids},
+            checkpoint.build_playing(assigned, device=device),
             mapping,
             assigned,
             agents=agents and {**agents, **assigned},
@@ -165,8 +166,8 @@ class Lineup:
             ) from error
         if module not in self.actors:
             raise EnvError(
-                f"The checkpoint maps the agent {agent!r} to {module!r}, which is not among its "
-                f"modules {sorted(self.actors)}. "
+                f"The checkpoint maps the agent {agent!r} to {module!r}, which is not among the "
+                f"modules that play, {sorted(self.actors)}. "
                 f"{_not_saved(self.unsaved) or 'Check --env. '}{_HOW_TO_MAP}"
             )
         return module
@@ -206,11 +207,11 @@ class Lineup:
             )
 
 
-def draw_seeds(episode_seeds: Array, steps: Array, agents: list[str] | None = None) -> Array:
+def draw_seeds(episode_seeds: Array, steps: Array, agents: Sequence[str] | None = None) -> Array:
     """A draw depends on its episode's seed, its agent and its step, and on nothing else."""
     keys = mix(episode_seeds.astype(np.uint64) + np.uint64(1))
     if agents is not None:
-        keys = mix(keys + np.array([zlib.crc32(agent.encode()) for agent in agents], np.uint64))
+        keys = seeds_by_agent(keys, agents)
     return keys + steps.astype(np.uint64)
 
 

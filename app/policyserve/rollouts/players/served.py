@@ -11,6 +11,7 @@ from policyserve.policy.batch import Batch, Outcome
 
 class ServedActor:
     masked = False  # the server checks masks
+    random_when_greedy = joint = False
     cannot_explore: str | None = None
     includes: tuple[str, ...] = ()
 

@@ -24,6 +24,7 @@ class Needs:
     depth: dict[str, int] = field(default_factory=dict)
     step: bool = False
     agent: bool = False
+    others: bool = False
     refused: str | None = None
 
     def refuse(self, what: str) -> NoReturn:
@@ -89,7 +90,7 @@ class _Buffer(InfiniteLookbackBuffer):
         self._episode = episode
 
     def __len__(self) -> int:
-        if not _called_from(InfiniteLookbackBuffer.__module__):
+        if not called_from(InfiniteLookbackBuffer.__module__):
             _ = self._episode.t
         return int(super().__len__())
 
@@ -127,32 +128,23 @@ class WindowEpisode(SingleAgentEpisode):
         return self._step
 
     @property
+    def known_step(self) -> int | None:
+        """Not a read by the connector."""
+        return self._step
+
+    @property
     def is_reset(self) -> bool:
         return True
 
     @property
     def agent_id(self) -> Any:
         # RLlib's helpers read it only to file items in the batch.
-        if self._agent is not None and not _called_from(ConnectorV2.__module__):
+        if self._agent is not None and not called_from(ConnectorV2.__module__):
             self._needs.agent = True
             if not self._agent_is_known:
                 self._needs.refuse("reads the agent's ID, which it did not when it was probed")
         return self._agent
 
 
-class OneAgent(Unavailable):
-    """A multi-agent episode that serves RLlib's iterator over its agents, and nothing else."""
-
-    def __init__(self, needs: Needs, episode: WindowEpisode) -> None:
-        super().__init__(needs, "the other agents of its episode")
-        self._episode = episode
-
-    def __getattr__(self, name: str) -> Any:
-        if not _called_from(ConnectorV2.__module__):
-            self._refuse()
-        only = {None: self._episode}
-        return (lambda: only) if name == "get_agents_that_stepped" else only
-
-
-def _called_from(module: str) -> bool:
+def called_from(module: str) -> bool:
     return bool(sys._getframe(2).f_globals.get("__name__") == module)

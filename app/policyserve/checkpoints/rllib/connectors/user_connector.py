@@ -2,8 +2,10 @@
 
 import copy
 import threading
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 from ray import cloudpickle
@@ -12,10 +14,10 @@ from ray.rllib.core.columns import Columns
 
 from policyserve import nests
 from policyserve.checkpoints.rllib.code_identity import identify_class
+from policyserve.checkpoints.rllib.connectors.company import Company, OneAgent, made_up_past
 from policyserve.checkpoints.rllib.connectors.episode_window import (
     UNKNOWN_STEP,
     Needs,
-    OneAgent,
     Unavailable,
     Window,
     WindowEpisode,
@@ -30,18 +32,24 @@ from policyserve.errors import ActionError, CheckpointError, UnsupportedError, s
 from policyserve.nests import Nest
 from policyserve.policy.fingerprint import Revised
 from policyserve.policy.networks.network import ACTIONS, LOG_PROB, Q_VALUES, VALUE
+from policyserve.policy.noise import fresh_seeds
 from policyserve.policy.state.memory import Lookback
 from policyserve.policy.transforms import Transform, Turn
 from policyserve.spaces import Space
 
 LONGEST_HISTORY = 64
 _PASSED_BY_RUNNER = ("obs", "actions", "rewards", "infos", "terminateds", "truncateds")
+_REMEMBERS = "changes its own attributes as it runs, and its result with them"
 
 
 class UserConnector(Transform):
     """Starts with the longest history; `settle_connectors` cuts that to what it really reads."""
 
     name = "user_connector"
+    random = False
+    """Whether it draws random numbers even when it does not explore."""
+    _takes_notes = _remembers = False
+    _as_saved: Any = None
 
     def __init__(self, connector: Any, state: SavedState | None, *, after_network: bool) -> None:
         self.class_name = type(connector).__name__
@@ -49,6 +57,8 @@ class UserConnector(Transform):
         self._restore(state)
         self._attributes = own_attributes(connector)
         self._identity = identify_attributes(connector)
+        with suppress(Exception):  # it holds a lock or a file
+            self._as_saved = copy.deepcopy(connector)
         self._needs = Needs()
         self._lookback = Lookback(LONGEST_HISTORY, LONGEST_HISTORY, LONGEST_HISTORY, True)
         self._module_id: str | None = None
@@ -65,8 +75,11 @@ class UserConnector(Transform):
         if agents != [None]:
             self._module_id, self._agents = module_id, {str(agent): agent for agent in agents}
 
-    def attach(self, network: TorchNetwork) -> None:
+    def attach(self, network: TorchNetwork, *, ragged: bool) -> None:
+        """Observations that differ in size do not fit the state, so no earlier one is kept."""
         self._network = network
+        if ragged:
+            self._lookback = self._lookback._replace(observations=0)
 
     def settle(self) -> None:
         self._lookback = Lookback(**self._needs.depth, step=self._needs.step)
@@ -93,49 +106,132 @@ class UserConnector(Transform):
 
     def apply(self, turn: Turn) -> None:
         with self._lock:
-            rows = [self._apply_to_row(turn, row) for row in range(turn.size)]
-            if own_attributes(self._connector) != self._attributes:
-                raise self._refusal("changes its own attributes as it runs")
-            if not self._settled and turn.seeds is None:
-                self._require_repeatable(turn, rows[0])
-        results = nests.stack([nests.map_leaves(np.asarray, row) for row in rows])
+            rows = [self._run([Seat(self, turn, row)])[0] for row in range(turn.size)]
+            if self._starts_taking_notes():
+                rows = [self._run([Seat(self, turn, row)])[0] for row in range(turn.size)]
+            if not self._settled and turn.seeds is None and not self.random:
+                self._find_randomness(Seat(self, turn, 0), rows[0])
+        self._take(turn, rows)
+
+    def apply_together(self, step: Sequence[tuple["UserConnector", Turn]]) -> None:
+        """Once for all agents of an env step. Each module has its own copy of the connector."""
+        seats = [Seat(twin, turn, row) for twin, turn in step for row in range(turn.size)]
+        with self._lock:
+            results = self._run(seats, real=True)
+            if self._starts_taking_notes():
+                results = self._run(seats, real=True)
+        remaining = iter(results)
+        for twin, turn in step:
+            twin._take(turn, list(islice(remaining, turn.size)))
+
+    def _take(self, turn: Turn, rows: list[dict[str, Nest]]) -> None:
+        batch = _stacked([row["batch"] for row in rows])
         if self.after_network:
-            turn.module_actions = results["batch"][ACTIONS]
-            turn.actions = results["batch"].get(Columns.ACTIONS_FOR_ENV)
-        else:
-            turn.observations, turn.inputs = results["observation"], results["batch"]
-            if self._lookback.rewards and turn.history and turn.history.rewards is not None:
-                turn.history.rewards[:, -1] = results["reward"]  # it may have been reshaped
-
-    def _require_repeatable(self, turn: Turn, first: dict[str, Nest]) -> None:
-        if not close(
-            *(nests.map_leaves(np.asarray, r) for r in (first, self._apply_to_row(turn, 0)))
-        ):
-            raise UnsupportedError(
-                f"The connector {self.class_name} gives another result for the same input, so its "
-                "actions could not be checked against RLlib's. Let it keep nothing between calls, "
-                "and draw random numbers only when `explore` is true."
-            )
-
-    def _apply_to_row(self, turn: Turn, row: int) -> dict[str, Nest]:
-        needs = self._needs
-        needs.refused = None
-        episode = self._episode(turn, row)
-        batch: dict[str, Any] = {}
-        for column, values in self._columns(turn).items():
-            self._connector.add_batch_item(batch, column, _row_copy(values, row), episode)
-        shared: dict[str, Any] = {}
+            turn.module_actions, turn.actions = batch[ACTIONS], batch.get(Columns.ACTIONS_FOR_ENV)
+            return
+        observations, turn.inputs = [row["observation"] for row in rows], batch
         try:
-            with nullcontext() if turn.seeds is None else seeded(int(turn.seeds[row])):
-                batch = self._call(episode, batch, shared, explore=turn.seeds is not None)
-            items = {column: _only_item(items) for column, items in batch.items()}
+            turn.observations = _stacked(observations)
+        except ValueError:  # they still differ in size
+            turn.observations = nests.as_objects(observations)
+        if self._lookback.rewards and turn.history and turn.history.rewards is not None:
+            turn.history.rewards[:, -1] = [row["reward"] for row in rows]  # it may reshape them
+
+    def _starts_taking_notes(self) -> bool:
+        if self._takes_notes or own_attributes(self._connector) == self._attributes:
+            return False
+        if self._as_saved is None or own_attributes(self._as_saved) != self._attributes:
+            raise self._refusal(_REMEMBERS)
+        self._takes_notes = True
+        return True
+
+    def _find_randomness(self, seat: "Seat", first: dict[str, Nest]) -> None:
+        if _same(first, self._run([seat])):
+            return
+        if not _same(self._run([seat], seed=0), self._run([seat], seed=0)):
+            raise UnsupportedError(
+                f"The connector {self.class_name} gives another result for the same input and "
+                "seed. Let it keep nothing between calls, and draw from NumPy's global generator."
+            )
+        self.random = True
+
+    def _run(
+        self, seats: list["Seat"], *, real: bool = False, seed: int | None = None
+    ) -> list[dict[str, Nest]]:
+        _, turn, row = seats[0]
+        seeds = turn.greedy_seeds if turn.seeds is None else turn.seeds
+        if seed is None and (seeds is not None or self._takes_notes):
+            seed = int(fresh_seeds(1)[0] if seeds is None else seeds[row])
+        results = self._call(self._connector, seats, real, seed)
+        if self._takes_notes:  # they are harmless while it acts as if it had taken none
+            unused = self._call(copy.deepcopy(self._as_saved), seats, real, seed)
+            self._remembers = self._remembers or not _same(results, unused)
+            if self._remembers:
+                raise self._refusal(_REMEMBERS)
+        return results
+
+    def _call(
+        self, connector: Any, seats: list["Seat"], real: bool, seed: int | None
+    ) -> list[dict[str, Nest]]:
+        needs, turn = self._needs, seats[0].turn
+        needs.refused = None
+        episodes = {seat.agent: seat.owner._episode(seat, needs) for seat in seats}
+        batch: dict[str, Any] = {}
+        for (_, its_turn, row), episode in zip(seats, episodes.values(), strict=True):
+            for column, values in self._columns(its_turn).items():
+                connector.add_batch_item(batch, column, _row_copy(values, row), episode)
+        shared: dict[str, Any] = {}
+        extras = {name: Unavailable(needs, f"the runner's {name}") for name in _PASSED_BY_RUNNER}
+        modules = {seat.owner._module_id: seat.owner._actor for seat in seats}
+        try:
+            with nullcontext() if seed is None else seeded(seed):
+                batch = connector(
+                    rl_module=modules.get(None, modules),
+                    batch=batch,
+                    data=batch,
+                    episodes=[self._whole(episodes, real)],
+                    explore=turn.seeds is not None,
+                    shared_data=shared,
+                    metrics=_NoMetrics(),
+                    **({} if self.after_network else extras),
+                )
+            results = [self._result(batch, *pair) for pair in episodes.items()]
         except Exception as error:
             if needs.refused is None:
                 raise ActionError(
                     f"The connector {self.class_name} failed ({summarize(error)})."
                 ) from error
+        if needs.others and not (self.joint or self._settled or self.after_network):
+            self.joint = needs.agent = True
+            return self._call(connector, seats, real, seed)
         if needs.refused or shared:
             raise self._refusal(needs.refused or "keeps things in shared_data")
+        return results
+
+    @property
+    def _actor(self) -> Any:
+        assert self._network is not None
+        return self._network.actor
+
+    def _whole(self, episodes: dict[Any, WindowEpisode], real: bool) -> Any:
+        """The episode that RLlib would hand over."""
+        first = next(iter(episodes.values()))
+        if self._module_id is None:
+            return first
+        if not self.joint:
+            return OneAgent(self._needs, first)
+        everyone = self._connector.input_observation_space.spaces
+        if not real:
+            episodes = {a: self._made_up(a, first.known_step) for a in everyone} | episodes
+        return Company(self._needs, episodes, len(everyone))
+
+    def _result(self, batch: dict[str, Any], agent: Any, episode: WindowEpisode) -> dict[str, Nest]:
+        key = episode.id_, agent, episode.module_id
+        items = {
+            column: _only_item(items[key] if self.joint else items)
+            for column, items in batch.items()
+            if not self.joint or key in items
+        }
         if self.after_network:
             kept = (ACTIONS, Columns.ACTIONS_FOR_ENV)
             return {"batch": {column: items[column] for column in kept if column in items}}
@@ -146,24 +242,6 @@ class UserConnector(Transform):
             "batch": items,
         }
 
-    def _call(self, episode: Any, batch: dict[str, Any], shared: Any, *, explore: bool) -> Any:
-        assert self._network is not None
-        connector, needs = self._connector, self._needs
-        module, episodes = self._network.actor, [episode]
-        if self._module_id is not None:
-            module, episodes = {self._module_id: module}, [OneAgent(needs, episode)]
-        extras = {name: Unavailable(needs, f"the runner's {name}") for name in _PASSED_BY_RUNNER}
-        return connector(
-            rl_module=module,
-            batch=batch,
-            data=batch,
-            episodes=episodes,
-            explore=explore,
-            shared_data=shared,
-            metrics=_NoMetrics(),
-            **({} if self.after_network else extras),
-        )
-
     def _columns(self, turn: Turn) -> dict[str, Nest]:
         if not self.after_network:
             return turn.inputs
@@ -172,31 +250,46 @@ class UserConnector(Transform):
         for_env = {} if turn.actions is None else {Columns.ACTIONS_FOR_ENV: turn.actions}
         return columns | {ACTIONS: turn.module_actions} | for_env
 
-    def _episode(self, turn: Turn, row: int) -> WindowEpisode:
+    def _episode(self, seat: "Seat", needs: Needs) -> WindowEpisode:
+        _, turn, row = seat
         history = turn.history
-        step = None if history is None else int(history.step[row])
+        return self._window_episode(
+            needs,
+            seat.agent,
+            None if history is None else int(history.step[row]),
+            _row_copy(turn.observations, row),
+            lambda what, age: _row_copy(getattr(history, what), (row, -age)),
+            known=bool(turn.agents) or len(self._agents) == 1,
+        )
+
+    def _made_up(self, agent: Any, step: int | None) -> WindowEpisode:
+        items = made_up_past(self._connector, agent)
+        return self._window_episode(
+            self._needs, agent, step, items["current"], lambda what, _: items[what], known=True
+        )
+
+    def _window_episode(
+        self,
+        needs: Needs,
+        agent: Any,
+        step: int | None,
+        observation: Any,
+        past: Callable[[str, int], Any],
+        known: bool,
+    ) -> WindowEpisode:
         length = UNKNOWN_STEP if step is None else step
         windows = {}
         for what in ("observations", "actions", "rewards"):
             kept = min(length, getattr(self._lookback, what))
-            past = getattr(history, what, None)
-            latest = [_row_copy(past, (row, -age)) for age in range(kept, 0, -1)]
-            current = [_row_copy(turn.observations, row)] if what == "observations" else []
-            windows[what] = Window(
-                self._needs, what, latest + current, length + len(current), len(current)
-            )
-        agent = (
-            self._agents[turn.agents[row]]
-            if turn.agents
-            else next(iter(self._agents.values()), None)
-        )
+            current = [observation] if what == "observations" else []
+            latest = [past(what, age) for age in range(kept, 0, -1)] + current
+            windows[what] = Window(needs, what, latest, length + len(current), len(current))
         connector = self._connector
-        spaces = tuple(
+        spaces: Any = tuple(
             space if agent is None else getattr(space, "spaces", {}).get(agent)
             for space in (connector.input_observation_space, connector.input_action_space)
         )
-        is_known = bool(turn.agents) or len(self._agents) == 1
-        return WindowEpisode(self._needs, windows, step, spaces, agent, is_known, self._module_id)  # type: ignore[arg-type]
+        return WindowEpisode(needs, windows, step, spaces, agent, known, self._module_id)
 
     def _restore(self, state: SavedState | None) -> None:
         connector = self._connector
@@ -221,9 +314,24 @@ class UserConnector(Transform):
     def _refusal(self, what: str) -> UnsupportedError:
         return UnsupportedError(
             f"The connector {self.class_name} {what}. A served connector can use the last "
-            f"{LONGEST_HISTORY} observations, actions and rewards of its own agent, and the step "
-            "number. Move the rest into an env wrapper, so that it arrives in the observation."
+            f"{LONGEST_HISTORY} observations, actions and rewards, the step number, and what "
+            "other agents observe. Move the rest into an env wrapper, and so into the observation."
         )
+
+
+class Seat(NamedTuple):
+    """One agent's row, and the copy of the connector that its module has."""
+
+    owner: UserConnector
+    turn: Turn
+    row: int
+
+    @property
+    def agent(self) -> Any:
+        known = self.owner._agents
+        if not (known and self.turn.agents):
+            return next(iter(known.values()), None)
+        return known.get(name := self.turn.agents[self.row], name)
 
 
 class _NoMetrics:
@@ -233,7 +341,17 @@ class _NoMetrics:
 
 def _row_copy(nest: Nest, index: Any) -> Nest:
     """Connectors write to what they are given."""
-    return nests.map_leaves(lambda leaf: copy.copy(leaf[index]), nest)
+    return nests.map_leaves(
+        lambda leaf: (copy.deepcopy if leaf.dtype.hasobject else copy.copy)(leaf[index]), nest
+    )
+
+
+def _stacked(rows: list[Nest]) -> Nest:
+    return nests.stack([nests.map_leaves(np.asarray, row) for row in rows])
+
+
+def _same(first: Nest, second: Nest) -> bool:
+    return close(*(nests.map_leaves(np.asarray, nests.leaves(r)) for r in (first, second)))
 
 
 def _only_item(items: Any) -> Nest:

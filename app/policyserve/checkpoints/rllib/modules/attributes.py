@@ -1,5 +1,6 @@
 """What a module of the user's keeps on itself, where it could hide a memory of earlier calls."""
 
+import random
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 
 from policyserve.checkpoints.rllib.code_identity import is_users
 
@@ -27,11 +29,26 @@ class Attribute:
 class Attributes:
     def __init__(self, module: Any) -> None:
         self._holders: dict[str, dict[Any, Any]] = {}
-        for path, part in module.named_modules(prefix="self"):
-            if is_users(type(part)):
+        is_torch = isinstance(module, torch.nn.Module)
+        for path, part in module.named_modules(prefix="self") if is_torch else [("self", module)]:
+            if _is_watched(type(part)):
                 own = {name: value for name, value in vars(part).items() if name not in _TORCH_OWN}
-                self._holders |= {path: vars(part), f"{path}._buffers": vars(part)["_buffers"]}
+                buffers = vars(part).get("_buffers", {})
+                self._holders |= {path: vars(part), f"{path}._buffers": buffers}
                 self._holders |= _holders_in(own, path, _DEPTH)
+
+    def reseed(self, seed: int) -> None:
+        """Its own generators. RLlib's random opponent samples its action space's."""
+        for holder in self._holders.values():
+            for key, value in holder.items():
+                if isinstance(value, np.random.Generator):
+                    value.bit_generator.state = type(value.bit_generator)(seed).state
+                elif isinstance(value, np.random.RandomState):
+                    value.seed(seed % 2**32)
+                elif isinstance(value, torch.Generator):
+                    value.manual_seed(seed)
+                elif isinstance(value, random.Random | Space) and key != "observation_space":
+                    value.seed(seed)
 
     def snapshot(self) -> dict[str, Attribute]:
         return {
@@ -49,9 +66,13 @@ class Attributes:
         }
 
 
+def _is_watched(cls: type) -> bool:
+    return is_users(cls) or cls.__module__.startswith("ray.rllib.examples.")
+
+
 def _holders_in(holder: dict[Any, Any], path: str, depth: int) -> Iterator[tuple[str, Any]]:
     for key, value in holder.items():
-        if is_users(type(value)) or type(value).__name__ == "SimpleNamespace":
+        if _is_watched(type(value)) or type(value).__name__ == "SimpleNamespace":
             value = getattr(value, "__dict__", value)
         if isinstance(value, dict) and depth and key != "model_config":
             yield f"{path}.{key}", value

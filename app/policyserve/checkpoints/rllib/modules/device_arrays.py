@@ -61,6 +61,7 @@ def move_together(tensors: list[torch.Tensor], device: str) -> list[torch.Tensor
 def close(first: Nest, second: Nest) -> bool:
     ours, theirs = nests.leaves(first), nests.leaves(second)
     return len(ours) == len(theirs) and all(
-        a.shape == b.shape and np.allclose(a, b, rtol=2e-5, atol=2e-5, equal_nan=True)
+        a.shape == b.shape
+        and (np.array_equal(a, b) or np.allclose(a, b, rtol=2e-5, atol=2e-5, equal_nan=True))
         for a, b in zip(ours, theirs, strict=True)
     )

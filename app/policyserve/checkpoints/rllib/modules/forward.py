@@ -11,6 +11,7 @@ from ray.rllib.core.rl_module.apis import QNetAPI
 from policyserve.nests import Nest
 from policyserve.policy.networks.network import (
     ACTIONS,
+    FIRST_STEP,
     LOG_PROB,
     LOGITS,
     Q_VALUES,
@@ -24,6 +25,7 @@ ACTING_METHODS = (
     "_forward_inference",
     "_forward_exploration",
 )
+_TIMELESS = (STATE_IN, FIRST_STEP)
 
 
 def acts_as_dqn(module: Any) -> bool:
@@ -38,20 +40,30 @@ def forward(
     module: Any, inputs: dict[str, Nest], *, explore_at: int | None = None, choose: bool = False
 ) -> dict[str, Nest]:
     """`explore_at` is the timestep to explore at. `choose` adds ACTIONS, as RLlib picks them."""
-    batch = _as_batch(module, inputs)
+    batch = as_batch(module, inputs)
     if acts_as_dqn(module):
         computed = module.compute_q_values(batch)
         outputs = {LOGITS: computed[QF_PREDS], Q_VALUES: computed[QF_PREDS]}
         if STATE_OUT in computed:
             outputs[STATE_OUT] = computed[STATE_OUT]
-    elif explore_at is None:
-        outputs = dict(module.forward_inference(batch))
     else:
-        outputs = dict(module.forward_exploration(batch, t=explore_at))
-    if choose and ACTIONS not in outputs:
-        _choose(module, outputs, explore=explore_at is not None)
+        outputs = dict(call(module, batch, explore_at))
     if choose and isinstance(module, DefaultDQNTorchRLModule) and isinstance(module, QNetAPI):
-        outputs[Q_VALUES] = module.compute_q_values(_as_batch(module, inputs))[QF_PREDS]
+        outputs[Q_VALUES] = module.compute_q_values(as_batch(module, inputs))[QF_PREDS]
+    return finish(module, outputs, explore=explore_at is not None, choose=choose)
+
+
+def call(module: Any, batch: dict[str, Nest], explore_at: int | None) -> Any:
+    if explore_at is None:
+        return module.forward_inference(batch)
+    return module.forward_exploration(batch, t=explore_at)
+
+
+def finish(
+    module: Any, outputs: dict[str, Nest], *, explore: bool, choose: bool
+) -> dict[str, Nest]:
+    if choose and ACTIONS not in outputs:
+        _choose(module, outputs, explore=explore)
     return {
         column: value if column == STATE_OUT else _without_time(module, value)
         for column, value in outputs.items()
@@ -60,7 +72,7 @@ def forward(
 
 
 def values(module: Any, inputs: dict[str, Nest]) -> torch.Tensor:
-    estimate: torch.Tensor = module.compute_values(_as_batch(module, inputs))
+    estimate: torch.Tensor = module.compute_values(as_batch(module, inputs))
     return estimate.reshape(-1)
 
 
@@ -72,15 +84,16 @@ def _choose(module: Any, outputs: dict[str, Nest], *, explore: bool) -> None:
     else:
         distribution = module.get_inference_action_dist_cls().from_logits(outputs[LOGITS])
         outputs[ACTIONS] = distribution.to_deterministic().sample()
-        outputs[LOG_PROB] = torch.zeros(outputs[LOGITS].shape[:-1])  # the greedy rule is certain
+        rows = tree.flatten(outputs[LOGITS])[0].shape[: 2 if module.is_stateful() else 1]
+        outputs[LOG_PROB] = torch.zeros(rows)  # the greedy rule is certain
 
 
-def _as_batch(module: Any, inputs: dict[str, Nest]) -> dict[str, Nest]:
+def as_batch(module: Any, inputs: dict[str, Nest]) -> dict[str, Nest]:
     """Fresh containers every time, since modules pop keys from them."""
     timed = module.is_stateful()
     return {
         column: tree.map_structure(
-            lambda x, add=timed and column != STATE_IN: x.unsqueeze(1) if add else x, nest
+            lambda x, add=timed and column not in _TIMELESS: x.unsqueeze(1) if add else x, nest
         )
         for column, nest in inputs.items()
     }

@@ -17,8 +17,10 @@ from policyserve.checkpoints.rllib.modules.probes import Examples, explores_with
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
 from policyserve.checkpoints.rllib.process_state import hushed
 from policyserve.nests import Nest
-from policyserve.policy.networks.network import LOGITS, Q_VALUES, STATE_OUT, VALUE
+from policyserve.policy.distributions import ReadActions
+from policyserve.policy.networks.network import ACTIONS, LOGITS, Q_VALUES, STATE_OUT, VALUE
 from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork, feeds
+from policyserve.spaces import Space
 
 _EXPORT_ROWS = 5
 _CHECKED_ROWS = (1, 2, 7, 33)
@@ -28,29 +30,44 @@ class ExportError(Exception):
     """Says why the module stays in torch."""
 
 
+def why_greedy_only(network: TorchNetwork, examples: Examples) -> str | None:
+    """Why a graph of the module could not explore as the module does."""
+    if network.habits.chooses_actions:
+        return "it picks its actions itself, or with a distribution of its own"
+    if network.habits.cannot_explore:
+        return None
+    if network.habits.draws_when_exploring or explores_with_other_logits(network, examples):
+        return "it has another forward pass for exploring"
+    return None
+
+
+def read_actions(network: TorchNetwork, examples: Examples, space: Space) -> ReadActions:
+    """The rule for the graph of a module that chooses its actions."""
+    leaves = nests.leaves(network.repeatably(examples(1))[ACTIONS])
+    return ReadActions(space, *zip(*((x.shape[1:], x.dtype.name) for x in leaves), strict=True))
+
+
 def export_network(network: TorchNetwork, examples: Examples) -> OnnxNetwork:
-    """`network` must be on the CPU."""
-    habits = network.habits
-    if habits.chooses_actions:
-        raise ExportError("it picks its actions itself, or with a distribution of its own")
-    if habits.mixes_rows or habits.draws_when_exploring:
-        raise ExportError("its output is random or depends on the rest of the batch")
-    if explores_with_other_logits(network, examples):
-        raise ExportError("it has another forward pass for exploring")
+    """Of its greedy pass. `network` must be on the CPU."""
+    chooses = network.habits.chooses_actions
+    if network.habits.draws_when_greedy:
+        raise ExportError("it draws random numbers even when it does not explore")
+    if network.habits.mixes_rows:
+        raise ExportError("it takes one row at a time, or a row's output depends on the others")
 
     def act(inputs: dict[str, Nest]) -> list[torch.Tensor]:
-        outputs = forward.forward(network.actor, inputs)
+        outputs = forward.forward(network.actor, inputs, choose=chooses)
         state = nests.leaves(outputs[STATE_OUT]) if network.initial_state else []
-        return [outputs[LOGITS], *state]
+        return [_joined(outputs[ACTIONS]) if chooses else outputs[LOGITS], *state]
 
     def value(inputs: dict[str, Nest]) -> list[torch.Tensor]:
         return [forward.values(network.critic, inputs)]
 
-    names = [Q_VALUES if Q_VALUES in network.extras else LOGITS]
+    names = [Q_VALUES if Q_VALUES in network.extras and not chooses else LOGITS]
     names += nests.named_leaves(network.initial_state, STATE_OUT)
     inputs = examples(_EXPORT_ROWS)
     export = _trace if network.recipe.known else _capture
-    with hushed(), torch.no_grad():
+    with hushed(), torch.no_grad(), _unchecked_distributions():
         graphs = Graphs(
             export(_Flat(network.actor, act, inputs), names),
             export(_Flat(network.critic, value, inputs), [VALUE])
@@ -60,6 +77,23 @@ def export_network(network: TorchNetwork, examples: Examples) -> OnnxNetwork:
     exported = OnnxNetwork(graphs, network.initial_state)
     _compare(exported, network, examples)
     return exported
+
+
+def _joined(actions: Nest) -> torch.Tensor:
+    leaves = map(torch.as_tensor, nests.leaves(actions))
+    return torch.cat([leaf.reshape(leaf.shape[0], -1).float() for leaf in leaves], dim=1)
+
+
+@contextlib.contextmanager
+def _unchecked_distributions() -> Iterator[None]:
+    """torch checks their arguments, which is a branch on the data."""
+    base = torch.distributions.Distribution
+    before = base._validate_args
+    base.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        base.set_default_validate_args(before)
 
 
 class _Flat(torch.nn.Module):
@@ -151,6 +185,8 @@ def _compare(exported: OnnxNetwork, original: TorchNetwork, examples: Examples) 
     for rows in _CHECKED_ROWS:
         inputs = examples(rows)
         ours, theirs = (n.run(inputs, None, VALUE in original.extras) for n in (exported, original))
+        if original.habits.chooses_actions:
+            theirs[LOGITS] = _joined(theirs[ACTIONS]).numpy()
         for name, result in ours.items():
             # A value can be in the hundreds, and its rounding errors grow with it.
             scale = max(1.0, np.abs(theirs[name]).max()) if name == VALUE else None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from policyserve import nests
-from policyserve.checkpoints.rllib.modules.attributes import Attribute, Attributes
+from policyserve.checkpoints.rllib.modules.attributes import Attribute
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork, Witness, keeps_memory
 from policyserve.errors import UnsupportedError
 from policyserve.nests import Nest
@@ -22,37 +22,29 @@ def require_pure(network: TorchNetwork, examples: Callable[[int], dict[str, Nest
     pool = examples(16)
     for rows in (8, 1):  # a memory may start anew whenever the size of the batch changes
         inputs, *others = (nests.take(pool, slice(i, i + rows)) for i in range(4))
-        witness = Witness(inputs, _fresh(network).repeatably(inputs))
-        used = _fresh(network)
-        attributes = Attributes(used.actor)
+        witness = Witness(inputs, network.rebuilt().repeatably(inputs))
+        used = network.rebuilt()
         # Uneven runs of other inputs, so that no period stays out of step with the comparison.
         for turn in range(_ROUNDS):
             for other in others[: 1 + turn % 3]:
                 used.repeatably(other)
             if not witness.holds_for(used):
                 raise keeps_memory(network)
-    if not witness.holds_for(_fresh(network, seed=1)):
+    if not witness.holds_for(network.rebuilt(seed=1)):
         raise UnsupportedError(
-            f"{network.recipe.cls.__name__} has random weights that its checkpoint does not hold, "
+            f"{network.recipe.name} has random weights that its checkpoint does not hold, "
             "so they cannot be restored. Register every layer and tensor (nn.ModuleList, "
             "register_buffer) and train again."
         )
-    before = attributes.snapshot()
+    before = used.attributes.snapshot()
     used.repeatably(others[0])
     scratch = set()
-    for name, attribute in attributes.changed_since(before).items():
+    for name, attribute in used.attributes.changed_since(before).items():
         if _holds_with(used, witness, attribute, object()):
             scratch.add(name)  # written before it is read
         elif not all(_holds_with(used, witness, attribute, v) for v in _later(attribute.value)):
             raise keeps_memory(network, name)
     return replace(witness, scratch=frozenset(scratch))
-
-
-def _fresh(network: TorchNetwork, seed: int = 0) -> TorchNetwork:
-    twin = TorchNetwork.__new__(TorchNetwork)
-    vars(twin).update(vars(network), actor=network.recipe.build(inference_only=True, seed=seed))
-    twin.actor.to(network.device)
-    return twin
 
 
 def _holds_with(network: TorchNetwork, witness: Witness, attribute: Attribute, value: Any) -> bool:

@@ -5,8 +5,10 @@ RLlib's own restore builds an empty base class when an import fails, and ignores
 
 import importlib
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, is_dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from ray import cloudpickle
@@ -20,10 +22,39 @@ from policyserve.checkpoints.rllib.unpickling import require_present, unpickle
 from policyserve.errors import CheckpointError, PolicyServeError, summarize
 
 
+class Recipe(Protocol):
+    """All it takes to build a module again. It pickles even if the class is a script's."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def known(self) -> bool:
+        """Whether it is one of RLlib's default modules, which need few probes."""
+
+    def build(self, *, inference_only: bool = False, seed: int = 0) -> Any:
+        """`inference_only` gives the variant that EnvRunners act with."""
+
+    def identity(self, module: Any) -> Any:
+        """What makes this module act as it does, for the policy's version."""
+
+
+@contextmanager
+def building(what: str, seed: int) -> Iterator[None]:
+    try:
+        with hushed(), seeded(seed):
+            yield
+    except PolicyServeError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"Building {what} failed ({summarize(error)}). Use the version of its code, and of "
+            "Python, that training used."
+        ) from error
+
+
 @dataclass(frozen=True)
 class ModuleRecipe:
-    """All it takes to build the module again. It pickles even if the class is a script's."""
-
     cls: type
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -53,34 +84,29 @@ class ModuleRecipe:
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_bytes, (cloudpickle.dumps(vars(self)),)
 
+    @property
+    def name(self) -> str:
+        return self.cls.__name__
+
     def build(self, *, inference_only: bool = False, seed: int = 0) -> Any:
-        """`inference_only` gives the variant that EnvRunners act with."""
-        name = self.cls.__name__
         kwargs = dict(self.kwargs)
         # Only a module built by hand keeps a dataclass, which RLlib's slim variants cannot read.
         by_hand = is_dataclass(kwargs.get("model_config"))
         if inference_only and "inference_only" in kwargs and not by_hand:
             kwargs["inference_only"] = True
-        try:
-            with hushed(), seeded(seed):
-                module = self.cls(*self.args, **kwargs)
-                has_targets = isinstance(module, TargetNetworkAPI) and not module.inference_only
-                if has_targets and self.weights.keys() - module.get_state().keys():
-                    module.make_target_networks()
-                self._check_fit(module.get_state(), allow_unused=inference_only)
-                module.set_state(self.weights)
-        except PolicyServeError:
-            raise
-        except Exception as error:
-            raise CheckpointError(
-                f"Building {name} for {self.weights_file} failed ({summarize(error)}). Use the "
-                "version of its code, and of Python, that training used."
-            ) from error
+        with building(f"{self.name} for {self.weights_file}", seed):
+            return self.restore(self.cls(*self.args, **kwargs), allow_unused=inference_only)
+
+    def restore(self, module: Any, *, allow_unused: bool) -> Any:
         assert isinstance(module, RLModule)
+        has_targets = isinstance(module, TargetNetworkAPI) and not module.inference_only
+        if has_targets and self.weights.keys() - module.get_state().keys():
+            module.make_target_networks()
+        self._check_fit(module.get_state(), allow_unused=allow_unused)
+        module.set_state(self.weights)
         return module.eval() if hasattr(module, "eval") else module
 
     def identity(self, module: Any) -> Any:
-        """What makes this module act as it does, for the policy's version."""
         parts = module.modules() if hasattr(module, "modules") else []
         classes = dict.fromkeys([self.cls, *(type(p) for p in parts if is_users(type(p)))])
         config = self.kwargs.get("model_config") or {}

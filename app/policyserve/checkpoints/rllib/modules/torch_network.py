@@ -1,9 +1,11 @@
 """An RLModule as a Network, on the CPU or on CUDA."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import tree
 
@@ -11,12 +13,16 @@ from policyserve import nests
 from policyserve.checkpoints.rllib.modules import forward
 from policyserve.checkpoints.rllib.modules.attributes import Attributes
 from policyserve.checkpoints.rllib.modules.device_arrays import close, to_arrays, to_tensors
-from policyserve.checkpoints.rllib.modules.restoring import ModuleRecipe
+from policyserve.checkpoints.rllib.modules.members import Member
+from policyserve.checkpoints.rllib.modules.restoring import Recipe
 from policyserve.checkpoints.rllib.process_state import full_precision, seeded
 from policyserve.errors import UnsupportedError
 from policyserve.nests import Array, Nest
-from policyserve.policy.networks.network import VALUE
+from policyserve.policy.networks.network import GREEDY_SEEDS, VALUE
+from policyserve.policy.noise import fresh_seeds
 from policyserve.policy.transforms import OBSERVATIONS
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,25 +46,28 @@ class Habits:
     chooses_actions: bool = False
     """Its actions are its own, or come from a distribution that we do not reproduce."""
     mixes_rows: bool = False
-    """A row's output depends on the other rows."""
+    """A row's output depends on the other rows, or it fails on more than one."""
+    mixes_agents: bool = False
+    """The former, so the agents that share it in an env step belong in one batch."""
     draws_when_exploring: bool = False
+    draws_when_greedy: bool = False
+    own_generators: bool = False
+    cannot_explore: str | None = None
+    state_types: tuple[str, ...] = ()
+    """Of the state's leaves, where the first state's types would not hold the later ones."""
     witness: Witness | None = None
 
 
 class TorchNetwork:
     runtime = "torch"
 
-    def __init__(self, recipe: ModuleRecipe, habits: Habits, timestep: int, device: str) -> None:
+    def __init__(self, recipe: Recipe, habits: Habits, timestep: int, device: str) -> None:
         self.recipe, self.habits, self.timestep, self.device = recipe, habits, timestep, device
-        self.critic = recipe.build()
+        self.critic = self._placed(recipe.build())
         # A user's module may act differently once it is built for inference only.
-        self.actor = self.critic if recipe.known else recipe.build(inference_only=True)
+        self._act_with(self.critic if recipe.known else recipe.build(inference_only=True))
         self.initial_state = to_arrays(self.actor.get_initial_state())
-        if device != "cpu":
-            for module in (self.critic, self.actor):
-                module.to(device)
-        self._attributes = Attributes(self.actor)
-        self._memory: str | None = None
+        self.learn(state_types=habits.state_types)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.recipe, self.habits, self.timestep, self.device)
@@ -67,41 +76,99 @@ class TorchNetwork:
     def extras(self) -> frozenset[str]:
         return self.habits.extras
 
+    def learn(self, **habits: Any) -> None:
+        self.habits = replace(self.habits, **habits)
+        if types := habits.get("state_types"):
+            leaves = map(np.asarray, nests.leaves(self.initial_state), types)
+            self.initial_state = nests.rebuild(self.initial_state, list(leaves))
+
     def on_cpu(self) -> "TorchNetwork":
         return TorchNetwork(self.recipe, self.habits, self.timestep, "cpu")
 
-    def repeatably(self, inputs: dict[str, Nest]) -> dict[str, Nest]:
-        """One greedy pass, with the global generators always in the same state."""
-        with seeded(0, self.device):
-            return self._run(inputs, explore=False, want_value=False)
+    def rebuilt(self, seed: int = 0) -> "TorchNetwork":
+        """With an actor that has never been called, and was built from this seed."""
+        twin = TorchNetwork.__new__(TorchNetwork)
+        vars(twin).update(vars(self))
+        twin._act_with(self.recipe.build(inference_only=True, seed=seed))
+        return twin
+
+    def repeatably(
+        self, inputs: dict[str, Nest], *, seed: int = 0, explore: bool = False
+    ) -> dict[str, Nest]:
+        """One pass, with every generator in a known state."""
+        with self._seeded(seed):
+            if self.habits.mixes_rows:
+                return self._row_by_row(inputs, None, explore, want_value=False)
+            return self._run(inputs, explore, want_value=False)
 
     def run(
         self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
     ) -> dict[str, Nest]:
+        habits, explore = self.habits, seeds is not None
+        draws = habits.draws_when_exploring if explore else habits.draws_when_greedy
+        if GREEDY_SEEDS in inputs:
+            inputs = dict(inputs)
+            seeds = inputs.pop(GREEDY_SEEDS)
+        if seeds is None and draws and habits.own_generators:  # or replicas would draw alike
+            seeds = fresh_seeds(_count(inputs))
+        if draws or habits.mixes_rows:
+            return self._watching(self._row_by_row, inputs, seeds, explore, want_value)
+        return self._watching(self._run, inputs, explore, want_value)
+
+    def run_together(
+        self, step: Sequence[tuple["TorchNetwork", dict[str, Nest]]], seed: int, explore: bool
+    ) -> list[dict[str, Nest]]:
+        """One pass over the agents of one env step, for networks with one `shared_pass`."""
+        with self._seeded(seed):
+            if not isinstance(self.actor, Member):
+                return [self._watching(self._run, step[0][1], explore, False)]
+            return self._watching(self._run_container, step, explore)
+
+    @property
+    def shared_pass(self) -> Any:
+        """The same for all the networks whose agents go through one forward pass."""
+        if isinstance(self.actor, Member):
+            return type(self.actor.container).__qualname__
+        return self if self.habits.mixes_agents else None
+
+    def _act_with(self, actor: Any) -> None:
+        self.actor = self._placed(actor)
+        actor.is_stateful()  # its first call may draw random numbers, as DreamerV3's does
+        self.attributes = Attributes(actor)
+        self._memory: str | None = None
+
+    def _placed(self, module: Any) -> Any:
+        movable = self.device != "cpu" and isinstance(module, torch.nn.Module)
+        return module.to(self.device) if movable else module
+
+    @contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        with seeded(seed, self.device):
+            if self.habits.own_generators:
+                self.attributes.reseed(seed)
+            yield
+
+    def _watching(self, work: Callable[..., Result], *arguments: Any) -> Result:
         witness = self.habits.witness
         if witness is None:
-            return self._run_rows(inputs, seeds, want_value)
+            return work(*arguments)
         # A memory that only rare inputs set gets past every probe, so each call is watched.
-        before = self._attributes.snapshot()
-        outputs = self._run_rows(inputs, seeds, want_value)
-        changed = self._attributes.changed_since(before).keys() - witness.scratch
+        before = self.attributes.snapshot()
+        outputs = work(*arguments)
+        changed = self.attributes.changed_since(before).keys() - witness.scratch
         if changed and not witness.holds_for(self):
             self._memory = min(changed)
         if self._memory:
             raise keeps_memory(self, self._memory)
         return outputs
 
-    def _run_rows(
-        self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
+    def _row_by_row(
+        self, inputs: dict[str, Nest], seeds: Array | None, explore: bool, want_value: bool
     ) -> dict[str, Nest]:
-        explore = seeds is not None
-        draws = explore and self.habits.draws_when_exploring
-        if not (draws or self.habits.mixes_rows):
-            return self._run(inputs, explore, want_value)
         rows = []
-        for row in range(len(nests.leaves(inputs[OBSERVATIONS])[0])):
+        for row in range(_count(inputs)):
             one = nests.take(inputs, slice(row, row + 1))
-            with nullcontext() if seeds is None else seeded(int(seeds[row]), self.device):
+            with nullcontext() if seeds is None else self._seeded(int(seeds[row])):
                 rows.append(self._run(one, explore, want_value))
         outputs: dict[str, Nest] = nests.concatenate(rows)
         return outputs
@@ -109,24 +176,44 @@ class TorchNetwork:
     def _run(self, inputs: dict[str, Nest], explore: bool, want_value: bool) -> dict[str, Nest]:
         tensors = to_tensors(inputs, self.device)
         with torch.no_grad(), nullcontext() if self.device == "cpu" else full_precision():
-            value = {}
-            if want_value:
-                value[VALUE] = forward.values(self.critic, tree.map_structure(torch.clone, tensors))
             outputs = forward.forward(
                 self.actor,
-                tensors,
+                tree.map_structure(torch.clone, tensors) if want_value else tensors,
                 explore_at=self.timestep if explore else None,
                 choose=self.habits.chooses_actions,
             )
-        arrays: dict[str, Nest] = to_arrays(outputs | value)
+            if want_value:  # afterwards, so that it takes none of the action's random numbers
+                outputs[VALUE] = forward.values(self.critic, tensors)
+        arrays: dict[str, Nest] = to_arrays(outputs)
         return arrays
+
+    def _run_container(
+        self, step: Sequence[tuple["TorchNetwork", dict[str, Nest]]], explore: bool
+    ) -> list[dict[str, Nest]]:
+        container = self.actor.container
+        inputs = {n.actor.module_id: to_tensors(own, self.device) for n, own in step}
+        batch = {name: forward.as_batch(container[name], own) for name, own in inputs.items()}
+        with torch.no_grad(), nullcontext() if self.device == "cpu" else full_precision():
+            outputs = forward.call(container, batch, self.timestep if explore else None)
+            finished = [
+                forward.finish(
+                    container[name],
+                    dict(outputs[name]),
+                    explore=explore,
+                    choose=network.habits.chooses_actions,
+                )
+                for name, (network, _) in zip(inputs, step, strict=True)
+            ]
+        return list(map(to_arrays, finished))
+
+
+def _count(inputs: dict[str, Nest]) -> int:
+    return len(nests.leaves(inputs[OBSERVATIONS])[0])
 
 
 def keeps_memory(network: TorchNetwork, attribute: str | None = None) -> UnsupportedError:
-    how = f"changes itself ({attribute}) as it acts"
-    if attribute is None:
-        how = "changes itself as it acts, or draws from a generator of its own"
+    how = f"changes itself ({attribute}) as it acts" if attribute else "changes as it acts"
     return UnsupportedError(
-        f"{network.recipe.cls.__name__} gives another output for the same input: it {how}. "
-        "Carry memory in STATE_OUT, and sample through the action distribution."
+        f"{network.recipe.name} gives another output for the same input: it {how}. "
+        "That memory would be shared by every episode. Carry it in STATE_OUT."
     )

@@ -10,6 +10,7 @@ from policyserve import nests, spaces
 from policyserve.checkpoints.rllib.new_stack.filters import UntrainedFilterError, read_filter
 from policyserve.checkpoints.rllib.new_stack.pipelines import (
     ADD_OBSERVATIONS,
+    MARK_FIRST_STEP,
     Pipelines,
     SavedConnector,
 )
@@ -147,6 +148,8 @@ def _input_transform(
             return t.AddPrevious(actions, options["n_prev_actions"], options["n_prev_rewards"])
         case name if name == ADD_OBSERVATIONS:
             return t.FixInput()
+        case name if name == MARK_FIRST_STEP:
+            return t.MarkFirstStep()
     raise _misplaced(connector)
 
 

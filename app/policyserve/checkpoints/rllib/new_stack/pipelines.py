@@ -33,6 +33,8 @@ _OUT_OF_NETWORK = (
     "RemoveSingleTsTimeRankFromBatch",
 )
 ADD_OBSERVATIONS = "AddObservationsFromEpisodesToBatch"
+MARK_FIRST_STEP = "AddIsFirstsToBatch"
+_DREAMERS = f"ray.rllib.algorithms.dreamerv3.utils.add_is_firsts_to_batch:{MARK_FIRST_STEP}"
 _KNOWN = {
     *_INTO_NETWORK,
     *_OUT_OF_NETWORK,
@@ -106,7 +108,7 @@ def saved_connector(
     folder = pipeline / name if pipeline else None
     if origin == "ray.rllib.connectors.common.frame_stacking:_FrameStacking":  # its earlier name
         name = "FrameStacking"
-    known = origin.startswith("ray.rllib.connectors.") and name in _KNOWN
+    known = (origin.startswith("ray.rllib.connectors.") and name in _KNOWN) or origin == _DREAMERS
     return SavedConnector(name, known, kwargs, position, folder)
 
 
@@ -133,7 +135,7 @@ def _without_plumbing(
     for connector in connectors:
         if connector.known and connector.name in plumbing:
             first_plumbing = first_plumbing or connector.name
-        elif first_plumbing is None:
+        elif first_plumbing is None or (connector.known and connector.name == MARK_FIRST_STEP):
             kept.append(connector)
         elif not (connector.known and connector.name == ADD_OBSERVATIONS and kept):
             raise UnsupportedError(

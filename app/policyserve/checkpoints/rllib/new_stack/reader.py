@@ -1,11 +1,11 @@
 """Read a checkpoint of the new API stack. RLlib and torch are imported only to build from it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from policyserve import spaces
 from policyserve.checkpoints.base import AgentMapping, Checkpoint, ModuleSummary, SourceOptions
 from policyserve.checkpoints.pickles.inert import attributes, name_of, reading, short_name
 from policyserve.checkpoints.pickles.repickling import repickle
@@ -23,6 +23,7 @@ from policyserve.checkpoints.rllib.new_stack.pipelines import (
 from policyserve.checkpoints.rllib.new_stack.saved_modules import (
     find_modules,
     holds_code,
+    read_container,
     read_module,
     saved_code,
     unsaved_modules,
@@ -30,7 +31,7 @@ from policyserve.checkpoints.rllib.new_stack.saved_modules import (
 from policyserve.checkpoints.rllib.new_stack.training import read_timestep, read_training
 from policyserve.checkpoints.rllib.new_stack.user_code import UserConnectors, connector_states
 from policyserve.checkpoints.rllib.saved import Played, SavedModule
-from policyserve.errors import ActionError, CheckpointError, UnsupportedError
+from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.transforms import Transform, Turn
@@ -39,7 +40,6 @@ _ASSUME = (
     "pass assume_default_connectors=True (--assume-default-connectors) if training added no "
     "connectors and left normalize_actions and clip_actions as they were."
 )
-_MAPPING_TRIALS = 200
 
 
 class CurrentCheckpoint(Checkpoint):
@@ -60,6 +60,8 @@ class CurrentCheckpoint(Checkpoint):
         self.multi_agent = len(self.module_ids) > 1 or bool(
             self._saved_pipelines and self._saved_pipelines.multi_agent
         )
+        if self._saved_pipelines and self._saved_pipelines.multi_agent:
+            self.agent_ids = tuple(getattr(self._saved_pipelines.observation_space, "spaces", ()))
         self.partial = layout.only is not None
         if self.multi_agent and not self.partial:
             self.unsaved_modules = unsaved_modules(layout, self._training.config)
@@ -75,17 +77,21 @@ class CurrentCheckpoint(Checkpoint):
             chain = chains.merge(by_agent)
         except UnsupportedError:  # only the mapping function, which is code, tells them apart
             chain = next(iter(by_agent.values()))
+        steps = [*chain.before_network, *chain.after_network]
+        own_code = [f"the module {module.name}"] * (module.known_class is None)
+        own_code += [f"the connector {t.connector.name}" for t in steps if isinstance(t, _NotRun)]
         return ModuleSummary(
             network=module.name,
             observation_space=chain.observation_space,
             action_space=chain.action_space,
-            transforms=[t.describe() for t in (*chain.before_network, *chain.after_network)],
+            transforms=[t.describe() for t in steps],
+            rllib_runs=tuple(own_code),
         )
 
     def agent_mapping(self) -> AgentMapping:
-        from policyserve.checkpoints.rllib.agent_code import load_agent_mapping
+        from policyserve.checkpoints.rllib.agent_code import SavedMapping
 
-        return load_agent_mapping(repickle(self._mappings[1], "The policy_mapping_fn"))
+        return SavedMapping(repickle(self._mappings[1], "The policy_mapping_fn"))
 
     def replaced_mapping(self) -> str | None:
         first, last = map(fingerprint, self._mappings)
@@ -118,20 +124,6 @@ class CurrentCheckpoint(Checkpoint):
         last = config.get("policy_mapping_fn")
         return first[0], last if holds_code(last) else first[0]
 
-    def fixed_agents(self) -> dict[str, str] | None:
-        space = self._saved_pipelines and self._saved_pipelines.observation_space
-        try:
-            mapping = self.agent_mapping()
-            seen = {
-                str(agent): {mapping(agent, f"{n:032x}") for n in range(_MAPPING_TRIALS)}
-                for agent in getattr(space, "spaces", ())
-            }
-        except CheckpointError:
-            return None
-        if any(len(modules) > 1 for modules in seen.values()):
-            return None
-        return {agent: modules.pop() for agent, modules in seen.items()}
-
     def play_in_rllib(
         self, make_env: Callable[[], Any], seeds: Sequence[int], max_steps: int
     ) -> Iterator[list[Played]]:
@@ -157,34 +149,31 @@ class CurrentCheckpoint(Checkpoint):
             user_connectors = UserConnectors(pipelines, self._layout.root, module_id)
             chain = self._chain(module_id, saved, pipelines, user_connectors)
 
-        from policyserve.checkpoints.rllib.assembly import assemble
+        from policyserve.checkpoints.rllib.assembly import Parts, assemble_first, has_mask
+        from policyserve.checkpoints.rllib.modules.members import recipes_for
 
-        self._refuse_joint_forward_pass()
-        try:
-            function = assemble(
-                saved,
-                observation_space=chain.observation_space,
-                action_space=chain.action_space,
-                input_transforms=chain.before_network + input_casts(saved),
-                action_transforms=chain.after_network,
-                algorithm=self.algorithm,
-                timestep=self._timestep,
-                device=device,
-                runtime=runtime,
-            )
-        except ActionError as error:
-            raise CheckpointError(
-                f"{saved.name} in {self.location} cannot act on a made-up member of its "
-                f"observation space, {spaces.shorthand(chain.observation_space)}. {error} Check "
-                "that the connectors and the module are from the same run."
-            ) from error
-        if runner := self._training.config.get("env_runner_cls"):
-            function.notes = [*function.notes, *_runner_note(name_of(runner))]
+        parts = partial(
+            Parts,
+            observation_space=chain.observation_space,
+            action_space=chain.action_space,
+            input_transforms=chain.before_network + input_casts(saved),
+            action_transforms=chain.after_network,
+            masked=has_mask(chain.observation_space) and has_mask(saved.observation_space),
+            algorithm=self.algorithm,
+            timestep=self._timestep,
+            env=self.env,
+            several_agents=len(self.agent_ids) > 1,
+        )
+        recipes = recipes_for(saved, read_container(self._layout), module_id, self._headcount)
+        function = assemble_first(map(parts, recipes), device, runtime)
+        function.notes = [*function.notes, *self._runner_notes()]
         return function
 
     def _pipelines(self, module: SavedModule) -> Pipelines:
         if self._saved_pipelines is not None:
             return self._saved_pipelines
+        if self._external and not self._options.assume_default_connectors:
+            return Pipelines(None, module.observation_space, module.action_space, False, [], [])
         if not self._options.assume_default_connectors:
             self._require_default_connectors()
         elif self._training.config.get("_env_to_module_connector") is not None:
@@ -229,26 +218,35 @@ class CurrentCheckpoint(Checkpoint):
         user.serve(list(by_agent))
         return chains.merge(by_agent)
 
-    def _refuse_joint_forward_pass(self) -> None:
-        from policyserve.checkpoints.rllib.agent_code import refuse_joint_forward_pass
-
-        container = read_constructor(self._layout.modules)
-        is_stock = name_of(container.cls).startswith("ray.rllib.core.rl_module.")
-        if "rl_module_specs" in container.kwargs and not is_stock:
-            refuse_joint_forward_pass(saved_code(self._layout.modules / CONSTRUCTOR_FILE))
+    def _headcount(self) -> Counter[str]:
+        """How many agents each module plays."""
+        return Counter((self.fixed_agents() or {}).values() or self.playing_modules())
 
     @cached_property
     def _timestep(self) -> int | None:
         return read_timestep(self._layout.root) if self._layout.root else None
 
+    @property
+    def _external(self) -> bool:
+        """Whether its env was a client that ran the module itself, so that it had no connectors."""
+        config, root = self._training.config, self._layout.root
+        if self._saved_pipelines or root is None or not config.get("env_runner_cls"):
+            return False
+        return config.get("env") is None and not self._training.offline
 
-def _runner_note(runner: str) -> list[str]:
-    if runner.startswith("ray.rllib."):
-        return []
-    return [
-        f"Training used its own EnvRunner, {runner}, which is not run here. If it changes "
-        "observations or actions, `policyserve verify` will show it."
-    ]
+    def _runner_notes(self) -> list[str]:
+        runner = self._training.config.get("env_runner_cls")
+        if self._external and not self._options.assume_default_connectors:
+            return [
+                "This was trained on an external env, whose client ran the module itself. Give "
+                "observations as that client did. Actions are the module's own, not rescaled."
+            ]
+        if not runner or name_of(runner).startswith("ray.rllib."):
+            return []
+        return [
+            f"Training used its own EnvRunner, {name_of(runner)}, which is not run here. If it "
+            "changes observations or actions, `policyserve verify` will show it."
+        ]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A checkpoint's RLModules, as saved."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,9 @@ from policyserve.checkpoints.rllib.saved import (
     KNOWN_CATALOGS,
     KNOWN_MODULES,
     SavedCode,
+    SavedContainer,
     SavedModule,
+    SavedState,
 )
 from policyserve.errors import UnsupportedError
 from policyserve.storage import Location
@@ -64,11 +67,6 @@ def unsaved_modules(layout: Layout, config: dict[str, Any]) -> tuple[str, ...]:
 
 def read_module(folder: Location) -> SavedModule:
     saved = read_constructor(folder)
-    if "dreamerv3" in name_of(saved.cls):
-        raise UnsupportedError(
-            "DreamerV3 is not supported: it samples its latent state even when it acts greedily, "
-            "so no action could be checked against RLlib's. Run it with its own EnvRunner."
-        )
     if not {"observation_space", "action_space"} <= saved.kwargs.keys():
         raise damaged(folder / CONSTRUCTOR_FILE, "it does not hold a module's spaces")
     weights_file = state_file(folder, "module_state")
@@ -101,6 +99,27 @@ def read_module(folder: Location) -> SavedModule:
         )
     version = ray_version(folder / "metadata.json")
     return adjust(module) if version and release_of(version) < MIRRORED else module
+
+
+def read_container(layout: Layout) -> SavedContainer | None:
+    """None unless the modules are in a MultiRLModule of the user's own class."""
+    saved = read_constructor(layout.modules)
+    is_stock = name_of(saved.cls).startswith("ray.rllib.core.rl_module.")
+    if is_stock or "rl_module_specs" not in saved.kwargs:
+        return None
+    folders = find_modules(replace(layout, only=None))
+    return SavedContainer(
+        saved_code(layout.modules / CONSTRUCTOR_FILE),
+        saved_state(state_file(layout.modules, "module_state")),
+        lambda: {module_id: read_module(folder) for module_id, folder in folders.items()},
+    )
+
+
+def saved_state(file: Location) -> SavedState:
+    if not file.is_file():
+        return SavedState(str(file), None)
+    is_pickle = file.name.endswith(".pkl")
+    return SavedState(str(file), saved_code(file) if is_pickle else read_state(file))
 
 
 def saved_code(file: Location) -> SavedCode:

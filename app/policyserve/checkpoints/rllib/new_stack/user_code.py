@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from policyserve.checkpoints.rllib.new_stack.files import read_state, state_file
+from policyserve.checkpoints.rllib.new_stack.files import state_file
 from policyserve.checkpoints.rllib.new_stack.layout import (
     CONSTRUCTOR_FILE,
     ENV_TO_MODULE,
@@ -14,7 +14,7 @@ from policyserve.checkpoints.rllib.new_stack.pipelines import (
     SavedConnector,
     saved_connector,
 )
-from policyserve.checkpoints.rllib.new_stack.saved_modules import saved_code
+from policyserve.checkpoints.rllib.new_stack.saved_modules import saved_code, saved_state
 from policyserve.checkpoints.rllib.saved import SavedState
 from policyserve.policy.transforms import Transform
 from policyserve.spaces import Space
@@ -95,8 +95,4 @@ def connector_states(pipelines: Pipelines | None) -> list[dict[str, SavedState]]
 
 
 def _saved_state(folder: Location) -> SavedState:
-    file = state_file(folder)
-    if not file.is_file():
-        return SavedState(str(file), None)
-    is_pickle = file.name.endswith(".pkl")
-    return SavedState(str(file), saved_code(file) if is_pickle else read_state(file))
+    return saved_state(state_file(folder))

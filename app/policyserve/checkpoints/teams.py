@@ -1,0 +1,59 @@
+"""Build the modules that play a multi-agent source, with its mapping from agents to modules."""
+
+from collections.abc import Mapping
+
+from policyserve.checkpoints.base import Checkpoint
+from policyserve.errors import CheckpointError, InputError
+from policyserve.policy.agents.team import Team
+from policyserve.policy.fingerprint import fingerprint
+
+
+def build_team(
+    checkpoint: Checkpoint, assigned: Mapping[str, str], *, device: str, runtime: str
+) -> Team:
+    """`assigned` gives some agents a module in place of the mapping's."""
+    known, agents = checkpoint.module_ids, list(map(str, checkpoint.agent_ids))
+    for agent, module in assigned.items():
+        if module not in known or (agents and agent not in agents):
+            raise InputError(
+                f"agents: expected modules from {list(known)}"
+                f"{f' for agents from {agents}' if agents else ''}, received {agent}={module}."
+            )
+    mapping = default = replaced = None
+    fixed = dict(assigned)
+    if len(known) == 1 and not checkpoint.unsaved_modules:
+        default = known[0]
+        functions = {default: checkpoint.build(default, device=device, runtime=runtime)}
+    elif checkpoint.fixed_agents() or _has_mapping(checkpoint, required=not assigned):
+        functions = checkpoint.build_playing(assigned, device=device, runtime=runtime)
+        fixed, replaced = (checkpoint.fixed_agents() or {}) | fixed, checkpoint.replaced_mapping()
+        if not agents or any(agent not in fixed for agent in agents):
+            mapping = checkpoint.agent_mapping()
+    else:
+        modules = sorted(set(assigned.values()))
+        functions = {m: checkpoint.build(m, device=device, runtime=runtime) for m in modules}
+    if absent := sorted(set(fixed.values()) - functions.keys()):
+        raise CheckpointError(
+            f"The mapping of {checkpoint.location} uses {absent}, whose weights are not there. "
+            f"Give those agents one of {list(known)}, with load_agents(agents=...)."
+        )
+    versions = {module: function.version for module, function in functions.items()}
+    alone = len(versions) == 1
+    return Team(
+        functions=functions,
+        agent_ids=checkpoint.agent_ids,
+        fixed=fixed,
+        mapping=mapping,
+        default=default,
+        version=min(versions.values()) if alone else fingerprint([versions, assigned, replaced]),
+    )
+
+
+def _has_mapping(checkpoint: Checkpoint, *, required: bool) -> bool:
+    try:
+        checkpoint.agent_mapping()
+    except CheckpointError as error:
+        if required:
+            raise type(error)(f"{error} In Python that is load_agents(agents=...).") from error
+        return False
+    return True

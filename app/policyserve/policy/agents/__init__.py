@@ -1,0 +1,1 @@
+"""All the agents of a multi-agent env, acting in one call an env step."""

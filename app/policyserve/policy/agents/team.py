@@ -1,0 +1,203 @@
+"""The function behind `act_agents`: from one env step's observations to every agent's action."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from policyserve import nests
+from policyserve.errors import InputError, UnsupportedError
+from policyserve.policy import queries
+from policyserve.policy.agents import seating
+from policyserve.policy.agents.seating import Place
+from policyserve.policy.agents.together import Share, act_together
+from policyserve.policy.batch import Batch
+from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.function import PolicyFunction
+from policyserve.policy.noise import fresh_seeds, mix, seeds_by_agent
+from policyserve.wire.observations import describe_value, read_observation
+from policyserve.wire.steps import OMITTED, AgentsStep
+
+
+@dataclass(frozen=True)
+class Move:
+    """A checked call."""
+
+    keys: dict[str, Any]
+    """Each agent's ID as the caller wrote it, by its text."""
+    acting: list[Share]
+    done: list[Share]
+    places: dict[str, Place]
+
+
+@dataclass(eq=False, kw_only=True)
+class Team:
+    """Like a PolicyFunction it keeps nothing."""
+
+    functions: dict[str, PolicyFunction]
+    agent_ids: tuple[Any, ...]
+    """Empty where the source does not list them."""
+    fixed: dict[str, str]
+    """The modules of the agents that always play the same one."""
+    mapping: Callable[[Any, str], str] | None
+    """For the other agents. It is asked once an episode, and the state keeps its answer."""
+    version: str
+    default: str | None = None
+    """The module of any other agent, if it is the only one."""
+
+    @property
+    def stateful(self) -> bool:
+        return self.mapping is not None or any(f.memory for f in self.functions.values())
+
+    @property
+    def needs_prev_rewards(self) -> bool:
+        return any(function.lookback.rewards for function in self.functions.values())
+
+    def read(
+        self,
+        observations: Any,
+        *,
+        state: Any = OMITTED,
+        prev_rewards: Any = None,
+        done: Any = (),
+        explore: Any = False,
+        seed: Any = None,
+    ) -> Move:
+        keys = _keys("observations", observations)
+        queries.check_options(explore, seed)
+        places = self._places(state, seed)
+        self._add_rewards(places, prev_rewards, started=isinstance(state, str))
+        if not isinstance(done, list | tuple | set | frozenset):
+            raise InputError(f"done: expected a list of agents, received {describe_value(done)}.")
+        ended = set(map(str, done))
+        groups: dict[tuple[bool, str], list[str]] = defaultdict(list)
+        for agent, key in keys.items():
+            if agent not in places:
+                places[agent] = Place(self._module_for(key, seed))
+            groups[agent in ended, places[agent].module].append(agent)
+        move = Move(keys, [], [], places)
+        for (is_done, module), agents in groups.items():
+            function = self.functions[module]
+            rows = {agent: observations[keys[agent]] for agent in agents}
+            batch = _batch(function, rows, places, acts=not is_done)
+            if explore and function.cannot_explore:
+                raise UnsupportedError(f"explore: {function.cannot_explore}")
+            if explore or (function.random_when_greedy and seed is not None):
+                base = fresh_seeds(1) if seed is None else mix(np.array([seed], np.uint64))
+                setattr(batch, "seeds" if explore else "greedy_seeds", seeds_by_agent(base, agents))
+            (move.done if is_done else move.acting).append((function, batch))
+        return move
+
+    def __call__(self, move: Move) -> AgentsStep:
+        if any(function.joint for function, _ in move.acting):
+            outcomes = act_together(move.acting, move.done)
+        else:
+            outcomes = [function(batch) for function, batch in move.acting]
+        actions, places = {}, dict(move.places)
+        for (_, batch), outcome in zip(move.acting, outcomes, strict=True):
+            for row, agent in enumerate(batch.agents or ()):
+                actions[agent] = nests.row_of(outcome.actions, row)
+                memory = None if outcome.memory is None else outcome.memory[row : row + 1].tobytes()
+                places[agent] = Place(places[agent].module, memory)
+        return AgentsStep(
+            {key: actions[agent] for agent, key in move.keys.items() if agent in actions},
+            seating.to_token(self.version, places) if self.stateful else None,
+            self.version,
+        )
+
+    def _places(self, state: Any, seed: int | None) -> dict[str, Place]:
+        if not self.stateful:
+            return {}
+        if state is OMITTED:
+            raise queries.state_required("state", "null")
+        if state is not None:
+            sizes = {
+                m: f.memory.dtype.itemsize if f.memory else 0 for m, f in self.functions.items()
+            }
+            return seating.from_token(state, self.version, sizes)
+        if self.mapping is None:
+            return {}
+        # All at once: a mapping may pick sides by `hash(episode.id_)`, which varies by process.
+        episode = _episode_id(seed)
+        return {str(a): Place(self._module_for(a, seed, episode)) for a in self.agent_ids}
+
+    def _module_for(self, agent: Any, seed: int | None, episode: str | None = None) -> str:
+        known = {str(known): known for known in self.agent_ids}
+        module = self.fixed.get(str(agent), self.default)
+        if module is None and self.mapping and (str(agent) in known or not known):
+            module = self.mapping(known.get(str(agent), agent), episode or _episode_id(seed))
+        if module is None:
+            raise InputError(
+                f"observations: expected a dict by agent, keyed by {list(known or self.fixed)}, "
+                f"received the key {describe_value(agent)}."
+            )
+        if module not in self.functions:
+            raise InputError(
+                f"The checkpoint maps the agent {agent!r} to {module!r}, which cannot be loaded. "
+                "Give that agent one of the other modules, with load_agents(agents=...)."
+            )
+        return module
+
+    def _add_rewards(self, places: dict[str, Place], rewards: Any, *, started: bool) -> None:
+        if rewards is None:
+            if started and self.needs_prev_rewards:
+                raise InputError(
+                    "prev_rewards: expected the rewards of the last env.step, received nothing. "
+                    "This policy reads them at every step after the first."
+                )
+            return
+        known = {*map(str, self.agent_ids), *places}
+        for agent, key in _keys("prev_rewards", rewards).items():
+            field = f"prev_rewards.{agent[:80]}"
+            queries.check_reward(field, rewards[key])
+            if self.agent_ids and self.default is None and agent not in known:
+                raise InputError(f"{field}: expected one of the agents {sorted(known)}.")
+            if agent in places and places[agent].memory is not None:
+                places[agent].reward += float(rewards[key] or 0.0)
+
+
+def _episode_id(seed: int | None) -> str:
+    return secrets.token_hex(16) if seed is None else fingerprint(seed) * 2
+
+
+def _keys(field: str, by_agent: Any) -> dict[str, Any]:
+    """JSON turns every key into a string."""
+    if not isinstance(by_agent, Mapping):
+        is_pair = isinstance(by_agent, tuple | list) and len(by_agent) == 2
+        hint = " If this is reset()'s (observations, infos), send only the first." * is_pair
+        raise InputError(
+            f"{field}: expected a dict by agent, received {describe_value(by_agent)}.{hint}"
+        )
+    keys = {str(key): key for key in by_agent}
+    if len(keys) < len(by_agent):
+        raise InputError(
+            f"{field}: expected each agent once, received one as a number and as text."
+        )
+    return keys
+
+
+def _batch(
+    function: PolicyFunction, rows: dict[str, Any], places: dict[str, Place], *, acts: bool
+) -> Batch:
+    agents = list(rows)
+    fields = [f"observations.{agent[:80]}" for agent in agents]
+    checked = [
+        read_observation(function.observation_space, value, field)
+        for value, field in zip(rows.values(), fields, strict=True)
+    ]
+    batch = Batch(nests.concatenate(checked), len(agents), agents=agents)
+    if function.masked and acts:
+        queries.check_masks(batch.observations, lambda _, row: fields[row])
+    if function.agents and (unknown := [agent for agent in agents if agent not in function.agents]):
+        raise InputError(
+            f"observations: expected keys from {list(function.agents)}, which this module treats "
+            f"apart, received {describe_value(unknown[0])}."
+        )
+    if function.memory is not None:
+        records = (places[agent].memory or function.memory.initial_record for agent in agents)
+        batch.memory = np.frombuffer(b"".join(records), function.memory.dtype)
+        batch.prev_rewards = np.array([places[agent].reward for agent in agents])
+    return batch
