@@ -13,7 +13,8 @@ CASES = case_names()
 REFUSED = {
     "*-ppo_attention": "attention net",
     "*-dqn_noisy": "noisy layers",
-    "1.3.0/*-pg": "an algorithm that its config does not tell",
+    "1.[01].*/*-ppo_nested": "did not encode MultiDiscrete",
+    "1.[01].*/*-ppo_two_agents": "did not encode MultiDiscrete",
     "1.3.0/old-torch-dqn_atoms": "dueling distributional DQN",
     "1.8.0/*-ppo_half_bounded": "no float bounds",
     "1.8.0/*-ppo_integers": "no float bounds",

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from policyserve.checkpoints.remedies import with_remedies
 from policyserve.checkpoints.rllib.saved import Played
 from policyserve.checkpoints.source_options import SourceOptions as SourceOptions
 from policyserve.envs import EnvSpec
@@ -34,6 +35,15 @@ class ModuleSummary:
     transforms: list[str]
     rllib_runs: tuple[str, ...] = ()
     """The parts for which there is no fast path, so that RLlib's or the user's code runs."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What can still be told of a module that cannot act here."""
+
+    network: str | None = None
+    observation_space: Space | None = None
+    action_space: Space | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +76,16 @@ class Checkpoint(ABC):
     """Those that played in training, but whose weights are not in the checkpoint."""
     partial = False
     """Whether the source may be one module of a run that had several."""
+    options = SourceOptions()
+    """Those that it was opened with."""
+    uses_given_config = False
+    """Whether it lacked a config, and took the `training_config`."""
 
     @abstractmethod
     def summarize(self, module_id: str) -> ModuleSummary: ...
+
+    def outline(self, module_id: str) -> Outline:
+        return Outline()
 
     @abstractmethod
     def _build(self, module_id: str, device: str, runtime: str) -> PolicyFunction: ...
@@ -143,7 +160,8 @@ class Checkpoint(ABC):
         if not (str(device) in ("auto", "cpu", "cuda") or (kind == "cuda" and index.isdigit())):
             raise InputError(f"device: expected auto, cpu, cuda or cuda:N, received {device!r}.")
         try:
-            function = self._build(self.choose_module(module_id), str(device), runtime)
+            with self.remedies(module_id):
+                function = self._build(self.choose_module(module_id), str(device), runtime)
         except ModuleNotFoundError as error:
             if (error.name or "").partition(".")[0] not in ("ray", "torch"):
                 raise
@@ -153,6 +171,10 @@ class Checkpoint(ABC):
             ) from error
         check_device(function, str(device))
         return function
+
+    def remedies(self, module_id: str | None = None) -> AbstractContextManager[None]:
+        """Adds the commands that would cure a refusal to its message."""
+        return with_remedies(self.location, self.options, module_id if self.multi_agent else None)
 
     def choose_module(self, module_id: str | None) -> str:
         if module_id is None and len(self.module_ids) == 1:

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, Unpack
 
 import numpy as np
+from gymnasium.spaces import Dict, Tuple
 
 from policyserve import spaces
 from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.pickles.custom_spaces import noting_unknown_spaces
+from policyserve.checkpoints.remedies import has_remedy
 from policyserve.checkpoints.source_options import (
     SourceKeywords,
     SourceOptions,
@@ -15,7 +19,7 @@ from policyserve.checkpoints.source_options import (
 )
 from policyserve.checkpoints.sources import open_ranked
 from policyserve.checkpoints.tune.ranking import Ranking
-from policyserve.errors import CheckpointError
+from policyserve.errors import CheckpointError, UnsupportedError
 
 
 @spelling_out_options
@@ -30,8 +34,21 @@ def inspect(
 
     `load=True` does run it, and adds each module's runtime, version, statefulness and notes.
     """
-    checkpoint, ranking = open_ranked(source, SourceOptions.of(options))
+    with nullcontext([]) if load else noting_unknown_spaces() as unknown:
+        checkpoint, ranking = open_ranked(source, SourceOptions.of(options))
     chosen = checkpoint.module_ids if module_id is None else [checkpoint.choose_module(module_id)]
+    modules, faults = {}, []
+    for name in chosen:
+        try:
+            modules[name] = _describe_module(checkpoint, name, load, unknown)
+        except CheckpointError as error:
+            if load:
+                raise
+            modules[name] = {"refused": str(error), **_outline(checkpoint, name)}
+            faults.append(error)
+    # One module must not hide the rest, but a checkpoint that is all damage is an error.
+    if faults and len(faults) == len(chosen) and all(map(_is_damage, faults)):
+        raise faults[0]
     return {
         "checkpoint": str(checkpoint.location),
         "format": checkpoint.format,
@@ -40,27 +57,52 @@ def inspect(
         "env": checkpoint.env.name,
         "env_config": _plain(checkpoint.env.config),
         "multi_agent": checkpoint.multi_agent,
-        "modules": {name: _describe_module(checkpoint, name, load) for name in chosen},
+        "modules": modules,
         "ranking": ranking and _describe_ranking(ranking),
     }
 
 
-def _describe_module(checkpoint: Checkpoint, module_id: str, load: bool) -> dict[str, Any]:
+def _is_damage(error: CheckpointError) -> bool:
+    return not (isinstance(error, UnsupportedError) or has_remedy(error))
+
+
+def _outline(checkpoint: Checkpoint, module_id: str) -> dict[str, Any]:
     try:
+        with noting_unknown_spaces():
+            known = vars(checkpoint.outline(module_id))
+    except CheckpointError:
+        return {}
+    return {k: v if k == "network" else _space_form(v) for k, v in known.items() if v is not None}
+
+
+def _space_form(space: spaces.Space) -> dict[str, Any]:
+    """A space that we do not know has only its `type`."""
+    if isinstance(space, Dict):
+        return {"type": "Dict", "spaces": {str(k): _space_form(v) for k, v in space.items()}}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [_space_form(part) for part in space]}
+    try:
+        return spaces.to_json(space)
+    except UnsupportedError:
+        return {"type": str(space)}
+
+
+def _describe_module(
+    checkpoint: Checkpoint, module_id: str, load: bool, unknown: list[str]
+) -> dict[str, Any]:
+    with checkpoint.remedies(module_id):
+        if unknown:
+            raise UnsupportedError(unknown[0])
+        # Some checkpoints get their spaces from their env, which only building may make.
+        function = checkpoint.build(module_id) if load else None
         summary = checkpoint.summarize(module_id)
-    except CheckpointError as error:
-        # A module that we cannot act with must not hide the rest; damage stays an error.
-        if load or error.code != "unsupported":
-            raise
-        return {"refused": str(error)}
     described: dict[str, Any] = {
         "network": summary.network,
         "observation_space": spaces.to_json(summary.observation_space),
         "action_space": spaces.to_json(summary.action_space),
         "transforms": summary.transforms,
     }
-    if load:
-        function = checkpoint.build(module_id)
+    if function:
         described |= {
             "transforms": function.describe_transforms(),
             "runtime": function.network.runtime,

@@ -10,6 +10,7 @@ from policyserve.checkpoints.base import Checkpoint
 from policyserve.checkpoints.bundle.reader import BundleCheckpoint, is_bundle
 from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.pickles.inert import reading
+from policyserve.checkpoints.remedies import with_remedies
 from policyserve.checkpoints.rllib.new_stack.layout import find_layout
 from policyserve.checkpoints.rllib.new_stack.reader import CurrentCheckpoint
 from policyserve.checkpoints.rllib.old_stack.layouts.recognition import open_legacy
@@ -101,11 +102,17 @@ def locate(source: Any) -> Location:
 def _open_folder(folder: Location, options: SourceOptions) -> Checkpoint | None:
     if is_bundle(folder):
         return BundleCheckpoint(folder, options)
-    with reading(folder):
-        if checkpoint := open_legacy(folder, options):
-            return checkpoint
-        layout = find_layout(folder)
-        return CurrentCheckpoint(layout, options) if layout else None
+    with with_remedies(folder, options), reading(folder):
+        checkpoint = open_legacy(folder, options)
+        if checkpoint is None and (layout := find_layout(folder)):
+            checkpoint = CurrentCheckpoint(layout, options)
+    if checkpoint is not None:
+        checkpoint.options = options
+        if options.training_config and not checkpoint.uses_given_config:
+            logger.warning(
+                "%s holds its config, so %s is not read.", folder, options.training_config
+            )
+    return checkpoint
 
 
 def _open_candidate(location: Location, options: SourceOptions) -> Checkpoint:

@@ -1,6 +1,6 @@
 """Show what a checkpoint holds: its spaces, its network and its transforms in order.
 
-None of the checkpoint's code runs, unless you add --load.
+None of the checkpoint's code runs unless you add --load. What you name with --import or --env does.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
     yield _field("checkpoint", found["checkpoint"])
     yield _field("format", found["format"] + written_by)
     yield _field("algorithm", found["algorithm"])
-    yield _field("env", (found["env"] or "none that can be imported") + env_config)
+    yield _field("env", (found["env"] or "none") + env_config)
     for module_id, module in found["modules"].items():
         yield ""
         yield f"module {module_id}"
@@ -48,12 +48,14 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _module_lines(module: dict[str, Any]) -> Iterator[str]:
+    for kind in ("observation", "action"):
+        if f"{kind}_space" in module:
+            yield from _space_lines(f"  {kind}", module[f"{kind}_space"])
+    if "network" in module:
+        yield _field("  network", module["network"])
     if "refused" in module:
-        yield _field("  refused", module["refused"])
+        yield from _fields("  refused", module["refused"].split("\n"))
         return
-    yield from _space_lines("  observation", module["observation_space"])
-    yield from _space_lines("  action", module["action_space"])
-    yield _field("  network", module["network"])
     steps = [f"{number}. {step}" for number, step in enumerate(module["transforms"], 1)]
     yield from _fields("  transforms", steps or ["none"])
     if "runtime" in module:
@@ -64,12 +66,21 @@ def _module_lines(module: dict[str, Any]) -> Iterator[str]:
 
 
 def _space_lines(label: str, form: dict[str, Any]) -> Iterator[str]:
-    from policyserve import nests, spaces
-
-    parts = nests.named_leaves(spaces.structure(spaces.from_json(form)), "")
+    parts = dict(_space_parts(form, ""))
     width = max(map(len, parts), default=0)
-    rows = [f"{name[1:]:{width + 1}}{spaces.shorthand(part)}" for name, part in parts.items()]
+    rows = [f"{name[1:]:{width + 1}}{part}" for name, part in parts.items()]
     return _fields(label, [row.lstrip() for row in rows])
+
+
+def _space_parts(form: dict[str, Any], name: str) -> Iterator[tuple[str, str]]:
+    from policyserve import spaces
+
+    if form["type"] in ("Dict", "Tuple"):
+        parts = form["spaces"]
+        for key, part in parts.items() if form["type"] == "Dict" else enumerate(parts):
+            yield from _space_parts(part, f"{name}.{key}")
+    else:
+        yield name, spaces.shorthand(spaces.from_json(form)) if len(form) > 1 else form["type"]
 
 
 def _ranking_lines(ranking: dict[str, Any]) -> Iterator[str]:

@@ -80,9 +80,11 @@ def short_name(value: Any) -> str:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """The `__dict__` that a stand-in's object had. A plain dict is its own."""
+    """The `__dict__` that a stand-in's object had. Of a dict or a subclass, its entries."""
     if isinstance(value, dict):
         return value
+    if isinstance(value, Inert) and value.items:
+        return value.items
     state = value.state if isinstance(value, Inert) else None
     if isinstance(state, tuple) and len(state) == 2:  # (__dict__, __slots__)
         return {k: v for part in state if isinstance(part, dict) for k, v in part.items()}

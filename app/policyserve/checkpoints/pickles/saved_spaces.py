@@ -5,16 +5,14 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 
-from policyserve.checkpoints.pickles.inert import attributes, name_of
-from policyserve.spaces import Repeated, Simplex, Space, unsupported_space
+from policyserve.checkpoints.pickles.custom_spaces import library_base, unknown_space
+from policyserve.checkpoints.pickles.inert import attributes
+from policyserve.spaces import Repeated, Simplex, Space
 
 
 def rebuild_space(saved: Any) -> Space:
-    module, _, name = name_of(saved).partition(":")
     fields = attributes(saved)
-    if not module.startswith(("gymnasium.spaces", "gym.spaces", "ray.rllib.utils.spaces")):
-        raise unsupported_space(f"{module}.{name}")
-    match name:
+    match library_base(saved):
         case "Box":
             return Box(fields["low"], fields["high"], dtype=np.dtype(fields["dtype"]).type)
         case "Discrete":
@@ -38,4 +36,4 @@ def rebuild_space(saved: Any) -> Space:
         case "Text":
             shortest, characters = int(fields["min_length"]), fields["_char_str"]
             return Text(int(fields["max_length"]), min_length=shortest, charset=characters)
-    raise unsupported_space(name)
+    return unknown_space(saved)

@@ -23,7 +23,7 @@ def unpickle(saved: SavedCode, *, whole: bool = False) -> Any:
     except Exception as error:
         raise CheckpointError(
             f"{saved.file} cannot be loaded ({summarize(error)}). It holds your own code: use the "
-            "Python version and the packages that training used."
+            "Python version and the packages that training used, or export it with --python."
         ) from error
     finally:
         unpickler.finished = True
@@ -104,7 +104,8 @@ class _TolerantUnpickler(pickle.Unpickler):
     def _missing(self, name: str, error: Exception) -> Any:
         problem = (
             f"{self._file} needs {name}, which cannot be imported ({summarize(error)}). Install "
-            "it, or put the folder with your training code on PYTHONPATH."
+            "it, or put the folder with your training code on PYTHONPATH, or give one of its files "
+            "with --import."
         )
         self.problems.append(problem)
         return type("Missing", (_Missing,), {"problem": problem, "unpickler": self})
@@ -120,8 +121,8 @@ def _checked_code(*fields: Any) -> types.CodeType:
 
 def _stale(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
-        "this function was pickled as bytecode by another version of Python; use the version "
-        "that training used, or move the code into a module that can be imported"
+        "this function was pickled as bytecode by another version of Python; export it with "
+        "--python, or move the code into a module that can be imported"
     )
 
 

@@ -6,14 +6,27 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from policyserve.checkpoints.base import AgentMapping, Checkpoint, ModuleSummary, SourceOptions
+from policyserve import spaces
+from policyserve.checkpoints.base import (
+    AgentMapping,
+    Checkpoint,
+    ModuleSummary,
+    Outline,
+    SourceOptions,
+)
 from policyserve.checkpoints.pickles.inert import attributes, name_of, reading, short_name
 from policyserve.checkpoints.pickles.repickling import repickle
+from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
 from policyserve.checkpoints.rllib.new_stack import chains
 from policyserve.checkpoints.rllib.new_stack.chains import Chain
 from policyserve.checkpoints.rllib.new_stack.earlier_modules import input_casts
 from policyserve.checkpoints.rllib.new_stack.files import read_constructor
-from policyserve.checkpoints.rllib.new_stack.layout import CONSTRUCTOR_FILE, ENV_TO_MODULE, Layout
+from policyserve.checkpoints.rllib.new_stack.layout import (
+    CONSTRUCTOR_FILE,
+    ENV_TO_MODULE,
+    MODULE_TO_ENV,
+    Layout,
+)
 from policyserve.checkpoints.rllib.new_stack.pipelines import (
     Pipelines,
     SavedConnector,
@@ -47,7 +60,8 @@ class CurrentCheckpoint(Checkpoint):
 
     def __init__(self, layout: Layout, options: SourceOptions) -> None:
         self._layout, self._options = layout, options
-        self._training = read_training(layout)
+        self._training = read_training(layout, options.training_config)
+        self.uses_given_config = layout.root is None
         self._folders = find_modules(layout)
         self.location = layout.given
         self.algorithm = self._training.algorithm or "RLModule"
@@ -87,6 +101,16 @@ class CurrentCheckpoint(Checkpoint):
             transforms=[t.describe() for t in steps],
             rllib_runs=tuple(own_code),
         )
+
+    def outline(self, module_id: str) -> Outline:
+        with reading(self.location):
+            saved = read_constructor(self._folders[module_id])
+            if (pipelines := self._saved_pipelines) and not self.multi_agent:
+                return Outline(
+                    short_name(saved.cls), pipelines.observation_space, pipelines.action_space
+                )
+            own = (saved.kwargs.get(key) for key in ("observation_space", "action_space"))
+            return Outline(short_name(saved.cls), *(s and rebuild_space(s) for s in own))
 
     def agent_mapping(self) -> AgentMapping:
         from policyserve.checkpoints.rllib.agent_code import SavedMapping
@@ -186,11 +210,19 @@ class CurrentCheckpoint(Checkpoint):
 
     def _require_default_connectors(self) -> None:
         root, config = self._layout.root, self._training.config
-        if root is None:
+        if root is None and not config:
             raise CheckpointError(
                 f"{self.location} is a module without its connectors, which may filter its "
-                f"observations or rescale its actions. Give the whole checkpoint, or {_ASSUME}"
+                "observations or rescale its actions. Give the whole checkpoint, or the run's "
+                f"config with --training-config, or {_ASSUME}"
             )
+        if root is None:
+            if any(config.get(f"_{side}") for side in (ENV_TO_MODULE, MODULE_TO_ENV)):
+                raise CheckpointError(
+                    f"The config of {self.location} adds connectors, and they are not beside the "
+                    "module. Give the whole checkpoint."
+                )
+            return
         if not self._training.offline:
             instead = "." if config.get("_env_to_module_connector") else f", or {_ASSUME}"
             raise CheckpointError(

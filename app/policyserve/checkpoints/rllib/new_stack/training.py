@@ -20,6 +20,7 @@ from policyserve.checkpoints.rllib.new_stack.files import read_constructor, read
 from policyserve.checkpoints.rllib.new_stack.layout import CONSTRUCTOR_FILE, Layout
 from policyserve.checkpoints.rllib.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.rllib.releases import ray_version
+from policyserve.checkpoints.training_config import read_training_config
 from policyserve.envs import EnvSpec
 from policyserve.errors import CheckpointError, EnvError
 from policyserve.policy.fingerprint import fingerprint
@@ -127,9 +128,10 @@ def _rebuild_env_class(saved: Any) -> Any:
         raise EnvError(f"{error} Or name the env with --env.") from error
 
 
-def read_training(layout: Layout) -> Training:
+def read_training(layout: Layout, training_config: str | None = None) -> Training:
     if layout.root is None:
-        return Training(None, ray_version(layout.modules / "metadata.json"), {})
+        given = read_training_config(training_config) if training_config else {}
+        return Training(given.get("run"), ray_version(layout.modules / "metadata.json"), given)
     saved = read_constructor(layout.root)
     config = attributes(saved.args[0] if saved.args else saved.kwargs.get("config"))
     if not config:

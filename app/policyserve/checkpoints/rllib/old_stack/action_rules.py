@@ -5,7 +5,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from policyserve import nests, spaces
 from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
-from policyserve.checkpoints.rllib.old_stack.refusals import RETRAIN, exploration_type
+from policyserve.checkpoints.rllib.old_stack.refusals import (
+    RETRAIN,
+    exploration_settings,
+    exploration_type,
+)
 from policyserve.checkpoints.rllib.releases import Release
 from policyserve.errors import UnsupportedError
 from policyserve.policy.distributions import (
@@ -49,7 +53,7 @@ def has_sorted_keys(space: Space) -> bool:
 
 def epsilon_greedy(policy: SavedPolicy) -> EpsilonGreedy:
     """At the saved timestep. The saved `cur_epsilon` is stale if only remote workers sampled."""
-    settings = policy.config["exploration_config"]
+    settings = exploration_settings(policy.config)
     usual = exploration_type(policy.config) == "EpsilonGreedy"
     if not usual or policy.timestep is None or settings.get("epsilon_schedule"):
         return EpsilonGreedy(None)
@@ -67,7 +71,7 @@ def why_not_explore(policy: SavedPolicy, rule: Distribution) -> str | None:
         if kind == "EpsilonGreedy":
             return "This checkpoint does not tell the epsilon that its DQN had reached."
     elif kind == "StochasticSampling" and not isinstance(rule, Deterministic):
-        warm_up = policy.config.get("exploration_config", {}).get("random_timesteps", 0)
+        warm_up = exploration_settings(policy.config).get("random_timesteps", 0)
         if warm_up > (policy.timestep or 0):
             return f"This policy may still have been within its {warm_up} random_timesteps."
         return None

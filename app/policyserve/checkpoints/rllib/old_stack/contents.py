@@ -1,7 +1,7 @@
 """What the readers of the older layouts have in common: the contents, with the layout gone."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from policyserve.checkpoints.pickles.inert import attributes, is_name, name_of, reading
 from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
 from policyserve.checkpoints.pickles.serialized import env_space
+from policyserve.checkpoints.pickles.space_texts import space_from_text
 from policyserve.checkpoints.rllib.releases import Release
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.spaces import Space
@@ -44,6 +45,12 @@ class SavedPolicy:
     timestep: int | None = None
     module: EarlyModule | None = None
     """None for a ModelV2."""
+    algorithm: str | None = None
+    """Where the policy's class does not have to tell it."""
+    other_readings: Sequence["SavedPolicy"] = ()
+    """If no file names the release: the policy as each of the other likely ones would mean it."""
+    lacks_config: bool = False
+    """`config` has only defaults, which are good for a description and not for acting."""
 
     @property
     def torch(self) -> bool:
@@ -60,11 +67,17 @@ class SavedRun:
     """Policies that `checkpoint_trainable_policies_only` left out."""
     partial: bool = False
     """The user named one policy's folder."""
+    uses_given_config: bool = False
 
     def first(self) -> SavedPolicy:
-        if not self.policies:
-            raise CheckpointError("This checkpoint holds no policy. Use another one.")
-        return next(iter(self.policies.values()))()
+        """The first that can be read, so that a lost policy does not take the rest with it."""
+        faults = []
+        for read in self.policies.values():
+            try:
+                return read()
+            except CheckpointError as error:
+                faults.append(error)
+        raise faults[0] if faults else CheckpointError("This checkpoint holds no policy.")
 
 
 def policy_from_state(
@@ -86,8 +99,8 @@ def policy_from_state(
         config=config,
         weights=state["weights"],
         policy_class=class_name(spec["policy_class"]) if spec.get("policy_class") else None,
-        observation_space=_space(spec.get("observation_space")),
-        action_space=_space(spec.get("action_space")),
+        observation_space=_space(spec.get("observation_space"), acts=False),
+        action_space=_space(spec.get("action_space"), acts=True),
         filter=saved_filter,
         connectors=[(str(name), params) for _, side in pipelines.values() for name, params in side]
         if pipelines
@@ -120,9 +133,11 @@ def _early_module(config: dict[str, Any]) -> EarlyModule | None:
     )
 
 
-def _space(saved: Any) -> Space | None:
+def _space(saved: Any, *, acts: bool) -> Space | None:
     if saved is None:
         return None
+    if isinstance(saved, str):
+        return space_from_text(saved, exact_bounds=acts)
     if isinstance(saved, dict):
         return env_space(saved)
     return rebuild_space(attributes(saved).get("original_space", saved))

@@ -1,6 +1,7 @@
 """RLModules from before RLlib saved its connectors. They run as the installed Ray's classes."""
 
 from policyserve.checkpoints.base import ModuleSummary
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.new_stack.earlier_modules import (
     input_casts,
     is_earlier_default,
@@ -68,7 +69,7 @@ class EarlyModuleCheckpoint(OldStackCheckpoint):
                     "torch modules. Port the class, and save it with the installed Ray."
                 )
             if config.get("_env_to_module_connector") or config.get("_module_to_env_connector"):
-                raise UnsupportedError(
+                raise IncurableError(
                     f"it was trained with connectors, and Ray {self.ray_version} saved neither "
                     "them nor a filter's statistics. Train it again with Ray 2.40 or later."
                 )

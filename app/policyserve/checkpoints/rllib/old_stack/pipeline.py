@@ -11,8 +11,10 @@ from policyserve.checkpoints.pickles.inert import attributes
 from policyserve.checkpoints.pickles.serialized import filter_moments
 from policyserve.checkpoints.rllib.old_stack.action_rules import has_sorted_keys
 from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
+from policyserve.checkpoints.rllib.old_stack.graphs.layers import WeightsError
 from policyserve.checkpoints.rllib.old_stack.graphs.models import flat_size
 from policyserve.checkpoints.rllib.old_stack.refusals import RETRAIN
+from policyserve.checkpoints.rllib.releases import Release
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.nests import Array
 from policyserve.policy import old_transforms
@@ -68,7 +70,7 @@ def observing(policy: SavedPolicy, space: Space) -> Observing:
     else:
         shape, dtype = (flat_size(space),), np.dtype(np.float32)
         transforms.append(Flatten(space))
-    if preprocessed and (steps := _preprocess(space)):
+    if preprocessed and (steps := _preprocess(space, policy.release)):
         transforms, dtype = transforms + steps, np.dtype(np.float32)
     if normalize := _normalize(policy, shape):
         if not (preprocessed and isinstance(space, Dict | Tuple | Discrete | MultiDiscrete)):
@@ -115,7 +117,7 @@ def action_transforms(policy: SavedPolicy, space: Space) -> list[Transform]:
     return [Unsquash(space)] if unsquash else [Clip(space)] if clip else []
 
 
-def _preprocess(space: Space) -> list[Transform]:
+def _preprocess(space: Space, release: Release) -> list[Transform]:
     """What RLlib's preprocessors do besides flattening in sorted key order."""
     parts = _parts_in_own_order(space, "")
     if any(part.shape == _ATARI_SCREEN for part in parts.values()):
@@ -124,6 +126,8 @@ def _preprocess(space: Space) -> list[Transform]:
             "library was installed. Give as --env a factory that returns the env with the "
             "wrappers it was trained with, or resize in an env wrapper and train again."
         )
+    if release < (1, 2) and any(isinstance(part, MultiDiscrete) for part in parts.values()):
+        raise WeightsError(f"its Ray did not encode MultiDiscrete observations. {RETRAIN}")
     transforms: list[Transform] = []
     if not has_sorted_keys(space):
         transforms.append(old_transforms.Reorder(_own_order(space, parts)))
@@ -132,6 +136,8 @@ def _preprocess(space: Space) -> list[Transform]:
         for part in parts.values()
     ]
     if len(columns := np.flatnonzero(np.concatenate(ram))):
+        if release < (1, 3) and any(part.dtype == np.uint8 for part in parts.values()):
+            raise UnsupportedError(f"its Ray let bytes overflow as it centred them. {RETRAIN}")
         transforms.append(old_transforms.CentreBytes(columns))
     return transforms
 

@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -12,24 +13,30 @@ from policyserve.checkpoints.base import (
     AgentMapping,
     Checkpoint,
     ModuleSummary,
+    Outline,
     SourceOptions,
 )
-from policyserve.checkpoints.pickles.inert import parse_inert, reading
+from policyserve.checkpoints.pickles.inert import attributes, parse_inert, reading
 from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
 from policyserve.checkpoints.rllib.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.rllib.new_stack.training import Training
 from policyserve.checkpoints.rllib.old_stack import pipeline
 from policyserve.checkpoints.rllib.old_stack.action_rules import has_sorted_keys, why_not_explore
-from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy, SavedRun, explaining
+from policyserve.checkpoints.rllib.old_stack.contents import (
+    SavedPolicy,
+    SavedRun,
+    class_name,
+    explaining,
+)
 from policyserve.checkpoints.rllib.old_stack.graphs.algorithms import (
     Actor,
     algorithm_of,
     build_actor,
 )
-from policyserve.checkpoints.rllib.old_stack.graphs.layers import Layers
+from policyserve.checkpoints.rllib.old_stack.graphs.layers import Layers, WeightsError
 from policyserve.checkpoints.rllib.old_stack.graphs.models import Catalog
 from policyserve.checkpoints.rllib.old_stack.refusals import RETRAIN, check_config
-from policyserve.errors import CheckpointError, InputError, UnsupportedError
+from policyserve.errors import CheckpointError, EnvError, InputError, UnsupportedError
 from policyserve.nests import Array
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
@@ -48,6 +55,12 @@ class _Blueprint:
     actor: Actor
     weights: list[Array]
 
+    @property
+    def version(self) -> str:
+        spaces = [self.catalog.observation_space, self.catalog.action_space]
+        steps = [self.input_transforms, self.actor.rule, self.action_transforms]
+        return fingerprint([spaces, steps, self.catalog.net.recipe, self.weights])
+
 
 class OldStackCheckpoint(Checkpoint):
     format = "old API stack"
@@ -63,6 +76,8 @@ class OldStackCheckpoint(Checkpoint):
             training = Training(None, None, first.config)
             self.trained_env, self.evaluation = training.env, training.evaluation
         self.unsaved_modules, self.partial = run.unsaved, run.partial
+        self.uses_given_config = run.uses_given_config
+        self._may_make_env = bool(options.imports)
         self.env = self.trained_env.overridden(options.env, options.env_config)
 
     def summarize(self, module_id: str) -> ModuleSummary:
@@ -73,6 +88,12 @@ class OldStackCheckpoint(Checkpoint):
             action_space=plan.catalog.action_space,
             transforms=[t.describe() for t in plan.input_transforms + plan.action_transforms],
         )
+
+    def outline(self, module_id: str) -> Outline:
+        policy = self._run.policies[module_id]()
+        custom = attributes(policy.config.get("model")).get("custom_model")
+        network = f"the custom model {class_name(custom)}" if custom else None
+        return Outline(network, policy.observation_space, policy.action_space)
 
     def agent_mapping(self) -> AgentMapping:
         if len(self.module_ids) == 1 and not self.unsaved_modules:
@@ -92,6 +113,7 @@ class OldStackCheckpoint(Checkpoint):
                 "for ONNX Runtime alone. Use auto or onnx."
             )
         device, notes = choose_device(device)
+        self._may_make_env = True
         plan = self._blueprint(module_id)
         catalog, actor = plan.catalog, plan.actor
         net, model = catalog.net, actor.model
@@ -103,8 +125,6 @@ class OldStackCheckpoint(Checkpoint):
             net.export({VALUE: net.reshape(model.value)}) if model.value else None,
         )
         initial_state = {name: np.zeros(t.shape, np.float32) for name, t in state.items()}
-        spaces = [catalog.observation_space, catalog.action_space]
-        steps = [plan.input_transforms, actor.rule, plan.action_transforms]
         with explaining(self._subject(module_id)):
             return PolicyFunction(
                 observation_space=catalog.observation_space,
@@ -113,14 +133,41 @@ class OldStackCheckpoint(Checkpoint):
                 network=OnnxNetwork(graphs, initial_state, device),
                 distribution=actor.rule,
                 action_transforms=plan.action_transforms,
-                version=fingerprint([spaces, steps, net.recipe, plan.weights]),
+                version=plan.version,
                 algorithm=self.algorithm,
                 cannot_explore=why_not_explore(plan.policy, actor.rule),
                 notes=notes + _notes(plan.policy),
             )
 
     def _blueprint(self, module_id: str) -> _Blueprint:
+        """Where no file names the release, every reading that the weights fit must act alike."""
         policy = self._run.policies[module_id]()
+        if policy.lacks_config:
+            no_spaces = " It stores no spaces either, so name its env with --env."
+            raise CheckpointError(
+                f"{self.location} lacks its config, which Ray 1 kept in the trial's folder. Copy "
+                "that folder's result.json and params.pkl into this folder or the one above, or "
+                "give params.json, params.pkl or a YAML file with --training-config."
+                + no_spaces
+                * (policy.action_space is None and self._options.env is None)
+            )
+        plans, misfits = [], []
+        for reading_of_it in (policy, *policy.other_readings):
+            try:
+                plans.append(self._lay_out(module_id, reading_of_it))
+            except WeightsError as error:
+                misfits.append(error)
+        if not plans:
+            raise misfits[0]
+        if len(plans) > 1 and len({plan.version for plan in plans}) > 1:
+            raise CheckpointError(
+                f"No file of {self.location} names the Ray release that wrote it, and its actions "
+                'depend on that. Add a line such as `ray_version: "1.10"` to its config, and give '
+                "that with --training-config."
+            )
+        return plans[0]
+
+    def _lay_out(self, module_id: str, policy: SavedPolicy) -> _Blueprint:
         with explaining(self._subject(module_id)):
             check_config(policy.config)
             observations, actions = self._spaces(policy)
@@ -157,22 +204,32 @@ class OldStackCheckpoint(Checkpoint):
 
     @cached_property
     def _env_spaces(self) -> tuple[Space, Space]:
-        # A name from the checkpoint could import anything; one that Gymnasium has cannot.
-        harmless = self.env.name in gymnasium.registry and self.env.rebuild is None
-        if self._options.env is None and not harmless:
-            trained_on = f" ({self.env.name})" if self.env.name else ""
-            raise UnsupportedError(
-                f"it stores no spaces, as Ray {self.ray_version} saved none. Name the env that it "
-                f"trained on{trained_on} with env= or --env: a Gymnasium ID or module:name."
-            )
-        # `inspect` comes here too, so the checkpoint's own objects are left out.
-        config = self.env.config.items()
-        plain = {k: v for k, v in config if not (self.env.rebuild and holds_code(v))}
-        env = self.env.overridden(None, plain).make()
+        env = self._make_env()
         try:
             return _as_gymnasium(env.observation_space), _as_gymnasium(env.action_space)
         finally:
             getattr(env, "close", lambda: None)()
+
+    def _make_env(self) -> Any:
+        # A name from the checkpoint could import anything; one that Gymnasium has cannot.
+        harmless = self.env.name in gymnasium.registry and self.env.rebuild is None
+        if self._options.env is not None or harmless:
+            # `inspect` comes here too, so the checkpoint's own objects are left out.
+            config = self.env.config.items()
+            plain = {k: v for k, v in config if not (self.env.rebuild and holds_code(v))}
+            return self.env.overridden(None, plain).make()
+        cause = " Name the env that it trained on with --env."
+        if self.env.name and not self._may_make_env:
+            cause = f" Its env, {self.env.name}, would tell them with --load or --env."
+        elif self.env.name:
+            try:
+                return self.env.make()
+            except EnvError as error:
+                cause = f" Its env would tell them, but cannot be made. {error}"
+        raise UnsupportedError(
+            f"it stores no spaces, as Ray saved none before 1.6.{cause} Or give "
+            "observation_space and action_space in its training config."
+        )
 
 
 def _as_gymnasium(space: object) -> Space:

@@ -35,8 +35,8 @@ def check_model(model: Mapping[str, Any], *, recurrent: bool) -> None:
         if model.get(key):
             raise UnsupportedError(
                 f"it uses the custom {part} {_named(model[key])}, whose code old-stack checkpoints "
-                "do not hold. Load it with the Ray that wrote it, or port it to an RLModule, which "
-                "is served as it is."
+                "do not hold. Export it with --python, and give the module that registers it with "
+                "--import. Or port it to an RLModule, which is served as it is."
             )
     if model.get("use_attention"):
         raise UnsupportedError(
@@ -68,7 +68,18 @@ def check_config(config: Mapping[str, Any]) -> None:
 
 
 def exploration_type(config: Mapping[str, Any]) -> str:
-    return _named((config.get("exploration_config") or {}).get("type", "StochasticSampling"))
+    return _named(exploration_settings(config).get("type", "StochasticSampling"))
+
+
+def exploration_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of the exploration that picks the actions."""
+    settings = config.get("exploration_config") or {}
+    return (settings.get("sub_exploration") or {}) if rewards_curiosity(config) else settings
+
+
+def rewards_curiosity(config: Mapping[str, Any]) -> bool:
+    """These only add to the rewards in training, and leave acting to another exploration."""
+    return _named((config.get("exploration_config") or {}).get("type")) in ("Curiosity", "RE3")
 
 
 def _named(value: Any) -> str:

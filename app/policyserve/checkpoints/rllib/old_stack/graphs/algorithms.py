@@ -9,12 +9,14 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from policyserve.checkpoints.pickles.inert import attributes
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.old_stack.action_rules import default_rule, epsilon_greedy
 from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
+from policyserve.checkpoints.rllib.old_stack.defaults import POLICY_GRADIENT
 from policyserve.checkpoints.rllib.old_stack.graphs.graph import Tensor
-from policyserve.checkpoints.rllib.old_stack.graphs.layers import Layers
+from policyserve.checkpoints.rllib.old_stack.graphs.layers import Layers, WeightsError
 from policyserve.checkpoints.rllib.old_stack.graphs.models import Catalog, Model
-from policyserve.checkpoints.rllib.old_stack.refusals import RETRAIN, check_model
+from policyserve.checkpoints.rllib.old_stack.refusals import RETRAIN, check_model, rewards_curiosity
 from policyserve.errors import UnsupportedError
 from policyserve.policy.distributions import Categorical, Distribution, Gaussian
 from policyserve.policy.old_transforms import Deterministic, TanhGaussian
@@ -44,6 +46,7 @@ _INNER_CRITICS = (
 )
 # A TensorFlow graph saves the target network too, under numbered copies of the model's names.
 _TARGET_NETWORK = r"_\d+/(kernel|recurrent_kernel|bias)$|/log_std_\d+$"
+_CURIOSITY = f"^_curiosity_|/(inverse|forward)_net_|{_TARGET_NETWORK}"
 
 
 @dataclass(frozen=True)
@@ -56,33 +59,40 @@ class Actor:
 
 
 def algorithm_of(policy: SavedPolicy) -> str:
-    if policy.policy_class is None:
-        found = (n for keys, n in _ALGORITHM_OF_KEYS.items() if policy.config.keys() >= set(keys))
-        name = next(found, "an algorithm that its config does not tell")
-    elif named := _POLICY_CLASS.fullmatch(policy.policy_class):
+    told = policy.algorithm or told_algorithm(policy.policy_class, policy.config)
+    return told or "an algorithm that its config does not tell"
+
+
+def told_algorithm(policy_class: str | None, config: dict[str, Any]) -> str | None:
+    if policy_class is None:
+        name = next((n for keys, n in _ALGORITHM_OF_KEYS.items() if config.keys() >= {*keys}), None)
+    elif named := _POLICY_CLASS.fullmatch(policy_class):
         name = _ALGORITHM_OF_CLASS.get(named[1], named[1])
     else:
-        name = f"the policy class {policy.policy_class}"
-    if name == "DDPG" and policy.config.get("twin_q") and policy.config.get("policy_delay") != 1:
+        name = f"the policy class {policy_class}"
+    if name == "DDPG" and config.get("twin_q") and config.get("policy_delay") != 1:
         return "TD3"
     return name
 
 
 def build_actor(policy: SavedPolicy, catalog: Catalog, x: Tensor) -> Actor:
     name = algorithm_of(policy)
+    check_model(policy.config["model"], recurrent=_BUILDERS.get(name) in (None, _policy_gradient))
     if name not in _BUILDERS:
         raise UnsupportedError(
-            f"it was trained with {name}; of the old API stack we read {', '.join(_BUILDERS)}. "
+            f"it was trained with {name}; of the old API stack we read {', '.join(ALGORITHMS)}. "
             + RETRAIN
         )
-    check_model(policy.config["model"], recurrent=_BUILDERS[name] is _policy_gradient)
-    return _BUILDERS[name](policy, catalog, x)
+    actor = _BUILDERS[name](policy, catalog, x)
+    if rewards_curiosity(policy.config):
+        return replace(actor, unused="|".join(filter(None, [actor.unused, _CURIOSITY])))
+    return actor
 
 
 def _policy_gradient(policy: SavedPolicy, catalog: Catalog, x: Tensor) -> Actor:
     rule, width = default_rule(catalog.action_space, policy.release)
     model = catalog.build(x, policy.config["model"], width)
-    untrained = algorithm_of(policy) == "PG" or policy.config.get("beta") == 0
+    untrained = algorithm_of(policy) in ("PG", POLICY_GRADIENT) or policy.config.get("beta") == 0
     if untrained or policy.config.get("use_critic") is False:
         model = replace(model, value=None)
     if algorithm_of(policy) == "APPO" and policy.config["framework"] == "tf":
@@ -94,13 +104,13 @@ def _dqn(policy: SavedPolicy, catalog: Catalog, x: Tensor) -> Actor:
     config, net = policy.config, catalog.net
     assert isinstance(catalog.action_space, Discrete)
     if config["noisy"]:
-        raise UnsupportedError(
+        raise IncurableError(
             "it has noisy layers (noisy=True), which draw fresh noise even for a greedy action. "
             "Train it again with noisy=False."
         )
     actions, atoms, sizes = int(catalog.action_space.n), config["num_atoms"], config["hiddens"]
     if atoms > 1 and config["dueling"] and net.torch and policy.release < (1, 5):
-        raise UnsupportedError(
+        raise IncurableError(
             "it is a dueling distributional DQN, whose softmax this release's torch code took "
             "across the batch, so that an action depended on its neighbours. Train it again."
         )
@@ -153,9 +163,26 @@ def _sac(policy: SavedPolicy, catalog: Catalog, x: Tensor) -> Actor:
         rule = squashed if config["normalize_actions"] else Gaussian()
     else:
         rule = Categorical()
-    model = catalog.under("action_model").build(x, model_config, width)
+    if policy.release >= (1, 3):
+        model = catalog.under("action_model").build(x, model_config, width)
+    elif config.get("use_state_preprocessor") is True or len(x.shape) != 1:
+        raise WeightsError(f"it is an early SAC with a state preprocessor. {RETRAIN}")
+    else:
+        model = _early_sac_actor(catalog.net, x, own, width)
     critics = r"^(twin_)?q_net\.|^log_alpha$|^target_entropy$|_value_branch"
     return Actor(replace(model, value=None), rule, critics if policy.torch else ".")
+
+
+def _early_sac_actor(net: Layers, x: Tensor, config: dict[str, Any], width: int) -> Model:
+    """Before Ray 1.3 it was a stack of layers on top of an empty model."""
+    if not net.torch:
+        net.end_model(net.dense(x, 1, None, "", "value_out"))
+    sizes, activation = config["fcnet_hiddens"], config["fcnet_activation"]
+    for i, size in enumerate(sizes):
+        x = net.dense(x, size, activation, f"action_model.action_{i}._model.0", f"action_{i + 1}")
+    y = net.dense(x, width, None, "action_model.action_out._model.0", "action_out")
+    net.end_model(y)
+    return Model(f"actor {list(sizes)}", y)
 
 
 _SAC_MODEL_DEFAULTS = {
@@ -198,4 +225,6 @@ _BUILDERS: dict[str, Callable[[SavedPolicy, Catalog, Any], Actor]] = {
     "SAC": _sac,
     "DDPG": _ddpg,
     "TD3": _ddpg,
+    POLICY_GRADIENT: _policy_gradient,
 }
+ALGORITHMS = tuple(name for name in _BUILDERS if name != POLICY_GRADIENT)

@@ -23,6 +23,10 @@ _WEIGHTS_DO_NOT_FIT = (
 )
 
 
+class WeightsError(UnsupportedError):
+    """They are not those of the network that the config describes."""
+
+
 @dataclass(frozen=True)
 class _Parameter:
     constant: str
@@ -171,13 +175,13 @@ class Layers(Graph):
         for parameter in parameters:
             name = parameter.name if self.torch else next(in_order, "")
             if name not in saved or (named and not self._is_called(parameter, name)):
-                raise UnsupportedError(f"it has no weight {parameter.name}. {_WEIGHTS_DO_NOT_FIT}")
+                raise WeightsError(f"it has no weight {parameter.name}. {_WEIGHTS_DO_NOT_FIT}")
             array = _checked(name, saved.pop(name), parameter.shape)
             self.define(parameter.constant, array.transpose(parameter.axes or range(array.ndim)))
             taken.append(array)
         spare = [n for n in saved if not (unused and (re.search(unused, n) or not named))]
         if spare:
-            raise UnsupportedError(
+            raise WeightsError(
                 f"it has weights that its config does not explain: {', '.join(spare[:4])}. "
                 + _WEIGHTS_DO_NOT_FIT
             )
@@ -211,7 +215,7 @@ def _checked(name: str, array: Any, shape: tuple[int, ...]) -> Array:
     if not isinstance(array, np.ndarray) or array.dtype.kind != "f":
         raise CheckpointError(f"its weight {name} is no array of floats. Copy it again.")
     if array.shape != shape:
-        raise UnsupportedError(
+        raise WeightsError(
             f"its weight {name} has the shape {array.shape}, where its config and spaces call for "
             f"{shape}. If you gave an env, check it and its config. Otherwise: "
             + _WEIGHTS_DO_NOT_FIT

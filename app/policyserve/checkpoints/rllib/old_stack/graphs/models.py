@@ -7,6 +7,7 @@ from typing import Any
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from policyserve import nests, spaces
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.old_stack.graphs.graph import Tensor
 from policyserve.checkpoints.rllib.old_stack.graphs.layers import Layers
 from policyserve.checkpoints.rllib.releases import Release
@@ -144,7 +145,7 @@ class Catalog:
             return Model(kind, net.flatten(y))
 
         if config.get("vf_share_layers"):
-            features = y if self.release < (1, 7) and not net.torch else features
+            features = y if (1, 3) <= self.release < (1, 7) and not net.torch else features
             squeezed = net.weightless(features) if outputs else features
             value = net.dense(squeezed, 1, None, self._name("_value_branch"), "value_out")
         else:
@@ -192,7 +193,7 @@ class Catalog:
             else:
                 inputs.append((2, index, "flatten", columns))
         if net.torch and self.release < (2, 1) and any(kind != "cnn" for _, _, kind, _ in inputs):
-            raise UnsupportedError(
+            raise IncurableError(
                 "its model has a branch for each part of the observation, and Ray before 2.1 left "
                 "the weights of those torch branches out of the checkpoint. Train it again."
             )

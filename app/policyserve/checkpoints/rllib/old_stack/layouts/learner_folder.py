@@ -15,6 +15,7 @@ from policyserve.checkpoints.rllib.old_stack.contents import (
     class_name,
 )
 from policyserve.checkpoints.rllib.releases import release_of
+from policyserve.checkpoints.training_config import read_training_config
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.storage import Location
 
@@ -39,16 +40,21 @@ def read_learner_folder(root: Location, only: str | None = None) -> SavedRun:
 
 
 def read_lone_module(folder: Location, options: SourceOptions) -> SavedRun:
-    if not options.assume_default_connectors:
+    config = _DEFAULT_CONFIG
+    if options.training_config:
+        config = config | read_training_config(options.training_config)
+    elif not options.assume_default_connectors:
         raise CheckpointError(
             f"{folder} is a module without its config, which says how actions are scaled. Give "
-            "the whole checkpoint, or pass assume_default_connectors=True "
+            "the whole checkpoint, or the config with --training-config. Or pass "
+            "assume_default_connectors=True "
             "(--assume-default-connectors) if training left the connectors as they were."
         )
     return SavedRun(
         ray_version=read_json(folder / METADATA).get("ray_version"),
         algorithm="RLModule",
-        policies={DEFAULT_MODULE: cache(partial(_read_module, folder, _DEFAULT_CONFIG))},
+        policies={DEFAULT_MODULE: cache(partial(_read_module, folder, config))},
+        uses_given_config=bool(options.training_config),
     )
 
 

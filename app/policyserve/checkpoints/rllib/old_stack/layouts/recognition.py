@@ -27,7 +27,7 @@ def open_legacy(folder: Location, options: SourceOptions) -> Checkpoint | None:
 def _read_run(folder: Location, options: SourceOptions) -> SavedRun | None:
     if folder.name in ("policies", "learner", "module_state") and not holds_policies(folder):
         root = folder.parent.parent if folder.name == "module_state" else folder.parent
-        if run := _read_root(root):
+        if run := _read_root(root, options):
             return run
     if (folder / learner_folder.METADATA).is_file():
         root = folder.parent.parent.parent
@@ -36,16 +36,16 @@ def _read_run(folder: Location, options: SourceOptions) -> SavedRun | None:
         if holds_policies(root):  # there, the preprocessor and the filter are the policy's
             return read_policy_folders(root / "policies" / folder.name)
         return learner_folder.read_learner_folder(root, only=folder.name)
-    return _read_root(folder)
+    return _read_root(folder, options)
 
 
-def _read_root(folder: Location) -> SavedRun | None:
+def _read_root(folder: Location, options: SourceOptions) -> SavedRun | None:
     if holds_policies(folder):
         return read_policy_folders(folder)
     if (folder / learner_folder.MODULES).is_dir():
         return learner_folder.read_learner_folder(folder)
     file = find_single_file(folder)
-    return read_single_file(file) if file else None
+    return read_single_file(file, options.training_config) if file else None
 
 
 def _is_root(folder: Location) -> bool:
