@@ -230,8 +230,9 @@ def _leaf_examples(space: Space, count: int, rng: np.random.Generator) -> Array:
 
 def _ragged_example(space: Sequence | Text, rng: np.random.Generator) -> Any:
     if isinstance(space, Text):
-        length = rng.integers(space.min_length, min(space.max_length, space.min_length + 8) + 1)
-        return "".join(rng.choice(list(space.characters), length))
+        longest = min(space.max_length, space.min_length + 8)
+        size = rng.integers(space.min_length, longest + 1)
+        return "".join(rng.choice(list(space.characters), size))
     length = int(rng.integers(1, min(getattr(space, "max_len", 4), 4) + 1))
     items = examples(space.feature_space, length, int(rng.integers(2**32)))
     return sequence_member(space, items, length)

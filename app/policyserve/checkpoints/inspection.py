@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any, Unpack
 
 import numpy as np
@@ -34,7 +34,8 @@ def inspect(
 
     `load=True` does run it, and adds each module's runtime, version, statefulness and notes.
     """
-    with nullcontext([]) if load else noting_unknown_spaces() as unknown:
+    with ExitStack() as stack:
+        unknown = [] if load else stack.enter_context(noting_unknown_spaces())
         checkpoint, ranking = open_ranked(source, SourceOptions.of(options))
     chosen = checkpoint.module_ids if module_id is None else [checkpoint.choose_module(module_id)]
     modules, faults = {}, []

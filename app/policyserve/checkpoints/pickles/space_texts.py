@@ -28,7 +28,8 @@ def _space(node: ast.expr, exact_bounds: bool) -> Space:
         case ast.Call(ast.Name("Tuple"), members, []):
             return Tuple([_space(member, exact_bounds) for member in members])
         case ast.Call(ast.Name("Box"), [low, high, shape, ast.Name(dtype)], []):
-            return _box(*map(ast.literal_eval, (low, high, shape)), dtype, exact_bounds)
+            values = [ast.literal_eval(part) for part in (low, high, shape)]
+            return _box(values[0], values[1], values[2], dtype, exact_bounds)
         case ast.Call(ast.Name("Discrete" | "MultiDiscrete" | "MultiBinary" as kind), [size], []):
             build = {"Discrete": Discrete, "MultiDiscrete": MultiDiscrete}.get(kind, MultiBinary)
             space: Space = build(ast.literal_eval(size))
@@ -41,5 +42,5 @@ def _box(low: Any, high: Any, shape: Any, dtype: str, exact_bounds: bool) -> Box
         raise ValueError("too large")
     if exact_bounds and not np.size(low) == np.size(high) == np.prod(shape):
         raise ValueError("the bounds may differ from part to part")
-    bounds = (np.full(shape, np.array(bound, dtype)) for bound in (low, high))
-    return Box(*bounds, dtype=np.dtype(dtype).type)
+    low, high = (np.full(shape, np.array(bound, dtype)) for bound in (low, high))
+    return Box(low, high, dtype=np.dtype(dtype).type)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from policyserve import spaces
 from policyserve.checkpoints.base import (
     AgentMapping,
     Checkpoint,

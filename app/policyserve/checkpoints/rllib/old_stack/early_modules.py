@@ -12,7 +12,7 @@ from policyserve.checkpoints.rllib.old_stack.contents import class_name, explain
 from policyserve.checkpoints.rllib.old_stack.reader import OldStackCheckpoint
 from policyserve.checkpoints.rllib.old_stack.refusals import RETRAIN, check_config
 from policyserve.checkpoints.rllib.saved import SavedCode, SavedModule
-from policyserve.errors import ActionError, CheckpointError, UnsupportedError
+from policyserve.errors import UnsupportedError
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.transforms import Transform
 
@@ -35,22 +35,21 @@ class EarlyModuleCheckpoint(OldStackCheckpoint):
         policy = self._run.policies[module_id]()
         observations, actions = self._spaces(policy)
 
-        from policyserve.checkpoints.rllib.assembly import assemble
+        from policyserve.checkpoints.rllib.assembly import Parts, assemble, has_mask
+        from policyserve.checkpoints.rllib.modules.restoring import ModuleRecipe
 
-        try:
-            return assemble(
-                module,
-                observation_space=observations,
-                action_space=actions,
-                input_transforms=before,
-                action_transforms=after,
-                algorithm=self.algorithm,
-                timestep=policy.timestep,
-                device=device,
-                runtime=runtime,
-            )
-        except ActionError as error:
-            raise CheckpointError(f"{self._subject(module_id)} cannot act. {error}") from error
+        parts = Parts(
+            ModuleRecipe.of(module),
+            observation_space=observations,
+            action_space=actions,
+            input_transforms=before,
+            action_transforms=after,
+            masked=has_mask(observations) and has_mask(module.observation_space),
+            algorithm=self.algorithm,
+            timestep=policy.timestep,
+            env=self.env,
+        )
+        return assemble(parts, device, runtime)
 
     def _parts(self, module_id: str) -> tuple[SavedModule, list[Transform], list[Transform]]:
         policy, where = self._run.policies[module_id](), self._subject(module_id)
