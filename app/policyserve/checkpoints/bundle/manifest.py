@@ -6,12 +6,14 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from policyserve.checkpoints.bundle import format_one
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.storage import Location
 
 FILE = "manifest.json"
 FORMAT = "policyserve bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The latest that is read. A bundle is written in the earliest that can hold it."""
 
 
 class _Model(BaseModel):
@@ -66,7 +68,9 @@ class Manifest(_Model):
     modules: dict[str, Module]
 
     def to_bytes(self) -> bytes:
-        content = self.model_dump()
+        # A field that a later format added has a default, and is left out while it is not set.
+        content = {"format": FORMAT, "format_version": 1} | self.model_dump(exclude_defaults=True)
+        content["format_version"] = 1 if format_one.fits(content) else FORMAT_VERSION
         return _readable(content | {"sha256": _checksum(content)}).encode() + b"\n"
 
 
