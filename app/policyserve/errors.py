@@ -2,6 +2,7 @@
 
 PolicyServeError
 ├── InputError             an argument, option or request is wrong
+│   ├── OutsideSpaceError  strict guards refused an observation
 │   ├── StateVersionError  a state token was made by another version of the policy
 │   └── TooLargeError      a request is past a stated limit
 ├── CheckpointError        a source is missing, damaged or needs code that is not here
@@ -35,6 +36,10 @@ class InputError(PolicyServeError):
     code = "invalid_input"
     http_status = 422
     exit_code = 2
+
+
+class OutsideSpaceError(InputError):
+    code = "observation_outside_space"
 
 
 class StateVersionError(InputError):

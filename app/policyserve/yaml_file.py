@@ -1,5 +1,6 @@
 """Read a YAML file that a person wrote. Whatever it holds, the only error is an InputError."""
 
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,6 +52,16 @@ def parse_yaml(content: bytes, path: str | os.PathLike[str], *, many: bool = Fal
     except Exception as error:  # PyYAML lets Python's own errors out, as for "\U99999999"
         raise InputError(f"{path} is not valid YAML: {summarize(error)}") from None
     return Document(value, loader.has_end_marker, ends_its_line=loader.column == 0)
+
+
+def parse_settings(content: bytes, path: str | os.PathLike[str]) -> Any:
+    """YAML, unless its name says JSON, whose tabs and exponents YAML 1.1 does not take."""
+    if not os.fspath(path).lower().endswith(".json"):
+        return parse_yaml(content, path).value
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({summarize(error)}).") from None
 
 
 def _documents(loader: Any) -> Iterator[Any]:

@@ -151,7 +151,12 @@ class Checkpoint(ABC):
         )
 
     def build(
-        self, module_id: str | None = None, *, device: str = "auto", runtime: str = "auto"
+        self,
+        module_id: str | None = None,
+        *,
+        device: str = "auto",
+        runtime: str = "auto",
+        guarded: bool = True,
     ) -> PolicyFunction:
         """Load one module. This runs the user's own modules and connectors, if there are any."""
         if runtime not in RUNTIMES:
@@ -170,7 +175,8 @@ class Checkpoint(ABC):
                 "full package, with `pip install .` in a clone, or export a bundle where it is."
             ) from error
         check_device(function, str(device))
-        return function
+        guards = self.options.guards
+        return function.guarded(guards) if guards and guarded else function
 
     def remedies(self, module_id: str | None = None) -> AbstractContextManager[None]:
         """Adds the commands that would cure a refusal to its message."""

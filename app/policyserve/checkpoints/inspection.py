@@ -20,6 +20,7 @@ from policyserve.checkpoints.source_options import (
 from policyserve.checkpoints.sources import open_ranked
 from policyserve.checkpoints.tune.ranking import Ranking
 from policyserve.errors import CheckpointError, UnsupportedError
+from policyserve.policy.guards import describe_guards
 
 
 @spelling_out_options
@@ -97,11 +98,12 @@ def _describe_module(
         # Some checkpoints get their spaces from their env, which only building may make.
         function = checkpoint.build(module_id) if load else None
         summary = checkpoint.summarize(module_id)
+    guards = checkpoint.options.guards
     described: dict[str, Any] = {
         "network": summary.network,
         "observation_space": spaces.to_json(summary.observation_space),
         "action_space": spaces.to_json(summary.action_space),
-        "transforms": summary.transforms,
+        "transforms": [*summary.transforms, *([describe_guards(guards)] if guards else [])],
     }
     if function:
         described |= {

@@ -23,6 +23,7 @@ class SourceOptions:
     env_config: Replaces the checkpoint's.
     assume_default_connectors: Accept a module that was copied out without its connectors.
     metric, mode: Which checkpoint of a Tune folder is the best.
+    guards: Limits on actions and observations, as a dict or a YAML or JSON file.
     """
 
     imports: str | Sequence[str] = ()
@@ -32,6 +33,7 @@ class SourceOptions:
     assume_default_connectors: bool = False
     metric: str | None = None
     mode: Literal["max", "min"] | None = None
+    guards: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "SourceOptions":
@@ -45,6 +47,10 @@ class SourceOptions:
             given["env"] = name_of(given["env"])
         if "training_config" in given:
             given["training_config"] = _absolute("training_config", given["training_config"])
+        if "guards" in given:
+            from policyserve.policy.guards import read_guards
+
+            given["guards"] = read_guards(given["guards"])
         names = given.get("imports", ())
         names = names if isinstance(names, list | tuple) else [names]
         given["imports"] = tuple(_absolute("imports", name, suffix=".py") for name in names)
@@ -66,6 +72,7 @@ class SourceKeywords(TypedDict, total=False):
     assume_default_connectors: bool
     metric: str | None
     mode: str | None
+    guards: Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 OPTION_NAMES = frozenset(field.name for field in fields(SourceOptions))

@@ -1,7 +1,6 @@
 """Read the config of a training run from a file of its own: Tune's `params`, or a person's YAML."""
 
 import difflib
-import json
 import re
 from typing import Any
 
@@ -12,9 +11,9 @@ from policyserve.checkpoints.pickles.inert import (
     parse_inert,
     stand_in,
 )
-from policyserve.errors import CheckpointError, InputError, summarize
+from policyserve.errors import CheckpointError, InputError
 from policyserve.storage import Location
-from policyserve.yaml_file import parse_yaml
+from policyserve.yaml_file import parse_settings
 
 _MOST_BYTES = 2**28
 _CLASS_AS_TEXT = re.compile(r"<class '([\w.]+)\.(\w+)'>")
@@ -99,12 +98,7 @@ def _parse(file: Location) -> Any:
             return parse_inert(content, str(file))
         except CheckpointError as error:
             raise InputError(str(error)) from error
-    if suffix != "json":
-        return parse_yaml(content, str(file)).value
-    try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON ({summarize(error)}).") from None
+    return parse_settings(content, str(file))
 
 
 def _unwrapped(value: Any) -> Any:

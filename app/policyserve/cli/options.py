@@ -36,6 +36,11 @@ def add_source_options(parser: argparse.ArgumentParser, *, env: bool = True) -> 
     )
     group.add_argument("--metric", help="ranks a Tune folder (default: mean episode return)")
     group.add_argument("--mode", choices=("max", "min"), help="of --metric (default: max)")
+    group.add_argument(
+        "--guards",
+        metavar="FILE|JSON",
+        help='limits such as \'{"low": -1, "high": 1, "max_change": 0.1, "strict": true}\'',
+    )
     if env:
         group.add_argument(
             "--env", help="a Gymnasium ID or module:name (default: the checkpoint's own)"

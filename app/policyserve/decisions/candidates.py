@@ -92,6 +92,7 @@ class _Memories:
         self._episode = np.unique(episode, return_inverse=True)[1]
         self._records = self._layout.initial(int(self._episode.max()) + 1)
         self._done = from_column(table["module_action"], candidate.action_space)
+        self._given = from_column(table["action"], candidate.action_space)
 
     def recall(self, rows: Array, batch: Batch) -> None:
         batch.memory, batch.prev_rewards = self._records[self._episode[rows]], self._rewards[rows]
@@ -100,6 +101,7 @@ class _Memories:
         """The next observation followed from what was done, and not from the candidate's choice."""
         assert outcome.memory is not None
         self._layout.replace_last_actions(outcome.memory, nests.take(self._done, rows))
+        self._layout.keep_given(outcome.memory, nests.take(self._given, rows))
         self._records[self._episode[rows]] = outcome.memory
 
 

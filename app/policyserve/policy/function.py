@@ -1,14 +1,15 @@
 """The policy function: the one path from observations to actions, whoever calls it."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 
 from policyserve import nests, spaces
-from policyserve.errors import ActionError, PolicyServeError, summarize
+from policyserve.errors import ActionError, InputError, PolicyServeError, summarize
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.distributions import (
@@ -19,6 +20,8 @@ from policyserve.policy.distributions import (
     split,
 )
 from policyserve.policy.drift import TrainingRange
+from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.guards import Guards
 from policyserve.policy.networks.network import (
     ACTIONS,
     LOG_PROB,
@@ -68,6 +71,7 @@ class PolicyFunction:
     """Why it cannot act for one agent alone, if it cannot."""
     samples: Nest = None
     """A batch of observations that it can act on, where made-up ones would not do."""
+    guards: Guards | None = None
 
     lookback: Lookback = field(init=False)
     agents: tuple[str, ...] = field(init=False)
@@ -81,13 +85,17 @@ class PolicyFunction:
         self.agents = max((transform.agents for transform in transforms), key=len, default=())
         self.includes = self._find_includes()
         turn = self._trial_step()
-        if any(self.lookback) or self.network.initial_state:
+        given = nests.take(turn.actions, 0) if self.guards and self.guards.remembers else None
+        state = self.network.initial_state
+        if any(self.lookback) or state or given is not None:
             self.memory = MemoryLayout(
-                self.lookback, turn.observations, turn.module_actions, self.network.initial_state
+                self.lookback, turn.observations, turn.module_actions, state, given
             )
 
     def __call__(self, batch: Batch, turn: Turn | None = None) -> Outcome:
         """`turn` is given where it has been through the network already, with other agents'."""
+        if self.guards:
+            self.guards.check(batch.observations)
         turn = turn or self.begin(batch)
         self._play(turn, VALUE in batch.include)
         history, memory = turn.history, None
@@ -96,7 +104,22 @@ class PolicyFunction:
                 history, turn.observations, turn.module_actions, turn.outputs.get(STATE_OUT)
             )
         included = {name: self._include(name, turn) for name in batch.include}
-        return Outcome(turn.actions, turn.module_actions, memory, included)
+        outcome = Outcome(turn.actions, turn.module_actions, memory, included)
+        if self.guards and self.guards.limits_actions:
+            self._limit(self.guards, batch, outcome)
+        return outcome
+
+    def guarded(self, given: Mapping[str, Any]) -> "PolicyFunction":
+        guards = Guards(given, self.observation_space, self.action_space)
+        if not (guards.limits_actions or guards.strict):
+            return self
+        if guards.limits_actions and self.masked:
+            raise InputError(
+                "guards: the actions of a masked policy cannot be limited, since the nearest one "
+                "that is allowed may be masked. Put the limits into the action mask."
+            )
+        version = fingerprint([self.version, guards.settings()])
+        return replace(self, guards=guards, version=version, former_version=None)
 
     def begin(self, batch: Batch) -> Turn:
         history = state = None
@@ -129,7 +152,16 @@ class PolicyFunction:
         return TrainingRange(self.observation_space, self.input_transforms)
 
     def describe_transforms(self) -> list[str]:
-        return [t.describe() for t in (*self.input_transforms, *self.action_transforms)]
+        steps = (*self.input_transforms, *self.action_transforms, self.guards)
+        return [step.describe() for step in steps if step is not None]
+
+    def _limit(self, guards: Guards, batch: Batch, outcome: Outcome) -> None:
+        layout = self.memory if guards.remembers else None
+        last, steps = layout.last_given(batch.memory) if layout else (None, None)
+        outcome.own_actions = outcome.actions
+        outcome.actions, outcome.interventions = guards.limit(outcome.actions, last, steps)
+        if layout:
+            layout.keep_given(outcome.memory, outcome.actions)
 
     def _play(self, turn: Turn, want_value: bool) -> None:
         try:

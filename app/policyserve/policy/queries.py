@@ -127,6 +127,8 @@ def _complete(
         require_alone(function)
     if function.masked:
         check_masks(batch.observations, name)
+    if function.guards:
+        function.guards.check(batch.observations)
     if function.memory is not None:
         start, dtype = function.memory.initial_record, function.memory.dtype
         version, former = function.version, function.former_version

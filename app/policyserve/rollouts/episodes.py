@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from policyserve import nests
-from policyserve.errors import ActionError, InputError, JobError
+from policyserve.errors import ActionError, InputError, JobError, OutsideSpaceError
 from policyserve.nests import Nest, row_of
 from policyserve.policy.agents.together import act_together
 from policyserve.policy.batch import Batch, Outcome
@@ -21,6 +21,7 @@ from policyserve.rollouts.step_log import StepLog
 
 Ending = Literal["terminated", "truncated", "max_steps"]
 
+_FAILURES = (ActionError, OutsideSpaceError)
 _COLUMN_OF_INCLUDE = {
     "log_prob": "action_logp",
     ACTION_PROBABILITIES: ACTION_PROBABILITIES,
@@ -64,7 +65,7 @@ class Play:
         self._prepare(actor, batch, place)
         try:
             return actor(batch)
-        except ActionError as error:
+        except _FAILURES as error:
             raise _failed_at(*place(_culprit(actor, batch)), error) from error
 
     def act_together(self, acting: list[Any], done: list[Any], place: Place) -> list[Outcome]:
@@ -73,7 +74,7 @@ class Play:
             self._prepare(actor, batch, place)
         try:
             return act_together(acting, done)
-        except ActionError as error:
+        except _FAILURES as error:
             raise _failed_at(*place(0), error) from error
 
     def _prepare(self, actor: Actor, batch: Batch, place: Place) -> None:
@@ -97,7 +98,7 @@ class Play:
 def decision_columns(actor: Actor, outcome: Outcome) -> dict[str, Nest]:
     """What a dataset keeps of the policy's answer."""
     columns = {"actions": outcome.module_actions}
-    if getattr(actor, "action_transforms", None):
+    if getattr(actor, "action_transforms", None) or outcome.own_actions is not None:
         columns["actions_for_env"] = outcome.actions
     return columns | {_COLUMN_OF_INCLUDE[name]: v for name, v in outcome.included.items()}
 
@@ -124,7 +125,7 @@ def _check_masks(batch: Batch, place: Place) -> None:
         raise EnvFault.at(*place(rows[0]), f"the env gave a bad {error}") from None
 
 
-def _failed_at(seed: int, step: int | None, error: ActionError) -> JobError:
+def _failed_at(seed: int, step: int | None, error: Exception) -> JobError:
     return JobError(f"In the episode with seed {seed}, at step {step}: {error}")
 
 
@@ -136,6 +137,6 @@ def _culprit(actor: Actor, batch: Batch) -> int:
         rest: list[Any] = [None if part is None else part[only] for part in parts]
         try:
             actor(Batch(nests.take(batch.observations, only), 1, *rest))
-        except ActionError:
+        except _FAILURES:
             return row
     return 0

@@ -77,7 +77,10 @@ def verify(
     seeds = range(seed, seed + episodes)
     reference = checkpoint.play_in_rllib(checkpoint.env.make, seeds, max_steps)
     chosen = checkpoint.module_ids if module_id is None else [module_id]
-    policies = {m: Policy(checkpoint.build(m, device=device, runtime=runtime)) for m in chosen}
+    policies = {
+        m: Policy(checkpoint.build(m, device=device, runtime=runtime, guarded=False))
+        for m in chosen
+    }
     agreed, largest = 0, 0.0
     runtimes: dict[str, str] = {}
 

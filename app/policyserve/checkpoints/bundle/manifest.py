@@ -66,6 +66,7 @@ class Manifest(_Model):
     agents: dict[str, str] | None
     """Each agent's module, where that was fixed in training."""
     modules: dict[str, Module]
+    guards: dict[str, Any] | None = None
 
     def to_bytes(self) -> bytes:
         # A field that a later format added has a default, and is left out while it is not set.

@@ -1,5 +1,7 @@
 """Read a bundle. It holds no code, and needs neither Ray nor torch."""
 
+from dataclasses import replace
+
 from policyserve import spaces
 from policyserve.checkpoints.base import AgentMapping, Checkpoint, ModuleSummary, SourceOptions
 from policyserve.checkpoints.bundle import parts
@@ -39,7 +41,13 @@ class BundleCheckpoint(Checkpoint):
     def __init__(self, location: Location, options: SourceOptions | None = None) -> None:
         self._manifest = manifest = read_manifest(location)
         options = options or SourceOptions()
+        if manifest.guards and options.guards not in (None, manifest.guards):
+            raise CheckpointError(
+                f"The bundle {location} has its own guards, {manifest.guards}, and they cannot be "
+                "replaced. Export it again from its checkpoint, with the guards that you want."
+            )
         self.location = location
+        self.options = replace(options, guards=manifest.guards or options.guards)
         self.algorithm, self.ray_version = manifest.origin.algorithm, manifest.origin.ray_version
         self.module_ids, self.multi_agent = tuple(manifest.modules), manifest.multi_agent
         self.partial = manifest.multi_agent

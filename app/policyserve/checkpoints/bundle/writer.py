@@ -23,7 +23,9 @@ def bundle_files(checkpoint: Checkpoint, module_ids: list[str]) -> dict[str, byt
     files: dict[str, bytes] = {}
     modules, sources = {}, {}
     for index, module_id in enumerate(module_ids):
-        source = sources[module_id] = checkpoint.build(module_id, device="cpu", runtime="onnx")
+        source = checkpoint.build(module_id, device="cpu", runtime="onnx", guarded=False)
+        source.guarded(checkpoint.options.guards or {})  # raises if they do not fit
+        sources[module_id] = source
         stem = module_id if re.fullmatch(r"[a-z0-9_-]+", module_id) else f"module.{index}"
         modules[module_id] = _describe(source, checkpoint.summarize(module_id).network, stem, files)
     agents = checkpoint.fixed_agents() if checkpoint.multi_agent else None
@@ -39,6 +41,7 @@ def bundle_files(checkpoint: Checkpoint, module_ids: list[str]) -> dict[str, byt
         multi_agent=checkpoint.multi_agent,
         agents=agents and {a: m for a, m in agents.items() if m in module_ids},
         modules=modules,
+        guards=checkpoint.options.guards or None,
     ).to_bytes()
     for module_id, form in json.loads(text)["modules"].items():
         module = manifest.Module.model_validate(form)

@@ -43,15 +43,24 @@ class MemoryLayout:
     """
 
     def __init__(
-        self, lookback: Lookback, observations: Nest, actions: Nest, network_state: Nest
+        self,
+        lookback: Lookback,
+        observations: Nest,
+        actions: Nest,
+        network_state: Nest,
+        given: Nest = None,
     ) -> None:
-        """`observations` and `actions` are batches of examples; the state is one episode's."""
+        """`observations` and `actions` are batches of examples; the state is one episode's.
+
+        `given` is an example of the action that the env gets, if guards must remember the last.
+        """
         self._lookback = lookback
         self._templates = {
             "observations": _empty_window(observations, lookback.observations),
             "actions": _empty_window(actions, lookback.actions),
             "rewards": _empty_window(np.zeros(1), lookback.rewards),
             "network": network_state or None,
+            "given": None if given is None else nests.map_leaves(np.zeros_like, given),
         }
         self._fields: dict[str, list[str]] = {}
         initial = {"step": np.zeros((), np.int64)}
@@ -100,6 +109,14 @@ class MemoryLayout:
         """For a replay, where the actions that were taken are not this policy's."""
         for name, leaf in zip(self._fields["actions"], nests.leaves(actions), strict=False):
             memory[name][:, -1] = leaf
+
+    def last_given(self, memory: Nest) -> tuple[Nest, Array]:
+        """The action that the env last got, and how many it has had."""
+        return self._read(memory, "given"), memory["step"]
+
+    def keep_given(self, memory: Nest, actions: Nest) -> None:
+        for name, leaf in zip(self._fields.get("given", ()), nests.leaves(actions), strict=False):
+            memory[name] = leaf
 
     def _read(self, memory: Array, part: str) -> Nest:
         if not self._fields[part]:
