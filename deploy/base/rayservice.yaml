@@ -63,6 +63,8 @@ spec:
                 - { name: RAY_SERVE_ENABLE_HA_PROXY, value: "1" }
                 - { name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1" }
                 - { name: RAY_SERVE_HAPROXY_METRICS_ENABLED, value: "0" }
+                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+                  value: policyserve.serving.apps.proxies:middlewares
                 - { name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "536870912" }
                 - { name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1" }
                 - { name: RAY_SERVE_HAPROXY_NBTHREAD, value: "1" }

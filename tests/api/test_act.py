@@ -249,7 +249,7 @@ def test_each_outcome_is_observed(http, site):
 def test_nothing_is_unpickled_after_rllib_has_patched_msgpack():
     code = (
         "import msgpack_numpy, numpy; msgpack_numpy.patch()\n"
-        "from policyserve.client.packing import unpack\n"
+        "from policyserve.wire.packing import unpack\n"
         "unpack(msgpack_numpy.packb(numpy.array([1], object)))"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -121,11 +121,12 @@ class Site:
 
 
 @contextmanager
-def serving(app, port=0, **options):
+def serving(app, port=0, prepare=lambda config: None, **options):
     """Yields the URL of a uvicorn on loopback."""
     listener = socket.create_server(("127.0.0.1", port))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(app, lifespan="off", log_config=None, interface="asgi3", **options)
+    prepare(config)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), daemon=True)
     thread.start()

@@ -86,7 +86,7 @@ class App(FastAPI):
     async def _preread(self, scope: Scope, headers: Headers, receive: Receive) -> Receive:
         body = await bodies.receive_body(receive, headers, self.limits)
         if body and not self._raw_bodies:
-            document = bodies.decode(body, bodies.sends_msgpack(headers), self.limits)
+            document = bodies.decode(body, bodies.sends_msgpack(headers), self.limits.budget())
             body = bodies.to_plain_json(document)
             scope["headers"] = list({**headers, b"content-type": b"application/json"}.items())
         unread = [{"type": "http.request", "body": body}]

@@ -32,6 +32,7 @@ class _Request:
     batch: Batch
     answer: "asyncio.Future[Answer]"
     arrived: float
+    callers: int
 
 
 @dataclass(slots=True)
@@ -64,15 +65,18 @@ class Batcher:
         decide: Callable[[Batch], Outcome] | None = None,
     ) -> None:
         """`decide` stands in for the function on real traffic, so as to log it."""
+        self.max_batch_size = max_batch_size
+        self.most_waiting = math.inf
+        """How many callers may wait for an action at once."""
         self._function = function
         self._decide = decide or function
         self._meter = meter
-        self._max_batch_size = max_batch_size
+        self._waiting = 0
         self._deadline_s = deadline_s
         self._queue: deque[_Request] = deque()
         self._queued_rows = 0
         self._row_s = 0.0  # what a row costs in a full batch; known only while there is a backlog
-        self._scheduled = False
+        self._scheduled: asyncio.Handle | None = None
         self._thread = ThreadPoolExecutor(1, "forward")
         self._context = contextvars.Context()  # a batch belongs to no one request
         self._waits = meter.histogram(metrics.QUEUE_WAIT)
@@ -85,23 +89,33 @@ class Batcher:
         self._pass_started = math.inf
         self._task: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
 
-    def compute(self, batch: Batch) -> "asyncio.Future[Answer]":
-        """Raises UnavailableError at once if the wait would take half of the deadline."""
+    def compute(self, batch: Batch, callers: int = 1) -> "asyncio.Future[Answer]":
+        """Raises UnavailableError at once if it is full, or the wait would be half the deadline."""
         now = perf_counter()
-        if self._queue and self._expected_wait(now) > self._deadline_s / 2:
+        is_slow = self._queue and self._expected_wait(now) > self._deadline_s / 2
+        if is_slow or self._waiting + callers > self.most_waiting:
             raise UnavailableError("This policy is past its capacity. Try again shortly.")
-        loop = asyncio.get_running_loop()
-        answer: asyncio.Future[Answer] = loop.create_future()
-        self._queue.append(_Request(batch, answer, now))
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._queue.append(_Request(batch, answer, now, callers))
         self._queued_rows += batch.size
-        if not self._scheduled:
-            self._scheduled = True
-            loop.call_soon(self._next_pass, context=self._context)
+        self._waiting += callers
+        self._schedule()
         return answer
+
+    def hurry(self) -> None:
+        """Start the next pass now, and not at the event loop's next turn."""
+        if self._scheduled is not None:
+            self._scheduled.cancel()
+            self._next_pass()
 
     def stalled_s(self) -> float:
         """For how long the forward pass now in the thread has been running."""
         return max(0.0, perf_counter() - self._pass_started)
+
+    def _schedule(self) -> None:
+        if self._scheduled is None and self._task is None:
+            loop = asyncio.get_running_loop()
+            self._scheduled = loop.call_soon(self._next_pass, context=self._context)
 
     def _expected_wait(self, now: float) -> float:
         return max(now - self._queue[0].arrived, self._queued_rows * self._row_s)
@@ -115,9 +129,8 @@ class Batcher:
         return 1 + (_INLINE_LIMIT_S - one) / per_row
 
     def _next_pass(self) -> None:
-        requests = self._take()
-        if not requests:
-            self._scheduled = False
+        self._scheduled = None
+        if not (requests := self._take()):
             return
         rows = sum(request.batch.size for request in requests)
         if rows <= self._inline_rows and perf_counter() > self._inline_from:
@@ -126,7 +139,7 @@ class Batcher:
                 self._inline_from = perf_counter() + _STALL_PENALTY_S
             self._answer(requests, passes)
             return
-        self._task = asyncio.create_task(self._pass_in_thread(requests))
+        self._task = asyncio.create_task(self._pass_in_thread(requests), context=self._context)
 
     async def _pass_in_thread(self, requests: list[_Request]) -> None:
         self._pass_started = perf_counter()
@@ -137,8 +150,8 @@ class Batcher:
             for request in requests:
                 self._is_over(request, now)
             while self._queue and self._is_over(self._queue[0], now):
-                self._queued_rows -= self._queue.popleft().batch.size
-        self._pass_started = math.inf
+                self._drop(self._queue.popleft())
+        self._pass_started, self._task = math.inf, None
         self._answer(requests, work.result())
 
     def _take(self) -> list[_Request]:
@@ -148,21 +161,25 @@ class Batcher:
         other_kinds = []
         while self._queue:
             request = self._queue[0]
-            if taken and rows + request.batch.size > self._max_batch_size:
+            if taken and rows + request.batch.size > self.max_batch_size:
                 break
             self._queue.popleft()
             if self._is_over(request, now):
-                self._queued_rows -= request.batch.size
+                self._drop(request)
                 continue
             if taken and request.batch.kind != taken[0].batch.kind:
                 other_kinds.append(request)
                 continue
             taken.append(request)
             rows += request.batch.size
-            self._waits.observe(now - request.arrived)
+            self._waits.observe(now - request.arrived, request.callers)
         self._queue.extendleft(reversed(other_kinds))
         self._queued_rows -= rows
         return taken
+
+    def _drop(self, request: _Request) -> None:
+        self._queued_rows -= request.batch.size
+        self._waiting -= request.callers
 
     def _is_over(self, request: _Request, now: float) -> bool:
         """Whether its caller has gone, or has been told that the deadline passed."""
@@ -199,14 +216,15 @@ class Batcher:
                 else:
                     request.answer.set_result((done.result, row))
                 row += request.batch.size
+                self._waiting -= request.callers
             if not isinstance(done.result, Exception):
                 self._times.observe(done.seconds)
                 self._sizes.observe(row)
                 self._meter.count(metrics.OBSERVATIONS, row)
                 self._meter.count(metrics.OUT_OF_RANGE, done.out_of_range)
-                if 2 * row >= self._max_batch_size:
+                if 2 * row >= self.max_batch_size:
                     self._row_s = done.seconds / row
         if self._queue:
-            asyncio.get_running_loop().call_soon(self._next_pass, context=self._context)
+            self._schedule()
         else:
-            self._scheduled, self._row_s = False, 0.0
+            self._row_s = 0.0

@@ -112,7 +112,7 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         alias = await find_alias(fleet, policy_id)
         if alias is None:
             raise not_ready(policy_id)
-        chosen = alias.choose(*await _episodes(request, limits)) if route else alias.choose()
+        chosen = alias.choose(*await _episodes(request, alias, limits)) if route else alias.choose()
         location = f"{request.scope['root_path']}/v1/policies/{chosen}{route}"
         return JSONResponse(_table(alias), 307, {"Location": location})
 
@@ -168,10 +168,13 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
     return router
 
 
-async def _episodes(request: Request, limits: Limits) -> tuple[list[Any], list[Any]]:
+async def _episodes(request: Request, alias: Alias, limits: Limits) -> tuple[list[Any], list[Any]]:
     """Each row's state and episode ID. The policy refuses rows that are past the limit."""
     packed = bodies.sends_msgpack(dict(request.scope["headers"]))
-    document = bodies.decode(await request.body(), packed, limits)
+    known = [it for name, it in alias.policies.items() if it and name in alias.configured]
+    budgets = [limits.budget(it["observation_space"], limits.max_observations) for it in known]
+    budget = max(budgets, key=lambda it: it.values, default=limits.tensor_budget())
+    document = bodies.decode(await request.body(), packed, budget)
 
     def column(name: str) -> list[Any]:
         rows = document.get(f"{name}s")

@@ -3,7 +3,6 @@
 import difflib
 import json
 import logging
-import reprlib
 import traceback
 import uuid
 from collections.abc import Collection, Iterable, Mapping
@@ -16,7 +15,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from policyserve.errors import InputError, PolicyServeError, UnavailableError, UnknownPolicyError
-from policyserve.wire.observations import describe_value
+from policyserve.wire.observations import describe_value, short_repr
 
 PROBLEM_JSON = "application/problem+json"
 
@@ -68,7 +67,7 @@ def problem_response(
 
 def unknown_policy(policy_id: str, known: Collection[str]) -> UnknownPolicyError:
     return UnknownPolicyError(
-        f"policy: expected one of {sorted(known)}, received {reprlib.repr(policy_id)}."
+        f"policy: expected one of {sorted(known)}, received {short_repr(policy_id)}."
         f"{_suggestion(policy_id, known)}"
     )
 
@@ -81,8 +80,8 @@ def unknown_field(
     name: Any, known: Collection[str], hint: str = "", within: str = "body"
 ) -> InputError:
     return InputError(
-        f"{within}: expected fields from {list(known)}, received {reprlib.repr(name)}."
-        f"{hint or _suggestion(str(name), known)}"
+        f"{within}: expected fields from {list(known)}, received {short_repr(name)}."
+        f"{hint or _suggestion(name, known)}"
     )
 
 
@@ -102,8 +101,8 @@ def from_validation(faults: Iterable[Mapping[str, Any]], fields: Collection[str]
     return InputError(" ".join(lines))
 
 
-def _suggestion(name: str, known: Collection[str]) -> str:
-    name = name[:100].lower()
+def _suggestion(name: Any, known: Collection[str]) -> str:
+    name = name[:100].lower() if isinstance(name, str) else short_repr(name)
     near = difflib.get_close_matches(name, known, n=1)
     near = near or [other for other in known if len(name) > 2 and other.startswith(name)]
     return f" Did you mean {near[0]!r}?" if near else ""

@@ -156,8 +156,8 @@ def _complete(
 def _per_row(field: str, values: Any, count: int) -> Sequence[Any]:
     if values is None or values is OMITTED:
         return [None] * count
-    if isinstance(values, np.ndarray):
-        values = values.tolist()
+    if isinstance(values, np.ndarray) and values.shape[:1] == (count,):
+        values = values.tolist() if values.ndim == 1 else list(values)
     if not isinstance(values, list | tuple | range) or len(values) != count:
         raise InputError(
             f"{field}: expected a list of length {count}, an item for each observation, "
@@ -254,11 +254,12 @@ def _read_include(function: PolicyFunction, include: Any) -> tuple[str, ...]:
     if isinstance(include, str | bytes | Mapping) or not np.iterable(include):
         raise _mismatch("include", f"a list of names from {list(INCLUDES)}", include)
     offered = [name for name in INCLUDES if name in function.includes]
-    wanted = list(include)
-    for name in wanted:
+    wanted = set()
+    for name in include:
         if not isinstance(name, str) or name not in offered:
             expected = f"names from {offered}, which this {function.algorithm} policy has"
             raise _mismatch("include", expected, name)
+        wanted.add(name)
     return tuple(name for name in offered if name in wanted)
 
 

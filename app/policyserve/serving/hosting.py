@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from policyserve.api import metrics
 from policyserve.api.batcher import Batcher
+from policyserve.api.front.lane import Lane
+from policyserve.api.v1.agents import AgentWatch
 from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.logs import open_log
@@ -47,9 +50,18 @@ class HostedPolicy:
             deadline_s=args.deadline_s,
             decide=log.decide if log else None,
         )
+        count_wrong = partial(meter.count, metrics.WRONG_AGENT)
+        count_wrong(0)
+        watch = AgentWatch(pinned.other_agents, count_wrong) if pinned.other_agents else None
         self.app = PolicyApp(
-            policy_id, function, self.batcher.compute, observe=self._observe, log=log
+            policy_id,
+            function,
+            self.batcher.compute,
+            observe=self._observe,
+            watch_agents=watch,
+            log=log,
         )
+        self.lane = Lane(self.app, self.batcher, meter)
         # A counter that first appears at 1 shows Prometheus no increase.
         for outcome in metrics.WATCHED_OUTCOMES:
             meter.count(metrics.REQUESTS, 0, outcome=outcome)

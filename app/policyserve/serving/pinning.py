@@ -48,6 +48,8 @@ class PinnedPolicy:
     notes: tuple[str, ...]
     pickled: bytes | None
     """The function on a CPU. In ONNX Runtime it unpickles without torch or RLlib."""
+    other_agents: tuple[str, ...] = ()
+    """Those that the checkpoint's other modules play."""
 
     def load(self, device: str, runtime: str) -> "PolicyFunction":
         if device != "cpu" or self.pickled is None:
@@ -67,11 +69,13 @@ def pin(args: PolicyArgs) -> PinnedPolicy:
     function = checkpoint.build(module_id, device="cpu", runtime=args.runtime)
     location = str(checkpoint.location)
     _check_version(location, function, args.version or function.version)
+    players = checkpoint.fixed_agents() if checkpoint.multi_agent else None
     return PinnedPolicy(
         PinnedSource(location, module_id, options, function.version),
         function.network.runtime,
         tuple(function.notes),
         _pickled(function),
+        tuple(agent for agent, module in (players or {}).items() if module != module_id),
     )
 
 

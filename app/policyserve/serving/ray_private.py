@@ -1,14 +1,18 @@
 """Every private Ray API that this layer uses."""
 
+import logging
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import ray
 from ray.experimental import internal_kv
 from ray.serve._private.api import serve_start
 from ray.serve.config import gRPCOptions
-from ray.serve.context import _get_global_client
+from ray.serve.context import _get_global_client, _get_internal_replica_context
 from ray.serve.schema import ServeDeploySchema
 
 _KV_NAMESPACE = b"policyserve"
@@ -112,6 +116,71 @@ def node_is_alive() -> bool:
     return all(
         it.process.poll() is None for kind in ("gcs_server", "raylet") for it in processes[kind]
     )
+
+
+def on_http_server(adjust: Callable[[Any], None]) -> bool:
+    """Have this replica's uvicorn config adjusted before its server runs. False if Serve moved."""
+    module: Any = import_module("ray.serve._private.replica")
+    start = getattr(module, "start_asgi_http_server", None)
+    if start is None:
+        return False
+
+    async def start_adjusted(*args: Any, **kwargs: Any) -> Any:
+        started = await start(*args, **kwargs)
+        try:
+            config = started[1].config
+        except (TypeError, IndexError, AttributeError):
+            logging.getLogger("policyserve").warning("Serve's HTTP server is new: no fast lane.")
+        else:
+            adjust(config)
+        return started
+
+    module.start_asgi_http_server = start_adjusted
+    return True
+
+
+@dataclass(frozen=True)
+class ReplicaState:
+    """What Serve would apply to this replica's requests, and what it counts of them."""
+
+    most_requests: float
+    refusal: tuple[int, float | None]
+    """The status and the Retry-After when it is full."""
+    timeout_s: float | None
+    access_log: bool
+    tracing: bool
+    proxy_callback: str | None
+    own_thread: bool
+    """Whether our code runs apart from the HTTP server's event loop."""
+    listens: bool
+    ongoing: int
+    ongoing_metric: str
+    """The name under which the autoscaler reads `ongoing`."""
+
+
+def replica_state() -> ReplicaState:
+    """Raises AttributeError or ImportError if Serve has moved any of it."""
+    from ray.serve._private import common, constants, tracing_utils
+
+    [actor] = ray._private.worker.global_worker.actors.values()
+    replica = actor._replica_impl
+    config, queued = replica._deployment_config, replica.max_queued_requests
+    return ReplicaState(
+        most_requests=math.inf if queued < 0 else replica.max_ongoing_requests + queued,
+        refusal=(config.backpressure_config.status_code, config.backpressure_config.retry_after_s),
+        timeout_s=_get_global_client().http_config.request_timeout_s,
+        access_log=dict(config.logging_config or {}).get("enable_access_log", True),
+        tracing=tracing_utils.is_tracing_enabled(),
+        proxy_callback=constants.RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH,
+        own_thread=replica._user_callable_wrapper._run_user_code_in_separate_thread,
+        listens=constants.RAY_SERVE_ENABLE_DIRECT_INGRESS,
+        ongoing=replica.get_num_ongoing_requests(),
+        ongoing_metric=common.RUNNING_REQUESTS_KEY,
+    )
+
+
+def in_replica() -> bool:
+    return _get_internal_replica_context() is not None
 
 
 class ClusterStore:

@@ -1,15 +1,15 @@
 """Every policy and the gateway as one ASGI application: Ray Serve's part, for a single process."""
 
 import asyncio
-import uuid
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from policyserve.api import metrics, problems
 from policyserve.api.app import close_with
+from policyserve.api.front.lane import Lane
 from policyserve.api.gateway import build_gateway
 from policyserve.api.v1.descriptions import Description
 from policyserve.errors import UnavailableError
@@ -51,8 +51,6 @@ class Site:
         await asyncio.gather(*self._draining.values())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            send = _repeating_request_id(scope, send)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         name = path.removeprefix(POLICIES_PREFIX).partition("/")[0]
         if (seat := self._seats.get(name)) is None:
@@ -68,6 +66,10 @@ class Site:
             await problems.problem_response(problem, path)(scope, receive, send)
         else:
             await close_with(problems.report(_full(name), scope), send)
+
+    def lane(self, policy_id: str) -> Lane | None:
+        seat = self._seats.get(policy_id)
+        return seat.policy.lane if seat else None
 
     async def policies(self) -> dict[str, Description | None]:
         return {name: seat.policy.app.policy_description for name, seat in self._seats.items()}
@@ -102,7 +104,7 @@ class Site:
             seat.requests -= 1
 
     async def _drain(self, seat: Seat) -> None:
-        while seat.requests:
+        while seat.requests or seat.policy.lane.waiting:
             await asyncio.sleep(_DRAIN_POLL_S)
         await seat.policy.close()
         for series, value in seat.policy.meter.samples().items():
@@ -113,17 +115,3 @@ class Site:
 
 def _full(policy_id: str) -> UnavailableError:
     return UnavailableError(f"Policy {policy_id} is full. Try again shortly.")
-
-
-def _repeating_request_id(scope: Scope, send: Send) -> Send:
-    header = next((it for it in scope["headers"] if it[0] == b"x-request-id"), None)
-    if header is None:
-        header = (b"x-request-id", str(uuid.uuid4()).encode())
-        scope["headers"].append(header)
-
-    async def with_header(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            message["headers"] = [*message["headers"], header]
-        await send(message)
-
-    return with_header

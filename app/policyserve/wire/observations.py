@@ -5,6 +5,8 @@ A value outside a Box's bounds passes, because real envs produce those.
 
 import reprlib
 from collections.abc import Mapping, Sized
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,10 @@ from policyserve import nests, spaces
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.spaces import RAGGED, Space, sequence_member, shorthand, unsupported_space
+from policyserve.wire.number_lists import NotNumbersError, stack_numbers, to_array
 
 _ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
+_ROWS_AT_ONCE = 64
 
 
 def read_observation(space: Space, value: Any, field: str = "observation") -> Nest:
@@ -28,10 +32,9 @@ def read_observation(space: Space, value: Any, field: str = "observation") -> Ne
 
 def read_observations(space: Space, values: Any, field: str = "observations") -> tuple[Nest, int]:
     """A batch and its length, from a list of observations or from a vector env's stacked form."""
+    count = count_rows(space, values, field)
     if is_stacked_by_part(space, values):
-        count = _length(_first_leaf(space, values)[1], field)
         return _read(space, values, field, count), count
-    count = _length(values, field)
     is_pair = isinstance(values, list | tuple) and count == 2
     if is_pair and isinstance(values[1], Mapping) and not isinstance(space, Dict):
         raise InputError(
@@ -47,8 +50,43 @@ def read_observations(space: Space, values: Any, field: str = "observations") ->
                     f"{field}: expected a list of observations, received a single one. "
                     "Wrap it in a list, or use act."
                 ) from None
-    rows = [read_observation(space, value, f"{field}[{i}]") for i, value in enumerate(values)]
-    return nests.concatenate(rows), count
+    parts, rows = [], iter(values)
+    for start in range(0, count, _ROWS_AT_ONCE):
+        parts.append(_read_rows(space, list(islice(rows, _ROWS_AT_ONCE)), field, start))
+    return nests.concatenate(parts), count
+
+
+def count_rows(space: Space, values: Any, field: str = "observations") -> int:
+    """The length of a batch that has not been read yet."""
+    stacked = is_stacked_by_part(space, values)
+    return _length(_first_leaf(space, values)[1] if stacked else values, field)
+
+
+def stack_alike(space: Space, rows: list[Any]) -> Nest:
+    """Unchecked observations in the stacked form, or None if that could change how one is read."""
+    if isinstance(space, _ARRAY_SPACES):
+        return stack_numbers(rows, space.shape, np.dtype(space.dtype).kind == "f")
+    if not isinstance(space, Dict | Tuple) or not len(space):
+        return None
+    is_dict = isinstance(space, Dict)
+    kinds = {dict} if is_dict else {list, tuple}
+    if not kinds.issuperset(map(type, rows)) or set(map(len, rows)) != {len(space)}:
+        return None
+    parts = {}
+    for key in space.keys() if isinstance(space, Dict) else range(len(space)):
+        column = [row.get(str(key)) for row in rows] if is_dict else [row[key] for row in rows]
+        parts[key] = stack_alike(space[key], column)  # type: ignore[index]
+        if parts[key] is None:
+            return None
+    return parts if is_dict else tuple(parts.values())
+
+
+def _read_rows(space: Space, rows: list[Any], field: str, start: int) -> Nest:
+    if (stacked := stack_alike(space, rows)) is not None:
+        with suppress(InputError):  # one by one, the bad row gets named
+            return _read(space, stacked, field, len(rows))
+    named = enumerate(rows, start)
+    return nests.concatenate([read_observation(space, row, f"{field}[{i}]") for i, row in named])
 
 
 def describe_value(value: Any) -> str:
@@ -60,10 +98,25 @@ def describe_value(value: Any) -> str:
     if isinstance(value, int) and value.bit_length() > 128:
         return "a huge integer"
     if isinstance(value, Mapping):
-        return f"a dict with keys {reprlib.repr(list(value))}"
+        return f"a dict with keys {short_repr(list(islice(value, 7)))}"
     if isinstance(value, list | tuple):
         return f"a {type(value).__name__} of length {len(value)}"
-    return f"{type(value).__name__} {reprlib.repr(value)}"
+    return f"{type(value).__name__} {short_repr(value)}"
+
+
+class _Shortener(reprlib.Repr):
+    """reprlib's own spells out all of a long value before it cuts that short."""
+
+    def repr_bytes(self, value: bytes, level: int) -> str:
+        return self.repr_instance(value[:100], level)
+
+    def repr_ndarray(self, value: Array, level: int) -> str:
+        return describe_value(value)
+
+
+_shortener = _Shortener()
+_shortener.maxlevel = 2
+short_repr = _shortener.repr
 
 
 def is_stacked_by_part(space: Space, values: Any) -> bool:
@@ -81,7 +134,7 @@ def _first_leaf(space: Space, value: Any) -> tuple[Space, Any]:
     if isinstance(space, Dict) and isinstance(value, Mapping):
         parts = {str(key): part for key, part in space.spaces.items()}
         for key, item in value.items():
-            if str(key) in parts:
+            if _name(key) in parts:
                 return _first_leaf(parts[str(key)], item)
         return space, [None]  # reading it then names the wrong keys
     return space, value
@@ -103,7 +156,7 @@ def _read(space: Space, value: Any, field: str, count: int | None) -> Nest:
         keys = {str(key): key for key in space.spaces}  # JSON turns every key into a string
         if not isinstance(value, Mapping):
             raise _mismatch(field, f"a dict with keys {list(keys)}", describe_value(value))
-        given = {str(key): part for key, part in value.items()}
+        given = {_name(key): part for key, part in islice(value.items(), len(keys) + 100)}
         if given.keys() != keys.keys():
             raise _mismatch(field, f"keys {list(keys)}", _wrong_keys(list(keys), list(given)))
         return {
@@ -146,28 +199,33 @@ def _read_ragged(space: Sequence | Text, value: Any, field: str) -> Any:
     return sequence_member(space, nests.concatenate(rows), len(rows))
 
 
+def _name(key: Any) -> str:
+    return short_repr(key) if isinstance(key, bytes) else str(key)
+
+
 def _wrong_keys(expected: list[str], given: list[str]) -> str:
     faults = {
         "missing": [key for key in expected if key not in given],
         "unknown": [key for key in given if key not in expected],
     }
-    named = ", ".join(f"{fault} {reprlib.repr(keys)}" for fault, keys in faults.items() if keys)
-    return f"{reprlib.repr(given)} ({named})"
+    named = ", ".join(f"{fault} {short_repr(keys)}" for fault, keys in faults.items() if keys)
+    return f"{short_repr(given)} ({named})"
 
 
 def _read_array(space: Space, value: Any, field: str, count: int | None) -> Array:
     shape = space.shape if count is None else (count, *(space.shape or ()))
     try:
-        array = np.asarray(value)
+        array, found = to_array(value, shape or ())
+    except NotNumbersError as error:
+        raise _mismatch(field, _wanted(shape), _non_number(*error.args)) from None
     except (ValueError, TypeError, RuntimeError):
         received = f"{describe_value(value)} that is not a regular array"
         raise _mismatch(field, _wanted(shape), received) from None
-    kind = array.dtype.kind
-    if kind not in "fiu" and not (kind == "b" and _takes_flags(space)):
-        raise _mismatch(field, _wanted(shape), _first_non_number(value))
-    if array.shape != shape:
-        received = f"shape {array.shape}" if array.ndim else "a single number"
-        raise _mismatch(field, _wanted(shape), received)
+    if array is None:
+        raise _mismatch(field, _wanted(shape), f"shape {found}" if found else "a single number")
+    if array.dtype.kind == "b" and not _takes_flags(space):
+        flag = value if isinstance(value, np.ndarray) or not array.size else array.item(0)
+        raise _mismatch(field, _wanted(shape), describe_value(flag))
     array = _cast(array, space, field)
     return array[None] if count is None else array
 
@@ -184,7 +242,7 @@ def _cast(array: Array, space: Space, field: str) -> Array:
     elif not (isinstance(space, Box) and array.dtype == dtype):
         low, high = _whole_range(space)
         # `high + 1`, since int64's maximum rounds up when it is compared with a float.
-        wide = array.astype(np.int64) if array.dtype.kind == "b" else array
+        wide = array.view(np.uint8) if array.dtype.kind == "b" else array
         fits = (wide >= low) & (wide < high + 1)
         if array.dtype.kind == "f":
             fits &= array == np.floor(array)
@@ -219,17 +277,8 @@ def _wanted(shape: tuple[int, ...] | None) -> str:
     return f"numbers of shape {shape}" if shape else "a single number"
 
 
-def _first_non_number(value: Any) -> str:
-    pending = [value]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, list | tuple):
-            pending.extend(reversed(item))
-        elif type(item) is int and not -(2**63) <= item < 2**64:
-            return "an integer that overflows 64 bits"
-        elif isinstance(item, bool) or not isinstance(item, int | float | np.number):
-            return describe_value(item)
-    return describe_value(value)
+def _non_number(item: Any) -> str:
+    return "an integer that overflows 64 bits" if type(item) is int else describe_value(item)
 
 
 def _bad_element(field: str, expected: str, array: Array, fits: Array) -> InputError:

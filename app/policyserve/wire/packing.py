@@ -5,9 +5,8 @@ used, because it unpickles object arrays.
 """
 
 import math
-import reprlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,17 @@ import numpy as np
 from msgpack._cmsgpack import Packer, Unpacker, unpackb
 from msgpack.exceptions import ExtraData, OutOfData, StackError
 
-from policyserve.errors import InputError, TooLargeError, summarize
-from policyserve.wire.observations import describe_value
+from policyserve.errors import InputError, summarize
+from policyserve.wire.budgets import SMALL_BODY, Budget, too_deep, too_many
+from policyserve.wire.observations import describe_value, short_repr
 
 MSGPACK = "application/msgpack"
 
 _TYPES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _DTYPES = {order + name: np.dtype(order + name) for order in "<>|" for name in _TYPES}
 _MAX_DIMENSIONS = 32
-_MAX_CONTAINERS = 2**20
+_CONTAINERS = 2**20
+_STACK = 1024  # levels, in msgpack's C reader
 _MAX_EMPTY_ROWS = 2**16
 _SMALL = 1024
 
@@ -34,53 +35,68 @@ def pack(document: Any) -> bytes:
     return packed
 
 
-def unpack(data: bytes, *, tuples: bool = False) -> Any:
-    is_huge, tally = len(data) > _MAX_CONTAINERS, _Tally()
+def read(data: bytes, read_map: Callable[[list[tuple[Any, Any]]], Any], **options: Any) -> Any:
+    """The one msgpack reader, which runs no code. `options` and its errors are the library's."""
+    return unpackb(data, object_pairs_hook=read_map, strict_map_key=False, **options)
+
+
+def unpack(data: bytes, *, tuples: bool = False, budget: Budget | None = None) -> Any:
+    """A message. With a `budget` it is a stranger's, and is read no further than that allows."""
+    options = {"ext_hook": _refuse_extension, "use_list": not tuples}
     try:
-        if len(data) > _SMALL:
-            _check_lengths(data)
-        return unpackb(
-            data,
-            object_pairs_hook=(lambda pairs: _read_map(tally(pairs))) if is_huge else _read_map,
-            ext_hook=_refuse_extension,
-            strict_map_key=False,
-            use_list=not tuples,
-            list_hook=tally if is_huge else None,
-        )
+        if budget is not None or len(data) > _SMALL:
+            _check_frame(data, budget.depth if budget else _STACK)
+        if budget is None or len(data) <= SMALL_BODY:
+            return read(data, _read_map, **options)
+        tally = _Tally(budget)
+        options |= {"max_array_len": budget.longest, "max_map_len": budget.longest}
+        return read(data, lambda pairs: tally(_read_map(pairs)), list_hook=tally, **options)
     except StackError:
-        raise TooLargeError("body: expected shallow msgpack, received endless nesting.") from None
+        raise too_deep(budget.depth if budget else _STACK) from None
     except ExtraData:
         received = "more bytes after its end"
     except OutOfData:
-        received = "one that was cut short"
+        received = "one that was cut short, or another format"
+    except UnicodeDecodeError:
+        received = "text that is not UTF-8"
     except (ValueError, TypeError) as error:
+        if budget and "exceeds max_" in str(error) and len(data) > SMALL_BODY:
+            raise too_many(f"{budget.longest} items in each of its lists and maps") from None
         received = f"bytes that are not one ({summarize(error)})"
     raise InputError(f"body: expected one msgpack map, received {received}.")
 
 
 def repeated_key(pairs: Iterable[tuple[Any, Any]]) -> InputError:
     [(key, count)] = Counter(key for key, _ in pairs).most_common(1)
-    return InputError(f"body: expected each key once, received {reprlib.repr(key)} {count} times.")
+    return InputError(f"body: expected each key once, received {short_repr(key)} {count} times.")
 
 
 class _Tally:
     """An empty list is one byte as it comes, and sixty once read."""
 
-    count = 0
+    def __init__(self, budget: Budget) -> None:
+        self._most_values, self._most_containers = budget.values, min(budget.values, _CONTAINERS)
+        self._values = self._containers = 0
 
     def __call__(self, container: Any) -> Any:
-        self.count += 1
-        if self.count > _MAX_CONTAINERS:
-            raise TooLargeError(
-                f"body: expected at most {_MAX_CONTAINERS} lists and maps, received more. "
-                "Send raw arrays."
-            )
+        self._containers += 1
+        if type(container) in (list, dict):
+            self._values += len(container)
+        if self._containers > self._most_containers:
+            raise too_many(f"{self._most_containers} lists and maps")
+        if self._values > self._most_values:
+            raise too_many(f"{self._most_values} values")
         return container
 
 
-def _check_lengths(data: bytes) -> None:
-    """The reader allocates a list as long as its header claims. Skipping allocates nothing."""
-    reader = Unpacker(max_buffer_size=len(data))
+def _check_frame(data: bytes, depth: int) -> None:
+    """The reader allocates a list as long as its header claims. Skipping allocates nothing.
+
+    Wrapped in lists, the message leaves only `depth` levels of the reader's stack free.
+    """
+    wrapping = b"\x91" * (_STACK - depth)
+    reader = Unpacker(max_buffer_size=len(wrapping) + len(data))
+    reader.feed(wrapping)
     reader.feed(data)
     reader.skip()
 
@@ -152,7 +168,7 @@ def _is_shape(shape: Any) -> bool:
 
 
 def _bad_array(field: str, expected: str, value: Any) -> InputError:
-    return InputError(f"array.{field}: expected {expected}, received {reprlib.repr(value)}.")
+    return InputError(f"array.{field}: expected {expected}, received {short_repr(value)}.")
 
 
 def _refuse_extension(code: int, data: bytes) -> None:

@@ -1,19 +1,21 @@
-"""`act` and `act_batch` from a decoded body to its answer, whichever protocol carried it."""
+"""`act` and `act_batch`: from a decoded body to a batch, and from its outcome to the answer."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Hashable, Sequence
 from typing import Any
+
+import numpy as np
 
 from policyserve.api.limits import Limits
 from policyserve.api.problems import unknown_field
-from policyserve.errors import InputError, StateVersionError, TooLargeError
-from policyserve.policy.answers import step_at, steps_between
+from policyserve.errors import InputError, PolicyServeError, StateVersionError, TooLargeError
+from policyserve.policy.answers import steps_between
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.queries import read_batch_query, read_query
 from policyserve.policy.state.tokens import version_of
+from policyserve.wire.observations import count_rows, stack_alike
 
-Compute = Callable[[Batch], Awaitable[tuple[Outcome, int]]]
-"""Runs a checked batch, perhaps among others, and gives the row at which its part starts."""
+Document = dict[Any, Any]
 
 _FIELDS = {
     "act": (
@@ -40,53 +42,83 @@ _FIELDS = {
     ),
 }
 _ACT, _ACT_BATCH = map(frozenset, _FIELDS.values())
+_SHARED = _ACT & _ACT_BATCH
+"""Every other field of `act` has a plural in `act_batch`."""
+
+
+def likeness(request: Document) -> Hashable:
+    """Equal for `act` requests that can be the rows of one batch."""
+    if _SHARED.isdisjoint(request):
+        return tuple(request)
+    explore, include = request.get("explore", False), request.get("include", [])
+    if type(explore) is bool and type(include) is list and set(map(type, include)) <= {str}:
+        return tuple(request), explore, tuple(include)
+    return id(request)
 
 
 class Actions:
-    def __init__(self, function: PolicyFunction, compute: Compute, limits: Limits) -> None:
+    def __init__(self, function: PolicyFunction, limits: Limits) -> None:
         self._function = function
-        self._compute = compute
         self._max_observations = limits.max_observations
 
-    async def act(self, request: dict[Any, Any], request_id: str = "") -> dict[str, Any]:
+    def read_act(self, request: Document) -> Batch:
         if "observation" not in request or not _ACT.issuperset(request):
             raise _wrong_fields("act", request)
         if "seed" in request:
             request["seed"] = _whole(request["seed"])
         if self._function.memory is None and request.get("state") is not None:
             self._refuse_token("state", request["state"])
-        batch = read_query(self._function, **request)
-        if request_id:
-            batch.request_ids = [request_id]
-        outcome, row = await self._compute(batch)
-        step = step_at(outcome, row, self._function.version)
-        answer = {"action": step.action, "state": step.state, "version": step.version}
-        for name in batch.include:
-            answer[name] = getattr(step, name)
-        return answer
+        return read_query(self._function, **request)
 
-    async def act_batch(self, request: dict[Any, Any], request_id: str = "") -> dict[str, Any]:
+    def read_acts(self, requests: Sequence[Document]) -> Batch | None:
+        """Requests of one `likeness` as the rows of a batch. None if they must be read singly."""
+        first = requests[0]
+        if "observation" not in first or not _ACT.issuperset(first):
+            return None
+        merged = {name: first[name] for name in first if name in _SHARED}
+        for name in first.keys() - _SHARED:
+            merged[f"{name}s"] = [request[name] for request in requests]
+        stacked = stack_alike(self._function.observation_space, merged["observations"])
+        try:
+            if stacked is not None:
+                return self.read_act_batch(merged | {"observations": stacked})
+        except PolicyServeError:
+            pass
+        return None
+
+    def read_act_batch(self, request: Document) -> Batch:
         if "observations" not in request or not _ACT_BATCH.issuperset(request):
             raise _wrong_fields("act_batch", request)
-        rows = request["observations"]
-        if type(rows) is list or getattr(rows, "ndim", 0) > 0:  # before they are read one by one
-            self._check_length(len(rows))
+        self._check_length(count_rows(self._function.observation_space, request["observations"]))
         if type(request.get("seeds")) is list:
             request["seeds"] = [_whole(seed) for seed in request["seeds"]]
         batch = read_batch_query(self._function, **request)
-        self._check_length(batch.size)
-        if request_id:
-            batch.request_ids = [request_id] * batch.size
         if self._function.memory is None and type(request.get("states")) is list:
             for row, state in enumerate(request["states"]):
                 if state is not None:
                     self._refuse_token(f"states[{row}]", state)
-        outcome, row = await self._compute(batch)
+        return batch
+
+    def write_acts(self, batch: Batch, outcome: Outcome, row: int) -> list[Document]:
+        """An answer for each row."""
+        version = self._function.version
+        steps = steps_between(outcome, row, row + batch.size, version)
+        answers = [
+            {"action": action, "state": state, "version": version}
+            for action, state in zip(_rows(steps.actions), steps.states, strict=True)
+        ]
+        for name in batch.include:
+            for answer, value in zip(answers, _rows(getattr(steps, name)), strict=True):
+                answer[name] = value
+        return answers
+
+    def write_act_batch(self, batch: Batch, outcome: Outcome, row: int) -> list[Document]:
+        """One answer for all the rows."""
         steps = steps_between(outcome, row, row + batch.size, self._function.version)
         answer = {"actions": steps.actions, "states": steps.states, "version": steps.version}
         for name in batch.include:
             answer[name] = getattr(steps, name)
-        return answer
+        return [answer]
 
     def _refuse_token(self, field: str, state: Any) -> None:
         """Any other state is ignored. A token shows that this policy replaced a stateful one."""
@@ -104,13 +136,17 @@ class Actions:
             )
 
 
+def _rows(values: Any) -> Any:
+    return values.tolist() if type(values) is np.ndarray and values.ndim == 1 else values
+
+
 def _whole(number: Any) -> Any:
     """Some languages write every number as 7.0. Past 2**53 digits may have been lost."""
     is_whole = type(number) is float and number.is_integer() and abs(number) < 2**53
     return int(number) if is_whole else number
 
 
-def _wrong_fields(route: str, request: dict[Any, Any]) -> InputError:
+def _wrong_fields(route: str, request: Document) -> InputError:
     known = _FIELDS[route]
     [other] = _FIELDS.keys() - {route}
     for name in request:

@@ -22,8 +22,6 @@ class AgentWatch:
 
     def __call__(self, request: dict[Any, Any], scope: Scope) -> None:
         """`request` has passed its checks."""
-        if not self._logged_at:
-            return
         named = request.get("agent_ids")
         if named is None:
             named = [request.get("agent_id")]

@@ -3,6 +3,7 @@ cost several times a small network's forward pass.
 """
 
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -16,22 +17,40 @@ from policyserve.api import bodies, problems
 from policyserve.api.app import App, close_with
 from policyserve.api.bodies import Headers
 from policyserve.api.limits import Limits
-from policyserve.api.v1.actions import Actions, Compute
+from policyserve.api.v1.actions import Actions, Document
 from policyserve.api.v1.agents import AgentWatch
 from policyserve.api.v1.descriptions import describe
 from policyserve.api.v1.rewards import Rewards
+from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
+from policyserve.wire.budgets import Budget
 from policyserve.wire.packing import MSGPACK
 
 if TYPE_CHECKING:
     from policyserve.decisions.writer import DecisionLog
 
+Compute = Callable[[Batch], Awaitable[tuple[Outcome, int]]]
+"""Runs a checked batch, perhaps among others, and gives the row at which its part starts."""
+
 Observer = Callable[[str, str, float], None]
 """Is told each request's route (act, act_batch, stream or infer), its outcome (ok, or an error's
 code) and its seconds."""
 
-_Route = Callable[[dict[Any, Any], str], Awaitable[dict[str, Any]]]
-_CONTENT_TYPES = (b"content-type", b"application/json"), (b"content-type", MSGPACK.encode())
+CONTENT_TYPES = b"application/json", MSGPACK.encode()
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """A POST under the policy's path. The fast lane answers these too."""
+
+    name: str
+    budget: Budget
+    read: Callable[..., Any]
+    """Checks a body and gives its Batch. With no `write`, it takes the request's ID as well and
+    gives the answer."""
+    write: Callable[[Batch, Outcome, int], list[Document]] | None = None
+    """Gives the answer, in a list. Only a route that has this counts as an action request."""
+    status: int = 200
 
 
 class PolicyApp(App):
@@ -44,35 +63,43 @@ class PolicyApp(App):
         compute: Compute,
         *,
         observe: Observer = lambda route, outcome, seconds: None,
-        other_agents: Iterable[str] = (),
-        count_wrong_agents: Callable[[int], None] = lambda rows: None,
+        watch_agents: AgentWatch | None = None,
         log: "DecisionLog | None" = None,
         limits: Limits | None = None,
         keys: Iterable[str] | None = None,
     ) -> None:
-        prefix = f"/v1/policies/{policy_id}"
-        super().__init__(prefix, limits=limits, keys=keys)
+        self._prefix = f"/v1/policies/{policy_id}"
+        super().__init__(self._prefix, limits=limits, keys=keys)
         self.policy_description = describe(policy_id, function, self.limits)
-        self._actions = Actions(function, compute, self.limits)
+        self.actions = actions = Actions(function, self.limits)
+        self.posts: dict[str, Route] = {}
+        self.watch_agents = watch_agents
+        self.names_requests = log is not None
+        """Whether each batch must carry the IDs of its requests."""
+        self._compute = compute
         self._observe = observe
-        self._request_id = problems.request_id if log else lambda scope: ""
-        self._rewards = Rewards(function.observation_space, log, self.limits)
-        self._watch_agents = AgentWatch(other_agents, count_wrong_agents)
 
         description = bodies.encode(self.policy_description, as_msgpack=False)
 
-        @self.get(prefix)
+        @self.get(self._prefix)
         async def describe_policy() -> Response:
             return Response(description, media_type="application/json")
 
-        for name in ("act", "act_batch"):
-            path = f"{prefix}/{name}"
-            self.shortcuts["POST", path] = partial(self._post, name, getattr(self._actions, name))
-            # Never reached by a POST: it gives other methods their 405.
-            self.add_route(path, lambda request: Response(), methods=["POST"])
-        self.shortcuts["POST", f"{prefix}/rewards"] = self._post_rewards
-        self.add_route(f"{prefix}/rewards", lambda request: Response(), methods=["POST"])
-        self.shortcuts["WS", f"{prefix}/stream"] = self._stream
+        space, rows = self.policy_description["observation_space"], self.limits.max_observations
+        budget, most = self.limits.budget, self.limits.budget(space, rows)
+        self.add_post(Route("act", budget(space), actions.read_act, actions.write_acts))
+        self.add_post(Route("act_batch", most, actions.read_act_batch, actions.write_act_batch))
+        rewards = Rewards(function.observation_space, log, self.limits)
+        row = {"type": "Dict", "spaces": {"observation": space}}
+        self.add_post(Route("rewards", budget(row, rows), rewards.post, status=202))
+        self.shortcuts["WS", f"{self._prefix}/stream"] = self._stream
+
+    def add_post(self, route: Route) -> None:
+        path = f"{self._prefix}/{route.name}"
+        self.posts[route.name] = route
+        self.shortcuts["POST", path] = partial(self._post, route)
+        # Never reached by a POST: it gives other methods their 405.
+        self.add_route(path, lambda request: Response(), methods=["POST"])
 
     async def relay(self, body: bytes) -> bytes:
         """`act_batch` for the gateway, which has checked the key.
@@ -82,46 +109,40 @@ class PolicyApp(App):
         """
         request_id, _, body = body.partition(b" ")
         scope = {"path": "/v2", "headers": [(b"x-request-id", unquote_to_bytes(request_id))]}
-        return await self._answer_message("infer", self._actions.act_batch, body, True, scope)
+        return await self._answer_message("infer", self.posts["act_batch"], body, True, scope)
+
+    async def _answer(self, route: Route, body: bytes, packed: bool, scope: Scope) -> Document:
+        request = bodies.decode(body, packed, route.budget)
+        if route.write is None:
+            answer: Document = route.read(request, problems.request_id(scope))
+            return answer
+        batch = route.read(request)
+        if self.names_requests:
+            batch.request_ids = [problems.request_id(scope)] * batch.size
+        [answer] = route.write(batch, *await self._compute(batch))
+        if self.watch_agents:
+            self.watch_agents(request, scope)
+        return answer
 
     async def _post(
-        self, name: str, route: _Route, scope: Scope, headers: Headers, receive: Receive, send: Send
+        self, route: Route, scope: Scope, headers: Headers, receive: Receive, send: Send
     ) -> None:
-        started = perf_counter()
+        started, outcome = perf_counter(), "ok"
         try:
             self.check_key(headers.get(b"authorization"))
             body = await bodies.receive_body(receive, headers, self.limits)
             packed = bodies.sends_msgpack(headers)
-            request = bodies.decode(body, packed, self.limits)
-            answer = await route(request, self._request_id(scope))
-            self._watch_agents(request, scope)
+            answer = await self._answer(route, body, packed, scope)
             packed = bodies.wants_msgpack(headers, packed)
-            body = bodies.encode(answer, packed)
+            kind = CONTENT_TYPES[packed].decode()
+            response = Response(bodies.encode(answer, packed), route.status, media_type=kind)
         except ClientDisconnect:
             return
         except Exception as error:
             problem = problems.report(error, scope)
-            self._observe(name, problem["code"], perf_counter() - started)
-            await problems.problem_response(problem, "")(scope, receive, send)
-            return
-        self._observe(name, "ok", perf_counter() - started)
-        fields = [_CONTENT_TYPES[packed], (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": 200, "headers": fields})
-        await send({"type": "http.response.body", "body": body})
-
-    async def _post_rewards(
-        self, scope: Scope, headers: Headers, receive: Receive, send: Send
-    ) -> None:
-        try:
-            self.check_key(headers.get(b"authorization"))
-            body = await bodies.receive_body(receive, headers, self.limits)
-            request = bodies.decode(body, bodies.sends_msgpack(headers), self.limits)
-            counts = self._rewards.post(request, self._request_id(scope))
-            response = Response(bodies.encode(counts, False), 202, media_type="application/json")
-        except ClientDisconnect:
-            return
-        except Exception as error:
-            response = problems.problem_response(problems.report(error, scope), "")
+            response, outcome = problems.problem_response(problem, ""), problem["code"]
+        if route.write:
+            self._observe(route.name, outcome, perf_counter() - started)
         await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
@@ -137,21 +158,19 @@ class PolicyApp(App):
         while (message := await receive())["type"] == "websocket.receive":
             packed = message.get("bytes") is not None
             body = message["bytes"] if packed else message["text"].encode()
-            body = await self._answer_message("stream", self._actions.act, body, packed, scope)
+            body = await self._answer_message("stream", self.posts["act"], body, packed, scope)
             try:
                 await send(bodies.stream_message(body, packed))
             except OSError:  # the caller left
                 return
 
     async def _answer_message(
-        self, name: str, route: _Route, body: bytes, packed: bool, scope: Scope
+        self, name: str, route: Route, body: bytes, packed: bool, scope: Scope
     ) -> bytes:
         started, outcome = perf_counter(), "ok"
         try:
             bodies.check_size(len(body), self.limits)
-            request = bodies.decode(body, packed, self.limits)
-            answer = bodies.encode(await route(request, self._request_id(scope)), packed)
-            self._watch_agents(request, scope)
+            answer = bodies.encode(await self._answer(route, body, packed, scope), packed)
         except Exception as error:
             problem = problems.report(error, scope)
             answer, outcome = bodies.encode(problem, packed), problem["code"]

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
-from policyserve.api import problems
+from policyserve.api import bodies, problems
 from policyserve.api.fleet import Fleet, find_alias, not_ready
 from policyserve.api.limits import Limits
 from policyserve.api.problems import mismatch
@@ -77,13 +77,16 @@ def model_routes(fleet: Fleet, limits: Limits, release: str) -> APIRouter:
         )
         options = _read_options(body)
         wanted = {o["name"]: tensors.parameters(o) for o in tensors.named_items(body, "outputs")}
-        states = inputs["state"].ravel().tolist() if "state" in inputs else []
-        named = inputs["episode_id"].ravel().tolist() if "episode_id" in inputs else []
+        states, named = (
+            inputs[it].flat[: limits.max_observations].tolist() if it in inputs else []
+            for it in ("state", "episode_id")
+        )
         episodes = [episode or None for episode in named or [options.get("episode_id")]]
         policy = await _find(fleet, request, name, states, episodes)
         signature = Signature(policy)
         query = signature.query(inputs, wanted, options)
 
+        bodies.check_size(sum(array.nbytes for array in inputs.values()), limits)
         request_id = quote(problems.request_id(request.scope)).encode()
         answer = unpack(
             await fleet.relay(policy["id"], request_id + b" " + pack(query)), tuples=True

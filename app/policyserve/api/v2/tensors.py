@@ -31,6 +31,8 @@ _JSON_TYPES: dict[str, set[type]] = {
     "O": {str},
 }
 _MAX_DIMENSIONS = 32
+_MAX_TENSORS = 4096
+_TEXT_TENSORS = 8
 _LENGTH = struct.Struct("<I")
 
 
@@ -47,11 +49,14 @@ def read_request(
         if not (header_length.isdecimal() and int(header_length[:30]) <= len(body)):
             raise mismatch(HEADER_LENGTH, f"a length of up to {len(body)}", header_length)
         split = int(header_length[:30])
-    request = bodies.decode(body[:split], False, limits)
-    raw, inputs = memoryview(body)[split:], {}
+    request = bodies.decode(body[:split], False, limits.tensor_budget())
+    raw, inputs, strings = memoryview(body)[split:], {}, 0
     for tensor in named_items(request, "inputs"):
         name = tensor["name"]
         dtype, shape = _read_layout(tensor, limits)
+        strings += math.prod(shape) if dtype.kind == "O" else 0
+        if strings > _TEXT_TENSORS * limits.max_observations:
+            raise TooLargeError(f"inputs: expected at most {_TEXT_TENSORS} tensors of BYTES.")
         size = parameters(tensor).get("binary_data_size")
         if size is None:
             flat = _from_json(name, tensor.get("data"), dtype)
@@ -97,6 +102,8 @@ def named_items(request: dict[str, Any], field: str) -> list[dict[str, Any]]:
         return []
     if not isinstance(items, list):
         raise mismatch(field, "a list of tensors", items)
+    if len(items) > _MAX_TENSORS:
+        raise TooLargeError(f"{field}: expected at most {_MAX_TENSORS}, received {len(items)}.")
     names = set()
     for index, item in enumerate(items):
         if not isinstance(item, dict):
@@ -133,7 +140,8 @@ def _read_layout(tensor: dict[str, Any], limits: Limits) -> tuple[np.dtype[Any],
             f"{name}.shape: expected positive integers, the batch's first, "
             f"received {reprlib.repr(shape)}."
         )
-    if shape[0] > limits.max_observations or math.prod(shape) > limits.max_body_bytes:
+    rows = math.prod(shape) if datatype == "BYTES" else shape[0]  # text comes one to a row
+    if rows > limits.max_observations or math.prod(shape) > limits.max_body_bytes:
         raise TooLargeError(
             f"{name}.shape: expected at most {limits.max_observations} rows within "
             f"{limits.max_body_bytes} bytes, received {reprlib.repr(shape)}. Split the batch."
@@ -143,6 +151,8 @@ def _read_layout(tensor: dict[str, Any], limits: Limits) -> tuple[np.dtype[Any],
 
 def _from_json(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
     expected = f"a list of {datatype_of(dtype)} values"
+    if isinstance(data, np.ndarray):
+        return _from_long_json(name, data.ravel(), dtype, expected)
     if not isinstance(data, list):
         raise mismatch(f"{name}.data", expected, data)
     while data and all(type(item) is list for item in data):
@@ -156,6 +166,17 @@ def _from_json(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
             return np.array(data, dtype)
     except OverflowError:
         raise InputError(f"{name}.data: expected {expected}, received one out of range.") from None
+
+
+def _from_long_json(name: str, data: Array, dtype: np.dtype[Any], expected: str) -> Array:
+    """The JSON reader has made an array of it already."""
+    if not _JSON_TYPES[data.dtype.kind] <= _JSON_TYPES[dtype.kind]:
+        raise mismatch(f"{name}.data", expected, data)
+    with np.errstate(over="ignore"):
+        array = data.astype(dtype, copy=False)
+    if dtype.kind in "iu" and not np.array_equal(array, data):
+        raise InputError(f"{name}.data: expected {expected}, received one out of range.")
+    return array
 
 
 def _from_raw(name: str, raw: memoryview, dtype: np.dtype[Any], count: int) -> Array:

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-# `msgpack_numpy.patch()` replaces msgpack's public readers with ones that unpickle.
-from msgpack._cmsgpack import unpackb
-
 from policyserve.checkpoints.pickles.inert import damaged, parse_inert, read_inert, read_part
 from policyserve.errors import summarize
 from policyserve.storage import Location
+from policyserve.wire import packing
 
 _MSGPACK_SUFFIXES = (".msgpack", ".msgpck")
 
@@ -26,7 +24,7 @@ def read_state(file: Location) -> Any:
         return read_inert(file)
     data = read_part(file)
     try:
-        return unpackb(data, object_hook=_decode_numpy, strict_map_key=False)
+        return packing.read(data, lambda pairs: _decode_numpy(dict(pairs)))
     except Exception as error:
         raise damaged(file, summarize(error)) from error
 

@@ -43,7 +43,8 @@ def decode(
             "newer policyserve. Upgrade this one, or start a new episode with null."
         )
     try:
-        payload = base64.b64decode(token[header.end() :], validate=True)
+        fits = len(token) - header.end() <= 2 * size + 12
+        payload = base64.b64decode(token[header.end() :], validate=True) if fits else b""
     except ValueError:
         payload = b""
     record = payload[:-4]

@@ -6,16 +6,18 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from policyserve.api.front.install import put_in_front
+from policyserve.api.front.lane import FindLane
 from policyserve.serving import ray_private
 from policyserve.serving.exposure import check_exposure
+from policyserve.serving.hosting import MOST_ONGOING, MOST_QUEUED
 
 REPLICA_OPTIONS: dict[str, Any] = {
     # Any number fit on one machine, and none on a head that offers no CPU.
     "ray_actor_options": {"num_cpus": 0.01},
-    # An open WebSocket stream holds one of these.
-    "max_ongoing_requests": 512,
+    "max_ongoing_requests": MOST_ONGOING,
     # Requests that arrive in one turn of the event loop all count as queued.
-    "max_queued_requests": 512,
+    "max_queued_requests": MOST_QUEUED,
     "backpressure_config": {"status_code": 503, "retry_after_s": 1},
     # New replicas start before old ones stop. Serve's default is the reverse.
     "max_surge_percent": 100,
@@ -27,12 +29,14 @@ REPLICA_OPTIONS: dict[str, Any] = {
 """Defaults, which a config's `deployments` can override."""
 
 
-def start_replica() -> None:
+def start_replica(find_lane: FindLane | None = None) -> None:
     logger = logging.getLogger("policyserve")
     logger.handlers, logger.propagate = [_ToServeLog()], False
     logger.setLevel(logging.INFO)
     # `serve run` and KubeRay do not go through the launcher's own check.
     check_exposure(ray_private.http_host())
+    if not ray_private.on_http_server(lambda config: put_in_front(config, find_lane)):
+        logger.warning("This Ray starts its HTTP server in a new way, so there is no fast lane.")
 
 
 def without_routes(app: ASGIApp) -> ASGIApp:

@@ -17,6 +17,8 @@ FAST_MODES = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(512 * 2**20),
     # Access logs are off, and the few other lines should not wait in a buffer.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
+    # Serve's Python proxy takes requests while a policy has no replica, or if there is no HAProxy.
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "policyserve.serving.apps.proxies:middlewares",
 }
 """For every process of a cluster that serves policies, on Linux."""
 

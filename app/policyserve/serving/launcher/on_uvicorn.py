@@ -12,6 +12,7 @@ from typing import Any
 import uvicorn
 
 from policyserve.api.aliases import mixes_spaces
+from policyserve.api.front.install import put_in_front
 from policyserve.api.metrics import Meter
 from policyserve.errors import InputError, ServerError, summarize
 from policyserve.serving.arguments import PolicyArgs
@@ -65,6 +66,7 @@ class UvicornServer(LocalServer):
         except OSError as error:
             problem = f"http_options: cannot use the TLS key and certificate ({summarize(error)})."
             raise InputError(problem) from None
+        put_in_front(settings, self._site.lane)
         if settings.is_ssl:
             self.url = self.url.replace("http", "https", 1)
         self._uvicorn = uvicorn.Server(settings)
@@ -94,7 +96,9 @@ class UvicornServer(LocalServer):
                     "policies of one env."
                 )
         for name, app in apps.items():
-            seats[name].most_requests = _most_requests(app)
+            seats[name].most_requests = seats[name].policy.batcher.most_waiting = _most_requests(
+                app
+            )
         self._call(self._site.switch(seats, aliases))
         self.policies, self._seats, self._placements = policies, seats, placements
 

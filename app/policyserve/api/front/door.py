@@ -1,0 +1,93 @@
+"""Middleware that runs ahead of a server's request slots, so that only work takes one.
+
+An upload goes on once it is whole. A stream takes a slot while its messages keep coming. The
+server therefore still queues, counts and drains all work, and sees nothing of what is idle.
+"""
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from policyserve.api import bodies, problems
+from policyserve.api.front.streams import Stream
+from policyserve.api.front.waiting_room import WaitingRoom
+from policyserve.api.keys import KeyCheck, keys_from_environment
+from policyserve.api.limits import Limits
+from policyserve.errors import PolicyServeError, UnavailableError
+
+_OUR_PATHS = ("/v1/policies/", "/v1/jobs", "/v2/")
+_STALL_S = 30.0
+_ID = b"x-request-id"
+
+
+class StalledError(UnavailableError):
+    http_status = 408
+
+
+class Door:
+    def __init__(self, app: ASGIApp, places: int = 1024, room_bytes: int = 512 * 2**20) -> None:
+        self._app = app
+        self._limits = Limits()
+        self._check_key = KeyCheck(keys_from_environment())
+        self._room = WaitingRoom(places, room_bytes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        its_id = problems.request_id(scope).encode()
+        headers = _tidy_headers(scope, its_id)
+        is_ours = scope["path"].removeprefix(scope.get("root_path", "")).startswith(_OUR_PATHS)
+        if scope["type"] == "websocket" and is_ours:
+            return await Stream(self._app, self._room, scope, receive, send).run()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                others = [it for it in message.get("headers", ()) if it[0].lower() != _ID]
+                message["headers"] = [*others, (_ID, its_id)]
+            await send(message)
+
+        if is_ours and scope["method"] == "POST":
+            return await self._upload(scope, headers, receive, send_with_id)
+        return await self._app(scope, receive, send_with_id)
+
+    async def _upload(
+        self, scope: Scope, headers: bodies.Headers, receive: Receive, send: Send
+    ) -> None:
+        unread: list[Message] = []
+        size = 0
+
+        async def listen() -> Message:
+            nonlocal size
+            message = await self._room.wait(receive, _STALL_S, size)
+            size += len(message.get("body", b""))
+            return message
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        try:
+            self._check_key(headers.get(b"authorization"))
+            body = await bodies.receive_body(listen, headers, self._limits)
+            unread.append({"type": "http.request", "body": body, "more_body": False})
+        except ClientDisconnect:
+            return
+        except TimeoutError:
+            error = StalledError(f"body: expected more than {size} bytes, but it stalled there.")
+            problem = problems.report(error, scope)
+            extra = {"Connection": "close"}
+            await problems.problem_response(problem, scope["path"], extra)(scope, receive, send)
+            return
+        except PolicyServeError:
+            # The application refuses it by its headers alone, and counts that.
+            if size:
+                scope["headers"] = list({**headers, b"content-length": b"%d" % size}.items())
+        await self._app(scope, replay, send)
+
+
+def _tidy_headers(scope: Scope, its_id: bytes) -> bodies.Headers:
+    """Ray Serve fails on a header that is not UTF-8. A key is compared as it came."""
+    scope["headers"] = [
+        (name, value if name == b"authorization" else value.decode(errors="replace").encode())
+        for name, value in scope["headers"]
+        if name != _ID
+    ] + [(_ID, its_id)]
+    return dict(scope["headers"])

@@ -1,0 +1,11 @@
+"""The function that RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names."""
+
+from starlette.middleware import Middleware
+
+from policyserve.api.front.door import Door
+from policyserve.serving import ray_private
+
+
+def middlewares() -> list[Middleware]:
+    """For Serve's Python proxy. Serve also asks in each replica, where ours have a door already."""
+    return [] if ray_private.in_replica() else [Middleware(Door)]
