@@ -62,7 +62,7 @@ def test_idle_connections_take_no_slot_and_a_drain_loses_no_upload(server):
             server.http.post("/v1/policies/few/act", content=BODY)
             config = server.config
             config["applications"].remove(policy)
-            server._write(config)
+            server.save(config)
             # The replica closes its streams when it stops listening.
             wait_until(lambda: streams[1].recv(1) in (b"\x88", b""))
             time.sleep(1)
