@@ -4,6 +4,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -173,14 +174,17 @@ def test_a_full_replica_answers_503_with_retry_after_and_recovers(server):
     tiny = policy_application("tiny", PolicyArgs(source="demo"))
     tiny["deployments"][0] |= {"max_ongoing_requests": 1, "max_queued_requests": 1}
 
-    def ask():
-        return server.http.post("/v1/policies/tiny/act", json={"observation": OBSERVATION})
+    def ask(route):
+        body = {"observations": [OBSERVATION] * 4000}
+        answer = server.http.post(f"/v1/policies/tiny/{route}", json=body)
+        return answer.status_code, answer.headers.get("retry-after")
 
-    with server.serving(tiny=tiny), ThreadPoolExecutor(2) as pool:
-        with policyserve.Client(server.url) as client:
-            client.policy("tiny", stream=True).act(OBSERVATION)  # its stream holds the one slot
-            both = [pool.submit(ask), pool.submit(ask)]
-            refused = wait_until(lambda: [call.result() for call in both if call.done()])[0]
-            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
-        assert sorted(call.result().status_code for call in both) == [200, 503]
-        assert ask().status_code == 200
+    def is_refused(route):
+        outcomes = set(pool.map(ask, [route] * 32))
+        assert outcomes <= {(200, None), (503, "1")}
+        return (503, "1") in outcomes
+
+    with server.serving(tiny=tiny), ThreadPoolExecutor(32) as pool:
+        for route in ("act_batch", "act_batch/"):  # in the fast lane, and through Serve
+            wait_until(partial(is_refused, route))
+            assert ask(route) == (200, None)

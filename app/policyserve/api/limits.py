@@ -48,6 +48,6 @@ def _count(space: Mapping[str, Any]) -> tuple[float, float]:
         return values, values
     if "shape" not in space and kind not in ("Discrete", "MultiDiscrete"):
         return math.inf, math.inf
-    shape = space["shape"] if "shape" in space else np.shape(space.get("nvec"))
+    shape = space["shape"] if "shape" in space else np.shape(space.get("nvec", 0))
     values = sum(math.prod(shape[:level]) for level in range(len(shape) + 1))
     return values, 1 if math.prod(shape) > LONG_ARRAY else values

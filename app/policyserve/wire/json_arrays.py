@@ -7,6 +7,7 @@ import math
 import re
 import secrets
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import orjson
@@ -76,7 +77,7 @@ def _numbers(body: bytes, start: int, end: int) -> Array | None:
     return np.concatenate(pieces)
 
 
-def _as_array(values: list[float], text: bytes) -> Array:
+def _as_array(values: list[Any], text: bytes) -> Array:
     if b"." in text:
         return np.fromiter(values, np.float64, len(values))
     if b"e" not in text:  # as in true, false and 1e3

@@ -65,7 +65,7 @@ def count_rows(space: Space, values: Any, field: str = "observations") -> int:
 def stack_alike(space: Space, rows: list[Any]) -> Nest:
     """Unchecked observations in the stacked form, or None if that could change how one is read."""
     if isinstance(space, _ARRAY_SPACES):
-        return stack_numbers(rows, space.shape, np.dtype(space.dtype).kind == "f")
+        return stack_numbers(rows, space.shape or (), np.dtype(space.dtype).kind == "f")
     if not isinstance(space, Dict | Tuple) or not len(space):
         return None
     is_dict = isinstance(space, Dict)
