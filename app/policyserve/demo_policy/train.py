@@ -1,4 +1,7 @@
-"""Train the demo's CartPole policy: `python train.py CHECKPOINT BUNDLE`, two new folders."""
+"""Train the demo's CartPole policy: `python train.py CHECKPOINT BUNDLE [MOST_ITERATIONS]`.
+
+With one iteration it gives examples/cartpole-novice.
+"""
 
 import sys
 from pathlib import Path
@@ -8,7 +11,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 import policyserve
 
 
-def train(checkpoint: Path) -> None:
+def train(checkpoint: Path, iterations: int = 40) -> None:
     algorithm = (
         PPOConfig()
         .environment("CartPole-v1")
@@ -18,7 +21,7 @@ def train(checkpoint: Path) -> None:
         .debugging(seed=0)
         .build_algo()
     )
-    for _ in range(40):
+    for _ in range(iterations):
         mean_return = algorithm.train()["env_runners"]["episode_return_mean"]
         print(f"mean return {mean_return:.0f}")
         if mean_return > 400:
@@ -28,6 +31,6 @@ def train(checkpoint: Path) -> None:
 
 
 if __name__ == "__main__":
-    checkpoint, bundle = map(Path, sys.argv[1:])
-    train(checkpoint)
+    checkpoint, bundle = map(Path, sys.argv[1:3])
+    train(checkpoint, *map(int, sys.argv[3:]))
     policyserve.export(checkpoint, out=bundle)
