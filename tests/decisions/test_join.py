@@ -10,8 +10,8 @@ import pytest
 from api.toy_policies import linear
 from decisions.toy_logs import Replica, replicas, seen
 from policyserve import log_compare, log_dataset, log_show
-from policyserve.decisions import partition
-from policyserve.decisions.join import FAULTS
+from policyserve.decisions.reading import partition
+from policyserve.decisions.reading.join import FAULTS
 
 
 def events_of(name, length, fault, chance):

@@ -11,7 +11,7 @@ from policyserve import nests, spaces
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.decisions.files import from_column
-from policyserve.decisions.join import Episodes
+from policyserve.decisions.reading.join import Episodes
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from policyserve.decisions.files import Origin
-from policyserve.decisions.join import FAULTS, WHOLE, Episodes, joined_parts
-from policyserve.decisions.progress import reporting
-from policyserve.decisions.reader import LogReader, Since, Uri
+from policyserve.decisions.reading.join import FAULTS, WHOLE, Episodes, joined_parts
+from policyserve.decisions.reading.progress import reporting
+from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.decisions.verdicts import FEWEST_EPISODES, Returns, difference_interval
 from policyserve.errors import InputError
 from policyserve.jobs.report.statistics import shared_confidence

@@ -14,9 +14,15 @@ import pyarrow.parquet as pq
 
 from policyserve import nests
 from policyserve.decisions.files import DECISIONS, LogFile, Origin, from_column
-from policyserve.decisions.join import FAULTS, WHOLE, Episodes, describe_faults, joined_parts
-from policyserve.decisions.progress import reporting
-from policyserve.decisions.reader import LogReader, Since, Uri
+from policyserve.decisions.reading.join import (
+    FAULTS,
+    WHOLE,
+    Episodes,
+    describe_faults,
+    joined_parts,
+)
+from policyserve.decisions.reading.progress import reporting
+from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError, StorageError
 from policyserve.jobs.store.folder import DATASET_FOLDERS, EPISODES, SPEC, shard_file
 from policyserve.nests import Array, Nest

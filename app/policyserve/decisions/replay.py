@@ -17,9 +17,9 @@ from policyserve.checkpoints.source_options import (
 )
 from policyserve.decisions.candidates import Answers, answer, open_candidate
 from policyserve.decisions.files import DECISIONS, LogFile, Origin, from_column, plain_rows
-from policyserve.decisions.join import Episodes, joined_parts
-from policyserve.decisions.progress import reporting
-from policyserve.decisions.reader import LogReader, Since, Uri
+from policyserve.decisions.reading.join import Episodes, joined_parts
+from policyserve.decisions.reading.progress import reporting
+from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError
 from policyserve.nests import Array
 

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from policyserve.decisions.files import COLUMNS, DECISIONS, REWARDS, LogFile, Origin, plain_rows
-from policyserve.decisions.join import FAULTS, JOIN_COLUMNS, WHOLE, Episodes, Events
-from policyserve.decisions.progress import reporting
-from policyserve.decisions.reader import LogReader, Since, Uri
+from policyserve.decisions.reading.join import FAULTS, JOIN_COLUMNS, WHOLE, Episodes, Events
+from policyserve.decisions.reading.progress import reporting
+from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError
 from policyserve.wire.step_keys import check_id
 

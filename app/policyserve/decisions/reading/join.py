@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from policyserve import nests
 from policyserve.decisions.files import LogFile, Origin, from_column
-from policyserve.decisions.partition import parts
-from policyserve.decisions.reader import LogReader
+from policyserve.decisions.reading.partition import parts
+from policyserve.decisions.reading.reader import LogReader
 from policyserve.nests import Array
 
 FAULTS = {

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 from policyserve.decisions.files import DECISIONS, REWARDS, LogFile, Origin, stamp
-from policyserve.decisions.progress import Report
+from policyserve.decisions.reading.progress import Report
 from policyserve.errors import InputError, summarize
 from policyserve.storage import Location
 

@@ -1,0 +1,1 @@
+"""From the files of a log of any size to its episodes, in bounded memory."""
