@@ -36,7 +36,14 @@ lint: $(VENV)/.extra-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.extra-bench
+# NVIDIA's wheel holds the Triton server itself. Its Python backend needs NumPy 1.
+.tools/triton/.installed: constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps nvidia-pytriton==0.7.0 'numpy<2' \
+		$$(grep '^onnxruntime==' constraints.txt) || echo "Triton has no build for this machine."
+	@touch $@
+
+bench: $(VENV)/.extra-bench .tools/triton/.installed
 	$(BIN)/python loadtests/bench.py $(CHECKPOINT) $(ARGS)
 
 # Pins what is installed now. torch loses its local suffix, so that each machine gets its own build.

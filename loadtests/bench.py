@@ -2,76 +2,107 @@
 
 import argparse
 import os
+import subprocess
+import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-import bench_report
-import workloads
-from contenders import OurServer
-from processes import DidNotStart
-from trials import WrongAnswer, progress, take_turns
-from workloads import MAIN, Plan
-from wrk import require_wrk
+from harness import footprint, report, workloads
+from harness.contenders import OurServer
+from harness.processes import DidNotStart, scratch
+from harness.trials import WrongAnswer, progress, take_turns
+from harness.workloads import LOGGED, MAIN, NO_RAY, ON_RAY, Plan
+from harness.wrk import require_wrk
 
 import policyserve
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.serving.arguments import PolicyArgs
 
-DEMO_CHECKPOINT = Path(__file__).parents[1] / "examples" / "cartpole"
+ROOT = Path(__file__).parents[1]
+Sections = Iterator[tuple[str, str]]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", nargs="?", default=str(DEMO_CHECKPOINT))
-    parser.add_argument("--module-id", help="default: the checkpoint's first module")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument(
-        "--all",
-        action="store_true",
-        help="every peer and protocol; the checkpoint must act rightly as a bare RLModule",
-    )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=3, help="of each measurement")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="a PNG or SVG to draw")
-    return parser.parse_args()
+    add = parser.add_argument
+    add("checkpoint", nargs="?", default=str(ROOT / "examples" / "cartpole"))
+    add("--module-id", help="default: the checkpoint's first module")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--all", action="store_true", help="also other policies, protocols, and the footprint")
+    add("--only", choices=("queries", "footprint"), help="one half of --all")
+    add("--rounds", type=int, default=5)
+    add("--seconds", type=int, default=2, help="of each measurement")
+    add("--policies", type=int, default=30, help="in the footprint's larger server")
+    add("--triton", type=Path, default=ROOT / ".tools" / "triton", help="its virtual environment")
+    add("--plot", type=Path, metavar="FILE", help="a PNG or SVG to draw")
+    add("--page", type=Path, metavar="FILE", help="a Markdown page whose tables to replace")
+    args = parser.parse_args()
+    if min(args.rounds, args.seconds, args.policies - 1) < 1:
+        parser.error("--rounds and --seconds must be at least 1, and --policies at least 2")
+    return args
 
 
-def main() -> None:
-    args = parse_arguments()
-    require_wrk()
-    checkpoint = open_checkpoint(args.checkpoint)
-    module_id = args.module_id or checkpoint.module_ids[0]
-    module = Path(checkpoint.location.path, "learner_group", "learner", "rl_module", module_id)
-    policies = {MAIN: PolicyArgs(source=args.checkpoint, module_id=module_id, device=args.device)}
-
+def queries(args: argparse.Namespace, main: PolicyArgs) -> Sections:
+    everything = args.all or args.only
     with ExitStack() as stack:
         progress("Starting the servers")
-        if args.all:
-            policies |= workloads.other_policies(stack, args.device)
-        server, plan = OurServer(stack, policies), Plan()
-        workloads.against_serve(plan, stack, server, module)
-        if args.all:
-            workloads.against_other_servers(plan, stack, server, module)
+        policies = {MAIN: main, LOGGED: main.model_copy(update={"log": str(scratch(stack))})}
+        others = workloads.other_policies(stack, args.device) if everything else {}
+        server, plan = OurServer(stack, policies | others), Plan()
+        workloads.queries(plan, ON_RAY, server)
+        workloads.queries(plan, NO_RAY, OurServer(stack, policies, on_ray=False))
+        workloads.against_peers(plan, stack, server.local[MAIN], args.triton)
+        workloads.batches(plan, server)
+        if everything:
             workloads.recurrent(plan, server)
-            workloads.batches(plan, server)
             workloads.images(plan, server)
-            workloads.in_process(plan, server, module)
-        served, memory = server.describe(MAIN), [server.memory_mb(MAIN)]
-        results = take_turns(
-            plan.trials, args.rounds, args.seconds, lambda: memory.append(server.memory_mb(MAIN))
-        )
-
+            workloads.one_caller(plan, stack, server)
+        served = server.describe(MAIN)
+        results = take_turns(plan.trials, args.rounds, args.seconds)
+        if dropped := server.dropped_decisions():
+            progress(f"The log dropped {dropped:,.0f} decisions, so its row flatters it")
     print(
         f"\n{args.checkpoint}: {served['algorithm']}, {served['runtime']} on {served['device']}; "
         f"{os.cpu_count()} cores, shared with the load; medians of {args.rounds} rounds of "
         f"{args.seconds} s"
     )
-    bench_report.print_figures(results)
-    bench_report.print_ratios(results, plan.comparisons)
-    sizes = ", ".join(f"{size:.0f}" for size in memory)
-    print(f"The replica's resident MB, after warm-up and after each round: {sizes}")
+    yield "figures", report.figures(results)
+    yield "ratios", report.ratios(results, plan.comparisons)
+    yield "set-ups", report.table(("Peer [connections]", "Its best set-up"), plan.set_ups)
     if args.plot:
-        bench_report.plot(results, args.plot)
+        report.plot(results, plan.plotted, args.plot)
+
+
+def costs(args: argparse.Namespace, main: PolicyArgs) -> Sections:
+    with ExitStack() as stack:
+        bundle = PolicyArgs(source=str(scratch(stack) / "bundle"))
+        export = [
+            sys.executable,
+            "-m",
+            "policyserve",
+            "export",
+            main.source,
+            "--out",
+            bundle.source,
+        ]
+        if subprocess.run([*export, "--module-id", main.module_id], stdout=sys.stderr).returncode:
+            raise SystemExit("The footprint is measured on a bundle, and this policy gives none.")
+        yield "starts", footprint.start_times(main, bundle, min(args.rounds, 3))
+        yield "at-rest", footprint.at_rest(bundle, args.policies)
+
+
+def main() -> None:
+    args = parse_arguments()
+    require_wrk()
+    module_id = args.module_id or open_checkpoint(args.checkpoint).module_ids[0]
+    policy = PolicyArgs(source=args.checkpoint, module_id=module_id, device=args.device)
+    halves = {"queries": queries, "footprint": costs}
+    for half in [args.only] if args.only else list(halves)[: 1 + args.all]:
+        for name, text in halves[half](args, policy):
+            print(f"\n{text}", flush=True)
+            if args.page:
+                report.fill(args.page, name, text)
 
 
 if __name__ == "__main__":

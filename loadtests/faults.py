@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from processes import replicas, resident_mb
+from harness.processes import replicas, resident_mb
+from harness.traffic import Players, Tally, flood
+from harness.wrk import Request, require_wrk, run_wrk
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from traffic import Players, Tally, flood
 from untrained import untrained_policy
-from wrk import Request, require_wrk, run_wrk
 
 import policyserve
 from policyserve.serving.arguments import PolicyArgs

@@ -4,8 +4,9 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from http.client import HTTPException
 from pathlib import Path
 
 import psutil
@@ -18,9 +19,20 @@ class DidNotStart(Exception):
 
 
 @contextmanager
-def running(command: Sequence[object], env: Mapping[str, str] = {}) -> Iterator[psutil.Process]:
-    """Waits for a line that starts with `Ready`. The child can import this folder's modules."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+def running(
+    command: Sequence[object], env: Mapping[str, str], ask: Callable[[], object] | None = None
+) -> Iterator[psutil.Process]:
+    """Waits until `ask` gets an answer or, without one, for a line that starts with `Ready`."""
+
+    def is_ready() -> bool:
+        if ask is None:
+            return "\nReady" in "\n" + log.read_text()
+        with suppress(OSError, HTTPException):
+            ask()
+            return True
+        return False
+
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as file:
         child = psutil.Popen(
             [str(part) for part in command],
@@ -30,13 +42,17 @@ def running(command: Sequence[object], env: Mapping[str, str] = {}) -> Iterator[
         )
         try:
             deadline = time.monotonic() + _START_TIMEOUT_S
-            while "\nReady" not in "\n" + log.read_text():
+            while not is_ready():
                 if child.poll() is not None or time.monotonic() > deadline:
                     raise DidNotStart(log.read_text()[-2000:].strip())
-                time.sleep(0.2)
+                time.sleep(0.05)
             yield child
         finally:
             _stop(child)
+
+
+def scratch(stack: ExitStack) -> Path:
+    return Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
 
 def replicas(root: psutil.Process, application: str) -> list[psutil.Process]:
@@ -56,6 +72,7 @@ def _stop(child: psutil.Popen) -> None:
     with suppress(psutil.Error):
         family = [child, *child.children(recursive=True)]
         child.terminate()
-        for process in psutil.wait_procs(family, timeout=15)[1]:
+        psutil.wait_procs([child], timeout=15)
+        for process in family:
             with suppress(psutil.Error):
                 process.kill()

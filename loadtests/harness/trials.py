@@ -12,9 +12,12 @@ from typing import Any
 
 import msgpack_numpy
 import numpy as np
-from wrk import Figures, Request, run_wrk
 
+from harness.wrk import Figures, Request, run_wrk
 from policyserve import nests
+
+JSON = {"Content-Type": "application/json"}
+MSGPACK = {"Content-Type": "application/msgpack"}
 
 
 class WrongAnswer(Exception):
@@ -41,20 +44,19 @@ class Endpoint:
     url: str
     headers: dict[str, str]
     queries: Sequence[Query]
-    """The load repeats the first. All of them are checked, unless `acts` is off."""
+    """The load repeats the first. All of them are checked."""
     rows: int = 1
-    acts: bool = True
+    action_of: Callable[[Any], Any] = lambda answer: answer.get("action", answer.get("actions"))
 
     def check(self) -> None:
         for query in self.queries:
             answer = fetch(self.url, self.headers, query.body)
-            if self.acts:
-                require_same(self.name, answer.get("action", answer.get("actions")), query.action)
+            require_same(self.name, self.action_of(answer), query.action)
 
     def check_under_load(self) -> None:
         """Among other callers' requests, so that a mix-up within a batch would show."""
         with ThreadPoolExecutor(1) as pool:
-            load = pool.submit(self._load, 16, 2)
+            load = pool.submit(self._load, 16, 1)
             self.check()
             load.result()
 
@@ -89,16 +91,13 @@ def time_calls(call: Callable[[], object], seconds: float, rows: int = 1) -> Fig
     return Figures(len(times), 0, 0, rows / times.mean(), p50, p99)
 
 
-def take_turns(
-    trials: Sequence[Trial], rounds: int, seconds: int, after_round: Callable[[], None]
-) -> dict[str, list[Figures]]:
+def take_turns(trials: Sequence[Trial], rounds: int, seconds: int) -> dict[str, list[Figures]]:
     """Interleaved, so that the machine's noise falls on all alike."""
     results = defaultdict(list)
     for number in range(rounds):
         progress(f"Round {number + 1} of {rounds}")
         for trial in trials:
             results[trial.name].append(trial.run(seconds))
-        after_round()
     return results
 
 
@@ -111,8 +110,8 @@ def require_same(name: str, received: Any, expected: Any) -> None:
 def fetch(url: str, headers: dict[str, str], body: bytes | None = None) -> Any:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(urllib.request.Request(url, body, headers), timeout=60) as answer:
-        is_packed = "msgpack" in answer.headers["Content-Type"]
-        return (msgpack_numpy.unpackb if is_packed else json.loads)(answer.read())
+        kind, body = answer.headers.get_content_subtype(), answer.read()
+    return {"msgpack": msgpack_numpy.unpackb, "json": json.loads}.get(kind, bytes.decode)(body)
 
 
 def progress(message: str) -> None:

@@ -1,29 +1,18 @@
-"""One caller's round trips over HTTP and over a WebSocket, from equally bare clients.
+"""One caller's round trips over a WebSocket, from a client as bare as wrk.
 
-Each sends ready-made bytes, so the time is the server's and not a client library's.
+It sends ready-made bytes, so the time is the server's and not a client library's.
 """
 
 import json
 import socket
 from urllib.parse import urlsplit
 
-from trials import Endpoint, Trial, require_same, time_calls
 from websockets.client import ClientProtocol
 from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
-from wrk import Figures
 
-
-def over_http(name: str, endpoint: Endpoint) -> Trial:
-    url, body = urlsplit(endpoint.url), endpoint.queries[0].body
-    headers = {"Host": url.netloc, "Content-Length": len(body), **endpoint.headers}
-    lines = [f"POST {url.path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", ""]
-
-    def run(seconds: int) -> Figures:
-        with _connect(endpoint) as connection:
-            return _bounce(connection, "\r\n".join(lines).encode() + body, endpoint, seconds)
-
-    return Trial(name, run)
+from harness.trials import Endpoint, Trial, require_same, time_calls
+from harness.wrk import Figures
 
 
 def over_websocket(name: str, endpoint: Endpoint) -> Trial:

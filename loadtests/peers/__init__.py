@@ -1,0 +1,1 @@
+"""What policyserve is measured against."""

@@ -1,0 +1,26 @@
+"""FastAPI with ONNX Runtime: typed bodies, and an `async` route that hops to no thread."""
+
+import os
+
+import numpy as np
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+from peers.bare_graph import BareGraph
+
+
+class Question(BaseModel):
+    observation: list[float]
+
+
+class Answer(BaseModel):
+    action: int | list[float]
+
+
+app = FastAPI()
+graph = BareGraph(os.environ["GRAPH"], os.environ["DISCRETE"] == "True")
+
+
+@app.post("/predict")
+async def predict(question: Question) -> Answer:
+    return Answer(action=graph.act(np.array([question.observation], np.float32))[0].tolist())

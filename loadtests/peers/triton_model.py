@@ -1,0 +1,19 @@
+"""Runs inside Triton's Python backend: one ONNX Runtime call for each dynamic batch."""
+
+import os
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from peers.bare_graph import BareGraph
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self._graph = BareGraph(os.environ["GRAPH"], os.environ["DISCRETE"] == "True")
+
+    def execute(self, requests):
+        """Each request of the benchmark has one row."""
+        rows = np.concatenate([request.inputs()[0].as_numpy() for request in requests])
+        actions = self._graph.act(rows).reshape(len(rows), 1, -1)
+        return [triton.InferenceResponse([triton.Tensor("action", it)]) for it in actions]
