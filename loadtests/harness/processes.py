@@ -44,7 +44,7 @@ def running(
             deadline = time.monotonic() + _START_TIMEOUT_S
             while not is_ready():
                 if child.poll() is not None or time.monotonic() > deadline:
-                    raise DidNotStart(log.read_text()[-2000:].strip())
+                    raise DidNotStart(log.read_text()[-6000:].strip())
                 time.sleep(0.05)
             yield child
         finally:

@@ -73,11 +73,14 @@ class Peers:
         [packages] = venv.resolve().glob("lib/python*/site-packages")
         home, models = packages / "pytriton" / "tritonserver", self._folder / "models"
         version = packages.parent.name.removeprefix("python")
+        backends = shutil.copytree(home / "backends", self._folder / "backends")
+        stub = home / "python_backend_stubs" / version / "triton_python_backend_stub"
+        shutil.copy(stub, backends / "python")
         for instances, delay in _TRITON_MODELS:
             model = models / f"m{instances}-{delay}"
             (model / "1").mkdir(parents=True)
             shutil.copy(Path(__file__).with_name("triton_model.py"), model / "1" / "model.py")
-            shutil.copy(home / f"python_backend_stubs/{version}/triton_python_backend_stub", model)
+            shutil.copy(Path(__file__).with_name("bare_graph.py"), model / "1")
             kind = "TYPE_INT64" if self._discrete else "TYPE_FP32"
             sizes = {"width": self._rows.shape[1], "instances": instances, "delay": delay}
             (model / "config.pbtxt").write_text(_TRITON_CONFIG.format(action_type=kind, **sizes))
@@ -85,7 +88,8 @@ class Peers:
         env = self._env | {
             "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
             "PYTHONHOME": sys.base_prefix,
-            "PYTHONPATH": os.pathsep.join(map(str, (packages, Path(__file__).parents[1]))),
+            "PYTHONPATH": str(packages),
+            "PATH": f"{venv.resolve() / 'bin'}{os.pathsep}{os.environ['PATH']}",
         }
         tensor = {"name": "obs", "datatype": "FP32", "shape": [1, self._rows.shape[1]]}
         queries = self._queries(lambda row: {"inputs": [tensor | {"data": row}]})
@@ -98,7 +102,7 @@ class Peers:
                 url = f"http://127.0.0.1:{port}/v2/models/m{instances}-{delay}/infer"
                 endpoints.append(endpoint(name, url))
             command = [home / "bin" / "tritonserver", f"--model-repository={models}"]
-            command += [f"--backend-directory={home / 'backends'}", "--http-address=127.0.0.1"]
+            command += [f"--backend-directory={backends}", "--http-address=127.0.0.1"]
             command += [f"--http-port={port}", f"--http-thread-count={threads}"]
             command += ["--allow-grpc=false", "--allow-metrics=false", "--exit-timeout-secs=1"]
             self._stack.enter_context(running(command, env, endpoints[-1].check))

@@ -4,8 +4,7 @@ import os
 
 import numpy as np
 import triton_python_backend_utils as triton
-
-from peers.bare_graph import BareGraph
+from bare_graph import BareGraph
 
 
 class TritonPythonModel:

@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -282,3 +283,35 @@ def test_without_the_lane_requests_take_the_ordinary_path(monkeypatch, caplog, c
                 assert caller.answer()[0] == 200
     assert len(ordinary) == 2
     assert caplog.text.count("fast lane") == (cause == "uvicorn moved")
+
+
+def test_guards_hold_in_the_lane_and_refuse_only_the_request_that_is_outside():
+    guarded = echo(Box(-5, 5, (1,))).guarded({"high": 1, "strict": True})
+    hosted = policies() | {"guarded": host("guarded", guarded)}
+    sent = [post("guarded/act", {"observation": [it]}) for it in (0.5, 9, 3, 4)]
+    with hosting(hosted) as (url, ordinary):
+        answers = [json.loads(body) for *_, body in together(url, hosted["plain"], sent)]
+    found = [answer.get("action") or answer["code"] for answer in answers]
+    assert (found, ordinary) == ([[0.5], "observation_outside_space", [1], [1]], [])
+    samples, name = hosted["guarded"].meter.samples(), "policyserve_guard_interventions_total"
+    assert [samples[name, (("guard", kind),)] for kind in ("bounds", "change")] == [2, 0]
+    assert hosted["guarded"].app.policy_description["guards"] == {"high": 1, "strict": True}
+
+
+def test_the_lane_logs_each_decision_under_its_own_key_and_draws_from_it(tmp_path):
+    hosted = {"plain": host("plain", linear()), "log": host("log", linear(), log=str(tmp_path))}
+    local, sent = Policy(linear()), []
+    keys = [{"episode_id": f"e{i % 3}", "step": i} for i in range(24)]
+    for key in keys:
+        body = {"observation": [0, 0, 0, key["step"] / 99], "explore": True}
+        sent.append(post("log/act", body | key, f"x-request-id: r{key['step']}"))
+        key["action"] = local.act(**body, **key).action
+    sent.append(post("log/rewards", {"episode_id": "e0", "step": 0, "reward": 1}))
+    with hosting(hosted) as (url, ordinary):
+        *answers, reward = together(url, hosted["plain"], sent)
+    asyncio.run(hosted["log"].close())
+    assert [json.loads(body)["action"] for *_, body in answers] == [it["action"] for it in keys]
+    assert (reward[0], json.loads(reward[2]), ordinary) == (202, {"accepted": 1, "dropped": 0}, [])
+    [file] = (tmp_path / "decisions").rglob("*.parquet")
+    rows = pq.read_table(file, columns=[*keys[0], "request_id"]).sort_by("step").to_pylist()
+    assert rows == [key | {"request_id": f"r{key['step']}"} for key in keys]

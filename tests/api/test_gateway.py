@@ -1,3 +1,5 @@
+import re
+
 import httpx
 import pytest
 from pydantic import BaseModel
@@ -14,7 +16,7 @@ def test_each_listed_example_works(http):
     for policy in listing["policies"]:
         path = f"/v1/policies/{policy['id']}"
         assert http.get(path).json() == policy
-        assert policy.keys() == schemas.PolicyDescription.model_fields.keys()
+        assert {*policy, "guards"} == schemas.PolicyDescription.model_fields.keys()
         assert spaces.from_json(policy["observation_space"]) == linear().observation_space
         answer = http.post(f"{path}/act", json=policy["example_request"]).json()
         assert answer["version"] == policy["version"]
@@ -42,6 +44,13 @@ def test_metrics_and_docs(http):
     assert "openapi.json" in http.get("/", follow_redirects=True).text
     paths = http.get("/openapi.json").json()["paths"]
     assert {"/v1/policies/{policy_id}/act", "/v2/models/{name}/infer", "/v1/jobs"} <= paths.keys()
+
+
+def test_the_docs_page_needs_no_other_host_and_no_key():
+    with serving(Site({}, keys=["key"])) as url, httpx.Client(trust_env=False) as http:
+        needed = re.findall(r"""(?:href=|src=|url: )["'](.+?)["']""", http.get(f"{url}/docs").text)
+        assert len(needed) == 4 and all(it.startswith(("/docs/", "/openapi")) for it in needed)
+        assert all(len(http.get(url + it).raise_for_status().content) > 1000 for it in needed)
 
 
 def test_jobs_on_a_server_that_has_none(http):

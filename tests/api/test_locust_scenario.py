@@ -14,6 +14,7 @@ def site():
     return Site(policies, aliases={"production": {"memory": 1}}, keys=["key"])
 
 
+@pytest.mark.slow
 def test_it_plays_whole_episodes_through_an_alias(run_python, monkeypatch, site, url):
     monkeypatch.setenv("POLICYSERVE_API_KEY", "key")
     load = ["--headless", "--users", 2, "--spawn-rate", 2, "--run-time", "3s"]

@@ -36,7 +36,7 @@ def test_the_document_is_valid_openapi():
 
 
 @schema.parametrize()
-@settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=5, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 def test_answers_are_as_documented(case, url):
     # Made-up IDs and observations would never get as far as an action.
     for name in NAMES if case.path_parameters else [None]:

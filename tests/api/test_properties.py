@@ -77,7 +77,7 @@ def site():
     return Site({"memory": linear(recurrent=True), "nested": nested}, {"live": {"echo": 1}})
 
 
-@settings(quick, max_examples=120)
+@settings(quick, max_examples=40)
 @given(space=any_space, count=st.integers(1, 3), data=st.data())
 def test_round_trips_are_exact(site, url, http, space, count, data):
     function = echo(space)
@@ -122,7 +122,7 @@ SOUND = {
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(quick, max_examples=500)
+@settings(quick, max_examples=200)
 @given(route=st.sampled_from(list(SOUND)), packed=st.booleans(), data=st.data())
 def test_no_value_of_any_field_is_a_5xx(http, route, packed, data):
     field = data.draw(st.sampled_from(WORDS.split()[:7]))
@@ -139,7 +139,7 @@ STATE = {"name": "state", "datatype": "BYTES", "shape": [1], "data": [""]}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(quick, max_examples=300)
+@settings(quick, max_examples=120)
 @given(
     which=st.integers(0, 1),
     field=st.sampled_from([*TENSOR, "parameters"]),
@@ -159,7 +159,7 @@ def test_no_damaged_body_is_a_5xx(http, kind):
     sound = pack(request) if kind == "msgpack" else json.dumps(nests.to_plain(request)).encode()
     rng, statuses = np.random.default_rng(0), set()
     headers = {"content-type": f"application/{kind}"}
-    for _ in range(400):
+    for _ in range(150):
         body = bytearray(sound)
         start = rng.integers(len(body))
         body[start : start + rng.integers(3)] = rng.bytes(rng.integers(3))

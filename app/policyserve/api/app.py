@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from policyserve.api import bodies, problems
+from policyserve.api import bodies, docs_page, problems
 from policyserve.api.bodies import Headers
 from policyserve.api.keys import KeyCheck, keys_from_environment
 from policyserve.api.limits import Limits
@@ -21,7 +21,7 @@ Shortcut = Callable[[Scope, Headers, Receive, Send], Awaitable[None]]
 
 _OPEN_PATHS = frozenset(
     ("/", "/healthz", "/readyz", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready")
-)
+).union(docs_page.FILES)
 
 
 class App(FastAPI):

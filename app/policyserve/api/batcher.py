@@ -13,10 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
 
+import numpy as np
+
 from policyserve.api import metrics
 from policyserve.errors import UnavailableError
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
+from policyserve.policy.guards import KINDS
 
 Answer = tuple[Outcome, int]
 """A joined batch's outcome, and the row at which one request's part of it starts."""
@@ -84,6 +87,8 @@ class Batcher:
         self._sizes = meter.histogram(metrics.BATCH_SIZE)
         meter.count(metrics.OBSERVATIONS, 0)
         meter.count(metrics.OUT_OF_RANGE, 0)
+        for kind in KINDS if function.guards else ():
+            meter.count(metrics.INTERVENTIONS, 0, guard=kind)
         self._inline_rows = self._thread.submit(self._warm_up).result()
         self._inline_from = 0.0
         self._pass_started = math.inf
@@ -222,6 +227,10 @@ class Batcher:
                 self._sizes.observe(row)
                 self._meter.count(metrics.OBSERVATIONS, row)
                 self._meter.count(metrics.OUT_OF_RANGE, done.out_of_range)
+                if (changed := done.result.interventions) is not None:
+                    for kind, bit in KINDS.items():
+                        count = int(np.count_nonzero(changed & bit))
+                        self._meter.count(metrics.INTERVENTIONS, count, guard=kind)
                 if 2 * row >= self.max_batch_size:
                     self._row_s = done.seconds / row
         if self._queue:

@@ -1,5 +1,6 @@
 """Bytes to a document and back, in JSON or msgpack, within the limits."""
 
+import gc
 import json
 import reprlib
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from starlette.types import Message, Receive
 from policyserve.api.limits import Limits
 from policyserve.api.problems import MediaTypeError
 from policyserve.errors import InputError, TooLargeError
-from policyserve.wire.budgets import Budget
+from policyserve.wire.budgets import SMALL_BODY, Budget
 from policyserve.wire.json_reader import read_json
 from policyserve.wire.observations import describe_value
 from policyserve.wire.packing import pack, unpack
@@ -60,7 +61,14 @@ def wants_msgpack(headers: Headers, sent_msgpack: bool) -> bool:
 
 
 def decode(body: bytes, is_msgpack: bool, budget: Budget) -> dict[Any, Any]:
-    document = unpack(body, budget=budget) if is_msgpack else read_json(body, budget)
+    # Among many new lists, the collector's passes would take most of the time.
+    if pauses := len(body) > SMALL_BODY and gc.isenabled():
+        gc.disable()
+    try:
+        document = unpack(body, budget=budget) if is_msgpack else read_json(body, budget)
+    finally:
+        if pauses:
+            gc.enable()
     if type(document) is not dict:
         hint = " It was encoded twice." if isinstance(document, str) and "{" in document else ""
         raise InputError(

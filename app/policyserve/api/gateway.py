@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from policyserve.api import bodies
 from policyserve.api.aliases import Alias
 from policyserve.api.app import App
+from policyserve.api.docs_page import docs_routes
 from policyserve.api.fleet import Fleet, find_alias, not_ready
 from policyserve.api.limits import Limits
 from policyserve.api.v1 import schemas
@@ -37,6 +38,7 @@ def build_gateway(
         summary=_SUMMARY,
         version=version("policyserve"),
         openapi_url="/openapi.json",
+        docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
@@ -54,6 +56,7 @@ def build_gateway(
         responses=schemas.refusals(),
     )
     app.include_router(_health_routes(fleet), tags=["server"])
+    app.include_router(docs_routes())
 
     @app.get("/metrics", tags=["server"], response_class=_Metrics, **keyed)
     async def metrics() -> Response:

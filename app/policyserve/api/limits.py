@@ -11,6 +11,7 @@ from policyserve.wire.budgets import LONG_ARRAY, Budget
 
 _SPARE_VALUES = 2**15  # so that an observation of the wrong shape is read, and told its shape
 _FIELDS_A_ROW = 8
+_RAGGED_VALUES = 2**17  # in all the Sequences of one request
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,10 @@ class Limits:
 
     def budget(self, space: Mapping[str, Any] | None = None, rows: int = 1) -> Budget:
         """For a body with up to `rows` observations of a space, given in its JSON form."""
-        values, loose = _count(space) if space else (0, 0)
-        longest = int(min(max(values, self.max_observations), self.max_body_bytes))
-        spare = _SPARE_VALUES + rows * _FIELDS_A_ROW
-        if space and "spaces" not in space and values < math.inf:
+        values, loose, ragged = _count(space) if space else (0, 0, 0)
+        longest = min(max(values, ragged, self.max_observations), self.max_body_bytes)
+        spare = _SPARE_VALUES + rows * _FIELDS_A_ROW + ragged
+        if space and "spaces" not in space and not ragged:
             # A whole batch is then one array. If that is not long, it is within what is spare.
             return Budget(self.max_depth, spare + rows * values, spare + LONG_ARRAY, longest)
         return Budget(self.max_depth, spare + rows * values, spare + rows * loose, longest)
@@ -37,17 +38,15 @@ class Limits:
         return Budget(self.max_depth, math.inf, loose, self.max_observations)
 
 
-def _count(space: Mapping[str, Any]) -> tuple[float, float]:
-    """An observation's values, and how many of them are outside long arrays."""
-    kind = space["type"]
-    if kind == "Dict":
-        parts = [_count(part) for part in space["spaces"].values()]
-        return 1 + sum(part[0] for part in parts), 1 + sum(part[1] for part in parts)
-    if kind == "Tuple":
-        values = 1 + sum(_count(part)[0] for part in space["spaces"])
-        return values, values
-    if "shape" not in space and kind not in ("Discrete", "MultiDiscrete"):
-        return math.inf, math.inf
+def _count(space: Mapping[str, Any]) -> tuple[int, int, int]:
+    """An observation's values, those outside long arrays, and a request's room for Sequences."""
+    if "spaces" in space:
+        is_dict = space["type"] == "Dict"
+        parts = space["spaces"].values() if is_dict else space["spaces"]
+        values, loose, ragged = zip((1, 1, 0), *map(_count, parts), strict=True)
+        return sum(values), sum(loose if is_dict else values), max(ragged)
+    if "item" in space:
+        return 1, 1, _RAGGED_VALUES + _count(space["item"])[0] * space.get("max_len", 1)
     shape = space["shape"] if "shape" in space else np.shape(space.get("nvec", 0))
-    values = sum(math.prod(shape[:level]) for level in range(len(shape) + 1))
-    return values, 1 if math.prod(shape) > LONG_ARRAY else values
+    count = sum(math.prod(shape[:level]) for level in range(len(shape) + 1))
+    return count, 1 if math.prod(shape) > LONG_ARRAY else count, 0

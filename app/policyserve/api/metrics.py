@@ -48,6 +48,9 @@ OUT_OF_RANGE = _define(
 WRONG_AGENT = _define(
     "wrong_agent_total", "counter", "Observations of an agent that another module plays."
 )
+INTERVENTIONS = _define(
+    "guard_interventions_total", "counter", "Actions that a guard changed, by its kind."
+)
 REPLICAS = _define("policy_replicas", "gauge", "Running replicas of each version.")
 READY = _define("policy_ready", "gauge", "Whether the policy can answer.")
 UPDATE_FAILED = _define("policy_update_failed", "gauge", "Whether its last deployment failed.")

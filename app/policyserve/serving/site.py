@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from starlette.types import Receive, Scope, Send
 
 from policyserve.api import metrics, problems
-from policyserve.api.app import close_with
 from policyserve.api.front.lane import Lane
 from policyserve.api.gateway import build_gateway
 from policyserve.api.v1.descriptions import Description
@@ -61,11 +60,9 @@ class Site:
                 await seat.policy.app(scope, receive, send)
             finally:
                 seat.requests -= 1
-        elif scope["type"] == "http":
+        elif scope["type"] == "http":  # the door tells a stream that got no slot
             problem = problems.report(_full(name), scope)
             await problems.problem_response(problem, path)(scope, receive, send)
-        else:
-            await close_with(problems.report(_full(name), scope), send)
 
     def lane(self, policy_id: str) -> Lane | None:
         seat = self._seats.get(policy_id)

@@ -50,10 +50,7 @@ def read_observations(space: Space, values: Any, field: str = "observations") ->
                     f"{field}: expected a list of observations, received a single one. "
                     "Wrap it in a list, or use act."
                 ) from None
-    parts, rows = [], iter(values)
-    for start in range(0, count, _ROWS_AT_ONCE):
-        parts.append(_read_rows(space, list(islice(rows, _ROWS_AT_ONCE)), field, start))
-    return nests.concatenate(parts), count
+    return _read_list(space, values, field), count
 
 
 def count_rows(space: Space, values: Any, field: str = "observations") -> int:
@@ -79,6 +76,13 @@ def stack_alike(space: Space, rows: list[Any]) -> Nest:
         if parts[key] is None:
             return None
     return parts if is_dict else tuple(parts.values())
+
+
+def _read_list(space: Space, values: Any, field: str) -> Nest:
+    parts, rows = [], iter(values)
+    for start in range(0, len(values), _ROWS_AT_ONCE):
+        parts.append(_read_rows(space, list(islice(rows, _ROWS_AT_ONCE)), field, start))
+    return nests.concatenate(parts)
 
 
 def _read_rows(space: Space, rows: list[Any], field: str, start: int) -> Nest:
@@ -195,8 +199,7 @@ def _read_ragged(space: Sequence | Text, value: Any, field: str) -> Any:
         return sequence_member(space, spaces.examples(item, 1), 0)
     if space.stack:
         return _read(item, value, field, len(listed))
-    rows = [_read(item, part, f"{field}[{i}]", None) for i, part in enumerate(value)]
-    return sequence_member(space, nests.concatenate(rows), len(rows))
+    return sequence_member(space, _read_list(item, value, field), len(value))
 
 
 def _name(key: Any) -> str:

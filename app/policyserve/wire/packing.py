@@ -7,6 +7,7 @@ used, because it unpickles object arrays.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,12 @@ MSGPACK = "application/msgpack"
 _TYPES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _DTYPES = {order + name: np.dtype(order + name) for order in "<>|" for name in _TYPES}
 _MAX_DIMENSIONS = 32
-_CONTAINERS = 2**20
+_OBJECTS = 2**18
+_TEXTS = frozenset((str, bytes))
 _STACK = 1024  # levels, in msgpack's C reader
 _MAX_EMPTY_ROWS = 2**16
 _SMALL = 1024
+_LONG = 16
 
 
 def pack(document: Any) -> bytes:
@@ -72,21 +75,32 @@ def repeated_key(pairs: Iterable[tuple[Any, Any]]) -> InputError:
 
 
 class _Tally:
-    """An empty list is one byte as it comes, and sixty once read."""
+    """An empty list is one byte as it comes, and sixty once read. So is a short string."""
 
     def __init__(self, budget: Budget) -> None:
-        self._most_values, self._most_containers = budget.values, min(budget.values, _CONTAINERS)
-        self._values = self._containers = 0
+        self._most_values = budget.values
+        self._most_objects = min(budget.values, max(budget.loose_values, _OBJECTS))
+        self._values = self._objects = 0
 
     def __call__(self, container: Any) -> Any:
-        self._containers += 1
-        if type(container) in (list, dict):
+        self._objects += 1
+        if type(container) in (list, dict) and container:
             self._values += len(container)
-        if self._containers > self._most_containers:
-            raise too_many(f"{self._most_containers} lists and maps")
+            if _has_text(container if type(container) is list else container.values()):
+                self._objects += len(container)
+        if self._objects > self._most_objects:
+            raise too_many(f"{self._most_objects} lists, maps and strings")
         if self._values > self._most_values:
             raise too_many(f"{self._most_values} values")
         return container
+
+
+def _has_text(items: Any) -> bool:
+    if len(items) > _LONG:
+        with suppress(TypeError, ValueError):  # far quicker for one-byte numbers, the most numerous
+            bytearray(items)
+            return False
+    return not _TEXTS.isdisjoint(map(type, items))
 
 
 def _check_frame(data: bytes, depth: int) -> None:

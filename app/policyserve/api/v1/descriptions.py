@@ -15,6 +15,10 @@ Description = dict[str, Any]
 
 def describe(policy_id: str, function: PolicyFunction, limits: Limits) -> Description:
     """Plain JSON types only."""
+    optional = {
+        "former_version": function.former_version,
+        "guards": function.guards and function.guards.given,
+    }
     return {
         "id": policy_id,
         "ready": True,
@@ -30,7 +34,7 @@ def describe(policy_id: str, function: PolicyFunction, limits: Limits) -> Descri
         "device": function.network.device,
         "limits": asdict(limits),
         "example_request": example_request(function),
-    } | ({"former_version": function.former_version} if function.former_version else {})
+    } | {name: value for name, value in optional.items() if value}
 
 
 def example_request(function: PolicyFunction) -> dict[str, Any]:

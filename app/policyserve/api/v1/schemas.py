@@ -108,6 +108,7 @@ class PolicyDescription(BaseModel):
     device: str
     limits: dict[str, int]
     example_request: dict[str, Any] = Field(description="A body that `act` accepts.")
+    guards: dict[str, Any] | None = Field(None, description="The owner's limits, if any.")
 
 
 class LoadingPolicy(BaseModel):

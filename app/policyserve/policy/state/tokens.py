@@ -43,7 +43,7 @@ def decode(
             "newer policyserve. Upgrade this one, or start a new episode with null."
         )
     try:
-        fits = len(token) - header.end() <= 2 * size + 12
+        fits = size is None or len(token) - header.end() <= 2 * size + 12
         payload = base64.b64decode(token[header.end() :], validate=True) if fits else b""
     except ValueError:
         payload = b""
