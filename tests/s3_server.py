@@ -57,7 +57,7 @@ class S3Server:
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
             "master.volumeSizeLimitMB": 64,
-            "master.electionTimeout": "1s",
+            "master.peers": "none",  # so that it waits for no election
             "volume.max": 32,
             "volume.minFreeSpace": 0,
             "volume.preStopSeconds": 0,

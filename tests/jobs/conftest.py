@@ -11,3 +11,9 @@ def fault(tmp_path):
         return {"fault": kind, "at": at, "switch": str(switch), **more}, switch
 
     return configure
+
+
+@pytest.fixture
+def quick_scheduler(monkeypatch):
+    monkeypatch.setattr("policyserve.jobs.queue.scheduler._CHECK_PERIOD_S", 0.05)
+    monkeypatch.setattr("policyserve.jobs.queue.scheduler._SCAN_PERIOD_S", 0.2)

@@ -19,8 +19,8 @@ from policyserve.storage import Location
 
 
 class ThreadWorkers:
-    def __init__(self, root):
-        self.worker, self.threads = JobWorker(root), ThreadPoolExecutor(1)
+    def __init__(self, root, device):
+        self.worker, self.threads = JobWorker(root, device), ThreadPoolExecutor(1)
         self.closing = threading.Event()
 
     def __call__(self, job_id):
@@ -39,10 +39,10 @@ def served_demo():
 
 
 @contextmanager
-def jobs_server(storage, envs, served):
+def jobs_server(storage, envs, served, device="cpu"):
     """Yields its URL."""
     root = Location.parse(storage)
-    queue, workers = JobQueue(root, envs, lambda: served), ThreadWorkers(root)
+    queue, workers = JobQueue(root, envs, lambda: served), ThreadWorkers(root, device)
     app = App("/v1/jobs", keys=[])
     app.include_router(job_routes(queue))
     scheduler = Scheduler(queue, workers)

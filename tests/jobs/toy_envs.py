@@ -172,6 +172,11 @@ class Faulty(Walk):
         return wrong, {"nan_reward": np.nan, "no_reward": None}.get(fault, reward), *rest
 
 
+class Garbled(Walk):
+    def step(self, action):
+        raise OSError("no file " + os.fsdecode(b"caf\xe9"))
+
+
 class Chatty(Walk):
     def reset(self, *, seed=None, options=None):
         print("resetting")

@@ -53,6 +53,7 @@ class JobsArgs(_Strict):
     storage: str = Field(min_length=1)
     envs: dict[Name, str] = {}
     max_workers: int | None = Field(default=None, ge=1)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
 
 
 class GatewayArgs(_Strict):

@@ -78,6 +78,7 @@ def _entry(info: fs.FileInfo) -> Entry:
 def _upload_in_parts(path: str, content: pa.Buffer, options: dict[str, Any]) -> None:
     """boto3 aborts an upload that fails. pyarrow cannot, and its parts would be billed for ever."""
     import boto3
+    from boto3.s3.transfer import TransferConfig
     from botocore import UNSIGNED, config, exceptions
 
     endpoint = options["endpoint_override"] or None
@@ -98,7 +99,8 @@ def _upload_in_parts(path: str, content: pa.Buffer, options: dict[str, Any]) -> 
             config=settings,
         )
         with closing(client):
-            client.upload_fileobj(pa.BufferReader(content), *path.split("/", 1))
+            parts = TransferConfig(multipart_threshold=_LARGEST_SINGLE_PUT)
+            client.upload_fileobj(pa.BufferReader(content), *path.split("/", 1), Config=parts)
     except (exceptions.BotoCoreError, exceptions.ClientError) as error:
         raise OSError(str(error)) from error
 

@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from policyserve.errors import StorageError, summarize
+from policyserve.installs import explaining_missing
 from policyserve.storage.disk import Disk
 from policyserve.storage.store import Entry, Store
 
@@ -61,10 +62,8 @@ class Location:
         authority, _, key = address.partition("/")
         bucket = authority.rpartition("@")[2]
         anonymous = authority == _ANONYMOUS + bucket
-        try:
+        with explaining_missing(f"{scheme}://", storage=True):
             from policyserve.storage.bucket import ERRORS, Bucket
-        except ModuleNotFoundError as error:
-            raise StorageError(f"{scheme}:// needs pyarrow: pip install pyarrow boto3.") from error
         try:
             store = Bucket.connect(scheme, authority, query, anonymous)
         except ERRORS as error:

@@ -25,6 +25,7 @@ from policyserve.jobs.queue.worker import JobWorker
 from policyserve.jobs.run.shards import ShardReport
 from policyserve.jobs.run.tasks import WorkerLost, as_value
 from policyserve.jobs.spec import JobSpec
+from policyserve.serving.apps.gpu_share import choose_device
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
 from policyserve.serving.arguments import JobsArgs
 from policyserve.serving.directory import Directory
@@ -57,12 +58,14 @@ def build(args: JobsArgs) -> Any:
         logging_config=REPLICA_OPTIONS["logging_config"],
     )
     driver = serve.deployment(serve.ingress()(RolloutDriver), **REPLICA_OPTIONS)
-    return driver.bind(args, worker.bind(args.storage), most_workers)
+    return driver.bind(args, worker.bind(args.storage, args.device), most_workers)
 
 
 class RolloutWorker:
-    def __init__(self, storage: str) -> None:
-        self._worker = JobWorker(Location.parse(storage))
+    def __init__(self, storage: str, device: str) -> None:
+        # Without a GPU, cuda fails each job with its cause, where it would fail the replica unseen.
+        device = choose_device(device) if device == "auto" else device
+        self._worker = JobWorker(Location.parse(storage), device)
 
     async def prepare(self, job_id: str) -> JobSpec | PolicyServeError:
         return await self._work(partial(self._worker.prepare, job_id))  # type: ignore[no-any-return]
