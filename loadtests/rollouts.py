@@ -20,8 +20,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from policyserve.checkpoints.base import SourceOptions
-from policyserve.jobs.planning import JobSettings, LoadedJob, LoadedPolicy
+from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
+from policyserve.jobs.settings import JobSettings
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.storage import Location
 

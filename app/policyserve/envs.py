@@ -66,7 +66,7 @@ class EnvSpec:
             raise EnvError(f"The checkpoint names no env that can be imported. {_HOW_TO_NAME}")
         factory = partial(_call, self.saved_class()) if self.saved_class else _resolve(self.name)
         spec = replace(self.opened(), saved_class=None)
-        return EnvMaker(spec, factory, _hash_source(self.name), whole_games)
+        return EnvMaker(spec, factory, hash_source(self.name), whole_games)
 
 
 @dataclass(frozen=True)
@@ -144,6 +144,15 @@ def name_of(env: Any) -> str:
     return name
 
 
+def merged_config(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Dicts inside are merged too, as RLlib merges them."""
+    merged = dict(base)
+    for key, value in overrides.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merged_config(base[key], value) if both else value
+    return merged
+
+
 def innermost(env: Any) -> Any:
     env = env.env if isinstance(env, OldGymAdapter) else env
     return getattr(env, "unwrapped", env)
@@ -169,6 +178,15 @@ def agents_of(env: Any) -> list[str] | None:
     if not is_multi_agent(env):
         return []
     return [str(agent) for agent in getattr(innermost(env), "possible_agents", None) or ()] or None
+
+
+def declared_agents(env: Any) -> list[Any]:
+    """The IDs that an env gives before it is played. Only `possible_agents` must have them all."""
+    core = innermost(env)
+    for name in ("possible_agents", "observation_spaces", "_agent_ids", "agents"):
+        if is_multi_agent(env) and (found := getattr(core, name, None)):
+            return sorted(found, key=str) if isinstance(found, set) else list(found)
+    return []
 
 
 def spaces_of(env: Any, agent: Any = None) -> tuple[Any, Any]:
@@ -233,7 +251,7 @@ def _resolve(name: str) -> Callable[[EnvConfig, dict[str, Any]], Any]:
     return partial(_from_registry, name, gymnasium.registry.get(attribute, attribute))
 
 
-def _hash_source(name: str) -> str:
+def hash_source(name: str) -> str:
     module_name = name.rpartition(":")[0]
     file = getattr(sys.modules.get(module_name), "__file__", None)
     # A script that defines its env is edited for many other reasons.

@@ -176,6 +176,6 @@ def test_a_job_stored_in_format_1_is_resumed(tmp_path):
 
 
 def test_a_job_of_a_later_format_is_refused(tmp_path):
-    (tmp_path / "spec.json").write_text('{"format_version": 2}')
+    (tmp_path / "spec.json").write_text('{"format_version": 3}')
     with pytest.raises(InputError, match="Upgrade policyserve"):
         run(tmp_path)

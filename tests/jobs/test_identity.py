@@ -14,7 +14,7 @@ import policyserve
 from jobs import toy_envs
 from jobs.toy_jobs import returns, run, walker
 from policyserve import InputError
-from policyserve.jobs import planning
+from policyserve.jobs import loaded
 from policyserve.policy.fingerprint import fingerprint, former_fingerprint
 
 
@@ -53,7 +53,7 @@ def test_a_config_that_cannot_be_read_is_never_taken_for_another():
 def test_a_job_that_the_first_release_hashed_is_recognised_with_a_note(tmp_path, monkeypatch):
     config, policy = {"data": Path("train.csv")}, walker()
     with monkeypatch.context() as patch:
-        patch.setattr(planning, "fingerprint", lambda value, **_: former_fingerprint(value))
+        patch.setattr(loaded, "fingerprint", lambda value, **_: former_fingerprint(value))
         then = run(tmp_path, config=config, policies=[policy])
     spec = tmp_path / "spec.json"
     spec.write_text(spec.read_text().replace('"notes": []', '"notes": null'))
@@ -122,6 +122,12 @@ def saved(config, folder, change=lambda algorithm: None):
     return folder
 
 
+def two_poles(_config=None):
+    from ray.rllib.env.multi_agent_env import make_multi_agent
+
+    return make_multi_agent(lambda _: gym.make("CartPole-v1"))({"num_agents": 2})
+
+
 def duel():
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.env.multi_agent_env import make_multi_agent
@@ -170,6 +176,8 @@ def test_self_play_is_scored_with_the_mapping_that_it_ended_with(tmp_path):
 
 @pytest.mark.slow
 def test_the_learner_never_stands_in_for_an_opponent_that_was_not_saved(tmp_path):
-    checkpoint = saved(duel().checkpointing(checkpoint_trainable_policies_only=True), tmp_path)
+    old_stack = {"enable_rl_module_and_learner": False, "enable_env_runner_and_connector_v2": False}
+    config = duel().api_stack(**old_stack).checkpointing(checkpoint_trainable_policies_only=True)
+    checkpoint = saved(config, tmp_path)
     with pytest.raises(policyserve.PolicyServeError, match=r"\['rival'\] were not saved"):
-        policyserve.evaluate(checkpoint, episodes=1)
+        policyserve.evaluate(checkpoint, episodes=1, env=f"{__name__}:two_poles")

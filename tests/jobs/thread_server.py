@@ -12,6 +12,7 @@ from policyserve.api.app import App
 from policyserve.api.v1.job_routes import job_routes
 from policyserve.checkpoints.sources import locate
 from policyserve.jobs.queue.job_queue import JobQueue
+from policyserve.jobs.queue.offer import Offer
 from policyserve.jobs.queue.scheduler import Scheduler
 from policyserve.jobs.queue.schemas import ServedSource
 from policyserve.jobs.queue.worker import JobWorker
@@ -39,10 +40,13 @@ def served_demo():
 
 
 @contextmanager
-def jobs_server(storage, envs, served, device="cpu"):
+def jobs_server(storage, envs, served, device="cpu", **offered):
     """Yields its URL."""
     root = Location.parse(storage)
-    queue, workers = JobQueue(root, envs, lambda: served), ThreadWorkers(root, device)
+    queue, workers = (
+        JobQueue(root, Offer(envs, **offered), lambda: served),
+        ThreadWorkers(root, device),
+    )
     app = App("/v1/jobs", keys=[])
     app.include_router(job_routes(queue))
     scheduler = Scheduler(queue, workers)

@@ -8,8 +8,9 @@ from gymnasium.spaces import Discrete
 
 from jobs.toy_envs import FOUR_NUMBERS, Panel
 from policyserve.envs import EnvSpec
-from policyserve.jobs.planning import JobSettings, LoadedJob, LoadedPolicy
+from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
+from policyserve.jobs.settings import JobSettings
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.function import PolicyFunction

@@ -41,7 +41,9 @@ def load(
     require_alone(function)
     for note in function.notes:
         logger.warning(note)
-    return Policy(function)
+    policy = Policy(function)
+    policy._origin = checkpoint.location, options
+    return policy
 
 
 @spelling_out_options

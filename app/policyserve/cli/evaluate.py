@@ -3,13 +3,13 @@
 import argparse
 from functools import partial
 
-from policyserve.cli.job_options import add_job_options, run_and_print
-from policyserve.cli.options import SOURCE_HELP, positive_int, split_named_source
+from policyserve.cli.job_options import PLAYER_HELP, add_job_options, run_and_print
+from policyserve.cli.options import positive_int, split_named_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "sources", nargs="+", metavar="[NAME=]SOURCE", help=f"{SOURCE_HELP}; or a policy's URL"
+        "sources", nargs="+", metavar="[NAME=]SOURCE", help=f"a policy's URL; {PLAYER_HELP}"
     )
     parser.add_argument(
         "--out", metavar="URI", help="keep the episodes and report.html here; a rerun resumes"
@@ -17,11 +17,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top", type=positive_int, metavar="K", help="play the K best checkpoints of a Tune folder"
     )
+    parser.add_argument("--cross-play", action="store_true", help="play each source against each")
+    add = parser.add_argument_group("a gate, which exits with 1 unless all pass").add_argument
+    add("--baseline", metavar="NAME", help="judge every other source against this one")
+    add(
+        "--max-regression",
+        type=float,
+        metavar="X",
+        help="how far below the baseline's a mean return may be (default: 0)",
+    )
     add_job_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from policyserve.jobs.local import Named, evaluate
+    from policyserve.jobs.local import evaluate
+    from policyserve.jobs.opening import Named
 
     sources = [Named(*split_named_source(argument)) for argument in args.sources]
-    return run_and_print(args, partial(evaluate, sources, top=args.top))
+    own = {
+        name: getattr(args, name) for name in ("top", "cross_play", "baseline", "max_regression")
+    }
+    return run_and_print(args, partial(evaluate, sources, **own))

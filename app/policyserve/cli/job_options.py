@@ -10,10 +10,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from policyserve.cli.options import add_source_options, positive_int, source_arguments
+from policyserve.cli.options import (
+    SOURCE_HELP,
+    add_source_options,
+    by_name,
+    positive_int,
+    source_arguments,
+)
 
 if TYPE_CHECKING:
     from policyserve.jobs.report.results import Summary
+
+PLAYER_HELP = f"{SOURCE_HELP}; `random`; or a rule, as module:function or module:Class"
 
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +31,25 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--video", action="store_true", help="put the best and worst episodes in the report"
+    )
+    add = parser.add_argument_group("conditions and measures; each may be repeated").add_argument
+    add(
+        "--scenario",
+        action="append",
+        metavar="NAME=JSON",
+        help="play with this merged over the env's config",
+    )
+    add(
+        "--info",
+        action="append",
+        metavar="KEY[:sum|mean|last|max]",
+        help="measure this key of each step's info (default: its sum in an episode)",
+    )
+    add(
+        "--opponent",
+        action="append",
+        metavar="AGENT=SOURCE",
+        help="this source plays that agent, and a return is that of the other agents",
     )
     add = parser.add_argument_group("playing").add_argument
     add("--episodes", type=positive_int, default=100, metavar="N", help="(default: 100)")
@@ -36,7 +63,6 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--explore", action="store_true", help="sample actions as in training")
     add(
         "--agent",
-        type=_assignment,
         action="append",
         default=[],
         metavar="AGENT=MODULE",
@@ -71,6 +97,8 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
 
 def run_and_print(args: argparse.Namespace, job: Callable[..., "Summary"]) -> int:
     from policyserve.cli.job_tables import print_summary
+    from policyserve.jobs.report.answer import answer
+    from policyserve.jobs.report.wording import conditions
 
     names: tuple[str, ...] = (
         "out",
@@ -82,22 +110,30 @@ def run_and_print(args: argparse.Namespace, job: Callable[..., "Summary"]) -> in
         "video",
         "module_id",
     )
-    names += ("envs_per_worker", "device")
+    names += ("envs_per_worker", "device", "info")
     options: dict[str, Any] = {name: getattr(args, name) for name in names}
+    options["scenarios"] = by_name("--scenario", "NAME=JSON", args.scenario)
+    options["opponents"] = by_name("--opponent", "AGENT=SOURCE", args.opponent)
+    options["agents"] = {}
+    for text in args.agent:  # the last one for an agent holds
+        options["agents"] |= by_name("--agent", "AGENT=MODULE", [text])
     if args.step_timeout is not None:
         options["step_timeout"] = args.step_timeout
     with _stdout_to_stderr():
-        summary = job(**options, **source_arguments(args), agents=dict(args.agent), progress=True)
+        summary = job(**options, **source_arguments(args), progress=True)
     if args.json:
         print(json.dumps(summary))
+        if "verdicts" in summary:  # for CI's log
+            print(answer(summary), file=sys.stderr)
     else:
         print_summary(summary)
     least = -math.inf if args.min_return is None else args.min_return
     failing = [result for result in summary["results"] if result["mean_return"] < least]
     for result in failing:
-        mean = result["mean_return"]
-        print(f"{result['policy']}: mean return {mean:g} is below {least:g}", file=sys.stderr)
-    return 1 if failing else 0
+        who, mean = f"{result['policy']} {conditions(result)}".strip(), result["mean_return"]
+        print(f"{who}: mean return {mean:g} is below {least:g}", file=sys.stderr)
+    passed = all(verdict["verdict"] == "pass" for verdict in summary.get("verdicts", ()))
+    return 0 if passed and not failing else 1
 
 
 @contextmanager
@@ -115,13 +151,6 @@ def _stdout_to_stderr() -> Iterator[None]:
             ctypes.CDLL(None).fflush(None)
         os.dup2(original, 1)
         os.close(original)
-
-
-def _assignment(text: str) -> tuple[str, str]:
-    agent, _, module = text.partition("=")
-    if not (agent and module):
-        raise argparse.ArgumentTypeError(f"expected AGENT=MODULE, received {text!r}")
-    return agent, module
 
 
 def _finite(text: str) -> float:

@@ -1,63 +1,44 @@
 """A job's results as text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from policyserve.jobs.report.results import Summary
-from policyserve.jobs.report.summary import ranked
-from policyserve.jobs.report.wording import interval, labels, number, percent, short_names, verdict
+from policyserve.cli.tables import print_rows
+from policyserve.jobs.report import wording
+from policyserve.jobs.report.answer import answer, standing
+from policyserve.jobs.report.results import CrossPlay, Result, Summary
+from policyserve.jobs.report.summary import by_conditions, ranked
+from policyserve.jobs.report.wording import conditions, interval, number, percent, signed
+
+Names = Mapping[str, str]
 
 
 def print_summary(summary: Summary) -> None:
-    results, comparisons = ranked(summary["results"]), summary["comparisons"]
+    results = [result for group in by_conditions(summary["results"]) for result in ranked(group)]
     first, last_seed = results[0], summary["seed"] + results[0]["episodes"] - 1
-    names = [result["policy"] for result in results]
-    short, label = short_names(names), labels(names)
-    if comparisons and label != short:
+    names = standing(summary)
+    short, label = wording.short_names(names), wording.labels(names)
+    if len(names) > 1 and label != short:
         short = {name: f"#{rank} {short[name]}" for rank, name in enumerate(names, 1)}
     print(
         f"{summary['env']}, seeds {summary['seed']} to {last_seed}, "
         f"{'sampled' if first['explore'] else 'greedy'} actions, "
         f"at most {summary['max_steps']} steps"
     )
-    _print_table(
-        ["policy", "mean", "95% interval", "IQM", "std", "5%", "50%", "95%", "length", "truncated"],
-        [
-            [
-                short[r["policy"]],
-                number(r["mean_return"]),
-                interval(r["confidence_interval"]),
-                number(r["interquartile_mean"]),
-                number(r["std_return"]),
-                *(number(r["percentiles"][p]) for p in ("5", "50", "95")),
-                number(r["mean_length"]),
-                percent(r["truncated_share"]),
-            ]
-            for r in results
-        ],
+    for matrices in summary.get("cross_play", ()):
+        _print_cross_play(matrices, short, label)
+    if "cross_play" not in summary:
+        _print_scores(results, short, summary.get("worst_scenarios", {}))
+        _print_agents(results, label)
+    _print_measures(results, label)
+    print_rows(
+        {"guards altered": label[r["policy"]], "": conditions(r)}
+        | {kind: percent(share) for kind, share in r["interventions"].items()}
+        for r in results
+        if "interventions" in r
     )
-    _print_table(
-        ["agent", "mean"],
-        [
-            [f"{label[r['policy']]}: {agent}" if comparisons else agent, number(mean)]
-            for r in results
-            for agent, mean in (r["mean_agent_returns"] or {}).items()
-        ],
-    )
-    pairing = "paired by seed" if summary["repeatable"] else "unpaired"
-    coverage = "joint 95%" if len(comparisons) > 1 else "95% interval"
-    _print_table(
-        [pairing, "difference", coverage, "P(improvement)", "verdict"],
-        [
-            [
-                f"{label[c['policy']]} vs {label[c['baseline']]}",
-                number(c["difference"]),
-                interval(c["confidence_interval"]),
-                percent(c["probability_of_improvement"]),
-                verdict(c),
-            ]
-            for c in comparisons
-        ],
-    )
+    if "cross_play" not in summary and "verdicts" not in summary:
+        _print_comparisons(summary, label)
+    _print_verdicts(summary, label)
     lines = [f"note: {note}" for note in summary["notes"]]
     if summary["dataset"]:
         lines.append(f"dataset: {summary['dataset']}")
@@ -66,12 +47,99 @@ def print_summary(summary: Summary) -> None:
         lines.append(f"report: {folder}/report.html{mark}{query}")
     if lines:
         print("", *lines, sep="\n")
+    if len(results) > 1:
+        print("", answer(summary), sep="\n")
 
 
-def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    if not rows:
-        return
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    print()
-    for label, *cells in (header, *rows):
-        print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+def _print_scores(results: list[Result], short: Names, worst: Names) -> None:
+    several, limited = len(by_conditions(results)) > 1, wording.run_to_time_limit(results)
+    print_rows(
+        {
+            "policy": short[r["policy"]],
+            "": conditions(r) + " (worst)" * (several and worst[r["policy"]] == r["scenario"]),
+            "mean": number(r["mean_return"]),
+            "95% interval": interval(r["confidence_interval"]),
+            "IQM": number(r["interquartile_mean"]),
+            "std": number(r["std_return"]),
+            **{f"{p}%": number(r["percentiles"][p]) for p in ("5", "50", "95")},
+            "length": number(r["mean_length"]),
+            "truncated": "" if limited else percent(r["truncated_share"]),
+            "won": percent(r["win_rate"]) if "win_rate" in r else "",
+            "drawn": percent(r["draw_rate"]) if "draw_rate" in r else "",
+        }
+        for r in results
+    )
+
+
+def _print_agents(results: list[Result], label: Names) -> None:
+    print_rows(
+        {
+            "agent": f"{label[r['policy']]}: {agent}" if len(label) > 1 else agent,
+            "": conditions(r),
+            "mean": number(mean),
+        }
+        for r in results
+        for agent, mean in (r["mean_agent_returns"] or {}).items()
+    )
+
+
+def _print_cross_play(matrices: CrossPlay, short: Names, label: Names) -> None:
+    names, scenario = matrices["policies"], matrices["scenario"]
+    title = f"{f'{scenario}: ' if scenario else ''}first agent's return (won)"
+    print_rows(
+        {title: short[name]}
+        | {
+            f"vs {label[other]}": f"{number(mean)} ({percent(won)})"
+            for other, mean, won in zip(names, *row, strict=True)
+        }
+        for name, *row in zip(names, matrices["mean_returns"], matrices["win_rates"], strict=True)
+    )
+
+
+def _print_measures(results: list[Result], label: Names) -> None:
+    for name, first in results[0].get("info", {}).items():
+        title = name if name.endswith(f":{first['reduction']}") else f"{name}:{first['reduction']}"
+        print_rows(
+            {
+                title: label[r["policy"]],
+                "": conditions(r),
+                "mean": number(r["info"][name]["mean"]),
+                "95% interval": interval(r["info"][name]["confidence_interval"]),
+            }
+            for r in results
+        )
+
+
+def _print_comparisons(summary: Summary, label: Names) -> None:
+    comparisons = summary["comparisons"]
+    pairing = "paired by seed" if summary["repeatable"] else "unpaired"
+    coverage = "joint 95%" if len(comparisons) > 1 else "95% interval"
+    print_rows(
+        {
+            pairing: f"{label[c['policy']]} vs {label[c['baseline']]}",
+            "": conditions(c),
+            "difference": number(c["difference"]),
+            coverage: interval(c["confidence_interval"]),
+            "P(improvement)": percent(c["probability_of_improvement"]),
+            "verdict": wording.verdict(c),
+        }
+        | {
+            f"in {name}": signed(gap["difference"]) + " (chance?)" * (not gap["significant"])
+            for name, gap in c.get("info", {}).items()
+        }
+        for c in comparisons
+    )
+
+
+def _print_verdicts(summary: Summary, label: Names) -> None:
+    print_rows(
+        {
+            f"gate on {label[v['baseline']]}": label[v["policy"]],
+            "": conditions(v),
+            "difference": signed(v["difference"]),
+            "95% interval": interval(v["confidence_interval"]),
+            "verdict": v["verdict"],
+            "episodes to settle": f"about {n:,}" if (n := v["episodes_needed"]) else "",
+        }
+        for v in summary.get("verdicts", ())
+    )

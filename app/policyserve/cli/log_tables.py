@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from policyserve.cli.job_tables import _print_table as print_table
+from policyserve.cli.tables import print_table
 from policyserve.decisions.reading.join import FAULTS, describe_faults
 from policyserve.jobs.report.wording import interval, number
 

@@ -45,11 +45,22 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Sources may stand on either side of an option, which argparse allows no subcommand."""
+    parser = build_parser()
+    args, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(args, "sources") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.sources = [*args.sources, *rest]
+    return args
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII terminal must not lose a result
         sys.stdout.reconfigure(errors="backslashreplace")
     guard_output()
-    args = build_parser().parse_args(argv)
+    args = _parse(argv)
     # As with `python -m`, the user's env and module code can sit in the current folder.
     sys.path.append(os.getcwd())
     logger = logging.getLogger("policyserve")

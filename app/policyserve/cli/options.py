@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from policyserve.checkpoints.source_options import OPTION_NAMES, SourceOptions
@@ -85,6 +86,22 @@ def json_object(text: str) -> dict[str, Any]:
             f"expected a JSON object such as '{{\"size\": 3}}', received {text!r}"
         )
     return value
+
+
+def by_name(flag: str, form: str, given: Sequence[str] | None) -> dict[str, Any]:
+    """The values of a repeatable option, whose `form` is such as `NAME=ENV` or `NAME=JSON`."""
+    found: dict[str, Any] = {}
+    for text in given or ():
+        name, _, value = text.partition("=")
+        if not (name and value) or name in found:
+            raise InputError(
+                f"{flag}: expected {form}, each {form.partition('=')[0]} once, received {text!r}."
+            )
+        try:
+            found[name] = json_object(value) if form.endswith("=JSON") else value
+        except argparse.ArgumentTypeError as error:
+            raise InputError(f"{flag} {name}: {error}.") from None
+    return found
 
 
 def positive_int(text: str) -> int:

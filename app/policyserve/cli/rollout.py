@@ -3,12 +3,12 @@
 import argparse
 from functools import partial
 
-from policyserve.cli.job_options import add_job_options, run_and_print
-from policyserve.cli.options import SOURCE_HELP, split_named_source
+from policyserve.cli.job_options import PLAYER_HELP, add_job_options, run_and_print
+from policyserve.cli.options import split_named_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="[NAME=]SOURCE", help=SOURCE_HELP)
+    parser.add_argument("source", metavar="[NAME=]SOURCE", help=PLAYER_HELP)
     parser.add_argument(
         "--out", metavar="URI", required=True, help="a folder, s3:// or gs://; a rerun resumes"
     )
@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from policyserve.jobs.local import Named, rollout
+    from policyserve.jobs.local import rollout
+    from policyserve.jobs.opening import Named
 
     source = Named(*split_named_source(args.source))
     return run_and_print(args, partial(rollout, source, format=args.format))

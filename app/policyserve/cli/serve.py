@@ -16,7 +16,12 @@ from policyserve.installs import has, require
 if TYPE_CHECKING:
     from policyserve.serving.arguments import JobsArgs, PolicyArgs
 
-_NOT_WITH_CONFIG = ("storage", "envs", "device", "runtime", "module_id", *sorted(OPTION_NAMES))
+_OFFERS = {
+    "envs": ("--env", "NAME=ENV"),
+    "baselines": ("--baseline", "NAME=MODULE:RULE"),
+    "scenarios": ("--scenario", "NAME=JSON"),
+}
+_NOT_WITH_CONFIG = ("storage", *_OFFERS, "device", "runtime", "module_id", *sorted(OPTION_NAMES))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,13 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runtime", choices=("auto", "torch", "onnx"), help="default: auto")
     parser.add_argument("--log", metavar="URI", help="write each decision and reward there")
     parser.add_argument("--storage", metavar="URI", help="turns on /v1/jobs, which writes there")
-    parser.add_argument(
-        "--env",
-        action="append",
-        dest="envs",
-        metavar="NAME=ENV",
-        help="an env that jobs may ask for by NAME; repeatable",
-    )
+    for name, (flag, form) in _OFFERS.items():
+        what = f"one of the {name} that jobs may ask for by NAME; repeatable"
+        parser.add_argument(flag, action="append", dest=name, metavar=form, help=what)
     parser.add_argument("--print-config", action="store_true", help="print the config and exit")
     options.add_source_options(parser, env=False)
 
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
 
     for name in _NOT_WITH_CONFIG if args.config else ():
         if getattr(args, name, None):
-            flag = {"envs": "env", "imports": "import"}.get(name, name).replace("_", "-")
+            flag = (name[:-1] if name in (*_OFFERS, "imports") else name).replace("_", "-")
             raise InputError(f"--{flag} does not go with --config. Set it in {args.config}.")
     flags = {"host": args.host, "port": args.port}
     http_options = {key: it for key, it in flags.items() if it is not None}
@@ -117,20 +118,12 @@ def _jobs(args: argparse.Namespace) -> "JobsArgs | None":
     from policyserve.serving.arguments import JobsArgs, parse
     from policyserve.storage import Location
 
+    offered = {name: options.by_name(*how, getattr(args, name)) for name, how in _OFFERS.items()}
     if args.storage is None:
-        if args.envs:
-            raise InputError("--env names an env for jobs, which need --storage URI as well.")
+        if flags := [flag for name, (flag, _) in _OFFERS.items() if offered[name]]:
+            raise InputError(f"{flags[0]} is for jobs, which need --storage URI as well.")
         return None
-    envs: dict[str, str] = {}
-    for argument in args.envs or ():
-        name, _, env = argument.partition("=")
-        if not env or name in envs:
-            raise InputError(
-                "--env: expected NAME=ENV with a NAME of its own, such as cartpole=CartPole-v1, "
-                f"received {argument!r}."
-            )
-        envs[name] = env
-    return parse(JobsArgs, {"storage": str(Location.parse(args.storage)), "envs": envs}, "")
+    return parse(JobsArgs, {"storage": str(Location.parse(args.storage)), **offered}, "")
 
 
 def _log(args: argparse.Namespace) -> str | None:

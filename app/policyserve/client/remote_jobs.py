@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -29,6 +29,12 @@ class AsyncJobs:
         max_steps: int | None = None,
         explore: bool = False,
         record: str | None = None,
+        scenarios: Sequence[str] | Mapping[str, Mapping[str, Any]] | None = None,
+        info: str | Sequence[str] | None = None,
+        opponents: Mapping[Any, str] | None = None,
+        cross_play: bool | None = None,
+        baseline: str | None = None,
+        max_regression: float | None = None,
         idempotency_key: str | None = None,
     ) -> Job:
         """Queue a job. The same `idempotency_key` gives the same job, however often it is sent."""
@@ -44,6 +50,16 @@ class AsyncJobs:
             "explore": explore,
             "record": record,
         }
+        more = {
+            "scenarios": scenarios,
+            "info": [info] if isinstance(info, str) else info,
+            "opponents": opponents and {str(agent): name for agent, name in opponents.items()},
+            "cross_play": cross_play,
+            "baseline": baseline,
+            "max_regression": max_regression,
+        }
+        # A server of the first release refuses fields that it does not know.
+        body |= {name: value for name, value in more.items() if value is not None}
         return dict(await self._session.call("POST", "/v1/jobs", body, {"idempotency-key": key}))
 
     async def get(self, job: str | Job) -> Job:

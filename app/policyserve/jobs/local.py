@@ -2,39 +2,23 @@
 
 import os
 import tempfile
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from policyserve import envs
-from policyserve.checkpoints.base import DEFAULT_MODULE
-from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import OPTION_NAMES, SourceKeywords, SourceOptions
-from policyserve.checkpoints.sources import best_checkpoints, open_ranked
 from policyserve.errors import InputError
-from policyserve.jobs.planning import (
-    DEFAULT_STEP_TIMEOUT_S,
-    JobSettings,
-    LoadedJob,
-    LoadedPolicy,
-    check_whole,
-)
+from policyserve.jobs.loaded import LoadedJob
+from policyserve.jobs.opening import Opener
 from policyserve.jobs.report.results import Summary
 from policyserve.jobs.run.running import run_job
+from policyserve.jobs.settings import DEFAULT_STEP_TIMEOUT_S, Gate, JobSettings, check_whole
 from policyserve.jobs.spec import Format
 from policyserve.jobs.store.folder import JobFolder
-from policyserve.rollouts.players.lineup import Lineup
-from policyserve.storage import Location, is_uri
+from policyserve.rollouts.measures import read_measures
+from policyserve.storage import Location
 from policyserve.wire.observations import describe_value
 
 Out = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Named:
-    name: str | None
-    source: Any
 
 
 class JobOptions(SourceKeywords, total=False):
@@ -52,6 +36,12 @@ class JobOptions(SourceKeywords, total=False):
     step_timeout: float
     module_id: str | None
     device: str
+    scenarios: Mapping[str, Mapping[str, Any]] | None
+    info: str | Sequence[str] | Mapping[str, str] | None
+    opponents: Mapping[Any, Any] | None
+    cross_play: bool
+    baseline: str | None
+    max_regression: float | None
 
 
 def evaluate(
@@ -60,11 +50,19 @@ def evaluate(
     """Score policies on the same seeds. Gives what `policyserve evaluate --json` prints.
 
     Args:
-        sources: What `load` takes or a served policy's URL; a list of those; or a dict by name.
+        sources: One source, a list, or a dict by name. A source is what `load` takes, a loaded
+            `Policy`, a served policy's URL, `"random"`, or a rule: a function from an observation
+            to an action, a class of which each episode gets an instance, or `"module:name"`.
         out: A folder or URI that keeps the episodes and the report, and lets the job resume.
         top: Play this many of the best checkpoints of each Tune folder.
         env: A Gymnasium ID, `module:name`, a class or a factory. Default: the checkpoint's own.
         env_config: Replaces the checkpoint's.
+        scenarios: Configs by name, each laid over the env's. Every policy meets each.
+        info: Keys of each step's `info` to measure, as `KEY` or `KEY:sum|mean|last|max`.
+        opponents: Sources by agent ID. A return is then that of the other agents.
+        cross_play: Play each source against each.
+        baseline, max_regression: Add `verdicts` on whether each other source's mean return is
+            at most this far below that of the source with this name.
         episodes: How many each policy plays; 100 by default.
         seed: Episode `i` starts with `env.reset(seed=seed + i)`.
         max_steps: Cuts episodes. Default: the env's own limit, or 10,000.
@@ -101,11 +99,15 @@ def _run(
         record=record,
         envs_per_worker=options.get("envs_per_worker"),
         step_timeout_s=options.get("step_timeout", DEFAULT_STEP_TIMEOUT_S),
+        scenarios={} if (given := options.get("scenarios")) is None else given,
+        measures=read_measures(options.get("info")),
+        cross_play=options.get("cross_play", False),
+        gate=Gate.of(options.get("baseline"), options.get("max_regression")),
     )
     with tempfile.TemporaryDirectory(prefix="policyserve-") as scratch:
         folder = JobFolder(Location.parse(out or scratch))
         summary = run_job(
-            LoadedJob(_policies(sources, top, record, options), settings),
+            _load(sources, top, settings, options),
             folder,
             workers=options.get("workers", 1),
             video=options.get("video", False),
@@ -125,97 +127,23 @@ def _check_options(out: Out | None, options: JobOptions) -> None:
         raise InputError(f"out: expected a path or a URI, received {describe_value(out)}.")
     if options.get("video") and out is None:
         raise InputError("--video puts clips in report.html, so it needs --out.")
-    for name in ("env_config", "agents"):
+    for name in ("env_config", "agents", "opponents"):
         if not isinstance(value := options.get(name), Mapping | None):
             raise InputError(f"{name}: expected a dict, received {describe_value(value)}.")
     check_whole("workers", options.get("workers", 1), 1, 100_000)
 
 
-def _policies(
-    sources: Any, top: int | None, record: Format | None, options: JobOptions
-) -> list[LoadedPolicy]:
-    reading = SourceOptions.of({k: v for k, v in options.items() if k in OPTION_NAMES})
-    named = _named(sources)
-    if top is not None:
-        named = _best_of_each(named, top, reading)
-        reading = replace(reading, metric=None, mode=None)
+def _load(sources: Any, top: int | None, settings: JobSettings, options: JobOptions) -> LoadedJob:
+    opener = Opener(
+        SourceOptions.of({k: v for k, v in options.items() if k in OPTION_NAMES}),
+        options.get("device", "auto"),
+        recording=settings.record is not None,
+    )
+    opponents = {str(agent): it for agent, it in (options.get("opponents") or {}).items()}
     agents = {str(agent): module for agent, module in (options.get("agents") or {}).items()}
-    if (agents or options.get("module_id")) and all(_is_served(item.source) for item in named):
-        raise InputError(
-            "A served policy plays every agent, so --agent and --module-id would do nothing. "
-            "Give its checkpoint, or the URL of the module that should play."
-        )
-    device = options.get("device", "auto")
-    policies = [
-        _served(item.name, item.source, reading, record)
-        if _is_served(item.source)
-        else LoadedPolicy.open(
-            item.name, item.source, reading, options.get("module_id"), agents, device
-        )
-        for item in named
-    ]
-    if not (reading.env or any(e.env.name for e in policies)) and _is_served(named[0].source):
-        raise InputError("A served policy does not say which env it plays. Name one with --env.")
-    return _with_unique_names(policies)
-
-
-def _named(sources: Any) -> list[Named]:
-    if isinstance(sources, Mapping):
-        sources = [Named(str(name), source) for name, source in sources.items()]
-    listed = sources if isinstance(sources, list | tuple) else [sources]
-    if not listed:
-        raise InputError("sources: expected at least one, received none.")
-    named = [item if isinstance(item, Named) else Named(None, item) for item in listed]
-    return [Named(item.name or _as_typed(item.source), item.source) for item in named]
-
-
-def _as_typed(source: Any) -> str | None:
-    """Only for a path: a URI may hold a password, and gets its name once it is read."""
-    text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    return text if isinstance(text, str) and not is_uri(text) else None
-
-
-def _best_of_each(named: list[Named], top: int, reading: SourceOptions) -> list[Named]:
-    check_whole("top", top, 1, 1000)
-    best: list[Named] = []
-    for item in named:
-        if _is_served(item.source) or open_ranked(item.source, reading)[1] is None:
-            best.append(item)  # a baseline to compare them with
-        else:
-            chosen = [found.location for found in best_checkpoints(item.source, reading, top)]
-            best += [Named(f"{where.parent.name}/{where.name}", where) for where in chosen]
-    if best == named:
-        raise InputError("--top picks among the checkpoints of a Tune folder, and none was given.")
-    return best
-
-
-def _is_served(source: Any) -> bool:
-    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
-
-
-def _served(
-    name: str | None, url: str, reading: SourceOptions, record: Format | None
-) -> LoadedPolicy:
-    from policyserve.rollouts.players.served import ServedActor
-
-    if record:
-        raise InputError(
-            "A served policy can be evaluated but not recorded, since it does not give its "
-            "actions at the module's scale. Give its checkpoint, or POST the job to its server."
-        )
-    env = envs.EnvSpec(reading.env, reading.env_config or {})
-    lineup = Lineup.alone(DEFAULT_MODULE, ServedActor(url))
-    return LoadedPolicy(name or url, url, lineup, env, imported=import_modules(reading.imports))
-
-
-def _with_unique_names(policies: list[LoadedPolicy]) -> list[LoadedPolicy]:
-    seen: Counter[str] = Counter()
-    unique = []
-    for policy in policies:
-        name = policy.name
-        while seen[name]:
-            seen[policy.name] += 1
-            name = f"{policy.name} ({seen[policy.name]})"
-        seen[name] += 1
-        unique.append(replace(policy, name=name))
-    return unique
+    own = {agent: module for agent, module in agents.items() if agent not in opponents}
+    return LoadedJob(
+        opener.policies(sources, top, options.get("module_id"), own),
+        settings,
+        {agent: opener.opponent(agent, it, agents.get(agent)) for agent, it in opponents.items()},
+    )

@@ -1,11 +1,19 @@
 """`spec.json`: everything that decides a job's data. Every later release must read it."""
 
 import math
-from typing import Any, Final, Literal
+from collections.abc import Sequence
+from typing import Any, Final, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from policyserve.rollouts.measures import Measure
+
+T = TypeVar("T")
+
 FORMAT_VERSION: Final = 1
+NEWEST_FORMAT_VERSION: Final = 2
+"""Of a spec with scenarios, measures or opponents, which a reader of version 1 would misread."""
+MOST_SCENARIOS = 64
 MOST_SHARDS = 256
 MOST_SIDE_BY_SIDE = 64
 DEFAULT_MAX_STEPS = 10_000
@@ -13,6 +21,11 @@ DEFAULT_MAX_STEPS = 10_000
 Format = Literal["columns", "episodes", "minari"]
 
 _FEWEST_SHARDS = 8
+
+
+def optional(default: Any, **more: Any) -> Any:
+    """A field that is written only when it is used, so that the first release can read the rest."""
+    return Field(default, exclude_if=lambda value: value == default, **more)
 
 
 class Stored(BaseModel):
@@ -28,6 +41,7 @@ class PolicySpec(Stored):
     """The version of each."""
     agents: dict[str, str] | None = None
     """Each agent's module, where there are several and that never varies."""
+    guarded: bool = optional(False)
 
 
 class EnvRecord(Stored):
@@ -35,6 +49,15 @@ class EnvRecord(Stored):
     config: dict[str, Any]
     """For people: what JSON cannot hold is only described."""
     config_hash: str
+
+
+class ScenarioSpec(Stored):
+    name: str
+    config: dict[str, Any]
+    """What it lays over the env's."""
+    config_hash: str
+    step_cap: int | None = None
+    """Known once the job is planned."""
 
 
 class RequestedSpec(Stored):
@@ -47,8 +70,35 @@ class RequestedSpec(Stored):
     max_steps: int | None
     explore: bool
     record: Format | None
+    scenarios: list[ScenarioSpec] = optional([])
+    measures: list[Measure] = optional([])
+    opponents: dict[str, PolicySpec] = optional({})
+    """By the agent that each plays."""
+    cross_play: bool = optional(False)
     former: dict[str, Any] = Field(default={}, exclude=True)
     """The parts of the identity that the first release hashed otherwise, as it had them."""
+
+    @property
+    def scenario_names(self) -> list[str | None]:
+        """A job without scenarios has one with no name."""
+        return [scenario.name for scenario in self.scenarios] or [None]
+
+    @property
+    def matches(self) -> list[tuple[PolicySpec, PolicySpec | None]]:
+        return matches(self.policies, cross_play=self.cross_play)
+
+    @property
+    def has_sides(self) -> bool:
+        return bool(self.opponents or self.cross_play)
+
+    @property
+    def least_format_version(self) -> int:
+        plain = not (self.scenarios or self.measures or self.has_sides)
+        return FORMAT_VERSION if plain else NEWEST_FORMAT_VERSION
+
+    def opponent_in(self, match: tuple[PolicySpec, PolicySpec | None]) -> str:
+        others = [match[1]] if match[1] else self.opponents.values()
+        return ", ".join(dict.fromkeys(other.name for other in others))
 
     def differences(self, other: "RequestedSpec") -> list[str]:
         """Empty if they are the same job. A policy may be moved or renamed."""
@@ -79,6 +129,10 @@ class RequestedSpec(Stored):
             "max_steps": self.max_steps,
             "explore": self.explore,
             "format": self.record,
+            "scenarios": [f"{it.name} {it.config_hash}" for it in self.scenarios],
+            "info": [f"{it.key}:{it.reduction}" for it in self.measures],
+            "opponents": {agent: it.version for agent, it in self.opponents.items()},
+            "cross_play": self.cross_play,
         }
 
 
@@ -93,13 +147,35 @@ class JobSpec(RequestedSpec):
     side_by_side: int
     """How many envs a worker steps at once."""
     shards: list[tuple[int, int]]
-    """Episodes from the first number up to the second. A shard plays them with every policy."""
+    """Episodes from the first number up to the second, for each scenario in turn.
+
+    A shard plays them in every match.
+    """
     minari: dict[str, Any] | None = None
     notes: list[str] | None = None
     """What planning found that the user should know. None in a job of the first release."""
 
     def episodes_of(self, shard: int) -> range:
         return range(*self.shards[shard])
+
+    def scenario_of(self, shard: int) -> str | None:
+        names = self.scenario_names
+        return names[shard * len(names) // len(self.shards)]
+
+    def step_cap_in(self, scenario: str | None) -> int:
+        return {it.name: it.step_cap for it in self.scenarios}.get(scenario or "") or self.step_cap
+
+    def renamed(self, requested: RequestedSpec) -> "JobSpec":
+        """With the names that the same job's policies have now."""
+        pairs = zip(self.policies, requested.policies, strict=True)
+        policies = [held.model_copy(update={"name": given.name}) for held, given in pairs]
+        return self.model_copy(update={"policies": policies})
+
+
+def matches(policies: Sequence[T], *, cross_play: bool) -> list[tuple[T, T | None]]:
+    """Each policy that is scored, with the one that it meets in cross-play."""
+    others: Sequence[T | None] = policies if cross_play else [None]
+    return [(policy, other) for other in others for policy in policies]
 
 
 def plan_shards(episodes: int, side_by_side: int) -> list[tuple[int, int]]:

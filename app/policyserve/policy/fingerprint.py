@@ -155,13 +155,13 @@ def _definition(value: Any) -> Any:
         }
         readable = {k: v for k, v in own.items() if not isinstance(v, types.MemberDescriptorType)}
         return value.__name__, value.__bases__, readable
-    used = {n: value.__globals__[n] for n in _names(value.__code__) if n in value.__globals__}
+    used = {n: value.__globals__[n] for n in names_in(value.__code__) if n in value.__globals__}
     cells = [cell.cell_contents for cell in value.__closure__ or ()]
     return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)

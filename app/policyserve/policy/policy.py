@@ -14,8 +14,14 @@ from policyserve.wire.steps import OMITTED, Omitted, Step, Steps
 class Policy:
     """A trained policy, from `policyserve.load`. It holds no episode, and it pickles."""
 
+    _origin: Any = None
+    """The location and options that it was loaded with, by which a job finds its env."""
+
     def __init__(self, function: PolicyFunction) -> None:
         self._function = function
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_function": self._function}
 
     def act(
         self,

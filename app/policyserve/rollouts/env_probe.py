@@ -19,9 +19,10 @@ from policyserve.errors import EnvError
 from policyserve.lives import WholeGame
 from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool, SharedEnvError
-from policyserve.rollouts.episodes import Play
+from policyserve.rollouts.episodes import Episode
+from policyserve.rollouts.players.baselines import RULE
 from policyserve.rollouts.players.lineup import Lineup
-from policyserve.rollouts.playing import make_alike, play_episodes
+from policyserve.rollouts.playing import make_alike
 
 _MOST_STEPS = 1000
 _MOST_RESETS = 16
@@ -66,38 +67,35 @@ class TapingPool(EnvPool):
 def probe(
     lineups: list[Lineup],
     pool: TapingPool,
+    play_with: Callable[..., None],
     seeds: range,
     *,
     max_steps: int | None,
-    explore: bool,
     only_one_env: bool,
 ) -> Findings:
-    """Also raises whatever shows that a policy does not fit the env."""
-    make_alike(pool, 1)
+    """Also raises whatever shows that a policy does not fit the env.
+
+    The pool holds one env. `play_with` takes a lineup, and the rest of a `Play` as keywords.
+    """
     first = pool.envs[0]
     for lineup in lineups:
         lineup.check_assigned(first)
 
     def play(lineup: Lineup, count: int, steps: int) -> None:
-        play_episodes(
-            Play(
-                lineup=lineup,
-                pool=pool,
-                indices=range(count),
-                first_seed=seeds[0],
-                max_steps=steps,
-                explore=explore,
-                width=1,
-                on_episode=lambda _: None,
-            )
-        )
+        play_with(lineup, indices=range(count), max_steps=steps, width=1, on_episode=played.append)
 
+    played: list[Episode] = []
+    longest = min(max_steps or _MOST_STEPS, _MOST_STEPS)
     has_twin = not only_one_env and _add_twin(pool)
     for lineup in lineups[1:]:
-        play(lineup, 1, 1)
+        # A rule can go wrong at any step, where a network that fits the env does not.
+        sides = (lineup, *lineup.opponents.values())
+        play(lineup, 1, longest if any(side.algorithm == RULE for side in sides) else 1)
     tapes = pool.tapes = []
-    play(lineups[0], min(2, len(seeds)), min(max_steps or _MOST_STEPS, _MOST_STEPS))
+    play(lineups[0], min(2, len(seeds)), longest)
     pool.tapes = None
+    if lineups[0].opponents:
+        lineups[0].check_sides(first, {agent for it in played for agent in it.agent_returns or ()})
     if not envs.is_multi_agent(first):
         for lineup in lineups:
             lineup.warn_of_unused_actions(first)

@@ -1,14 +1,16 @@
 """What to play, what comes of it, and the parts that single- and multi-agent play share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
-from policyserve import nests
+from policyserve import envs, nests
 from policyserve.errors import ActionError, InputError, JobError, OutsideSpaceError
-from policyserve.nests import Nest, row_of
+from policyserve.nests import Array, Nest, row_of
 from policyserve.policy.agents.together import act_together
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import ACTION_PROBABILITIES
@@ -16,8 +18,11 @@ from policyserve.policy.networks.network import Q_VALUES
 from policyserve.policy.queries import check_masks
 from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool, Place
+from policyserve.rollouts.measures import InfoKeys, Measure, Tally
+from policyserve.rollouts.players.baselines import BaselineFault
 from policyserve.rollouts.players.lineup import Actor, Lineup, draw_seeds
 from policyserve.rollouts.step_log import StepLog
+from policyserve.rollouts.traces import Trace, Tracer
 
 Ending = Literal["terminated", "truncated", "max_steps"]
 
@@ -29,7 +34,7 @@ _COLUMN_OF_INCLUDE = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Episode:
     index: int
     seed: int
@@ -37,6 +42,12 @@ class Episode:
     length: int
     ending: Ending
     agent_returns: dict[str, float] | None = None
+    opponent_return: float | None = None
+    info: dict[str, float | None] = field(default_factory=dict)
+    """By the name of each measure. None where the episode never gave its key."""
+    trace: Trace | None = None
+    interventions: Counter[int] | None = None
+    """How many guarded actions had each value of `Outcome.interventions`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +62,14 @@ class Play:
     explore: bool
     width: int
     """How many envs are stepped side by side. One alone has the global generators seeded."""
-    on_episode: Callable[[Episode], None]
+    on_episode: Callable[[Episode], None] = lambda _: None
     logs: dict[str, StepLog] | None = None
     """If given, it is filled with the steps of each module."""
+    measures: Sequence[Measure] = ()
+    info_keys: InfoKeys | None = None
+    """If given, it is told of every key that comes by."""
+    traced: bool = False
+    """Whether the first episode gets a trace."""
 
     def start(self, env: Any, index: int) -> Any:
         """Reset an env for an episode, and give its first observation."""
@@ -61,21 +77,55 @@ class Play:
             global_rng.seed(self.first_seed + index)
         return self.pool.reset(env, self.first_seed + index)
 
+    def step(
+        self, stepping: list[Any], actions: list[Any], seeds: Array, steps: Array
+    ) -> list[Any]:
+        """The observations, rewards, terminations and truncations."""
+        tracer = self._tracer
+        if tracer is not None:
+            tracer.before_step(actions, seeds)
+        columns = self.pool.step(stepping, actions, seeds, steps)
+        infos = columns.pop()
+        if tracer is not None:
+            tracer.after_step(columns[1])
+        if self.measures:
+            self._tally.add(infos, seeds, steps)
+        return columns
+
+    def end(self, episode: Episode) -> None:
+        if self.measures:
+            episode.info = self._tally.take(episode.seed)
+        if self._tracer is not None and episode.index == self.indices[0]:
+            episode.trace = self._tracer.trace()
+        episode.interventions = self._interventions.pop(episode.seed, None)
+        self.on_episode(episode)
+
     def act(self, actor: Actor, batch: Batch, place: Place) -> Outcome:
         self._prepare(actor, batch, place)
         try:
-            return actor(batch)
+            return self._counted(actor(batch), batch, place)
         except _FAILURES as error:
             raise _failed_at(*place(_culprit(actor, batch)), error) from error
+        except BaselineFault as fault:
+            seed, step = place(fault.row)
+            raise InputError(f"In the episode with seed {seed}, at step {step}, {fault}") from fault
 
     def act_together(self, acting: list[Any], done: list[Any], place: Place) -> list[Outcome]:
         """One step of one episode, for modules that need all its agents at once."""
         for actor, batch in acting:
             self._prepare(actor, batch, place)
         try:
-            return act_together(acting, done)
+            pairs = zip(act_together(acting, done), acting, strict=True)
+            return [self._counted(outcome, batch, place) for outcome, (_, batch) in pairs]
         except _FAILURES as error:
             raise _failed_at(*place(0), error) from error
+
+    def _counted(self, outcome: Outcome, batch: Batch, place: Place) -> Outcome:
+        if outcome.interventions is not None:
+            for row, bits in enumerate(outcome.interventions.tolist()):
+                if batch.agents is None or self.lineup.is_scored(batch.agents[row]):
+                    self._interventions[place(row)[0]][bits] += 1
+        return outcome
 
     def _prepare(self, actor: Actor, batch: Batch, place: Place) -> None:
         if actor.masked:
@@ -93,6 +143,22 @@ class Play:
         if module not in self.logs:
             self.logs[module] = StepLog()
         return self.logs[module]
+
+    @cached_property
+    def _scored(self) -> Callable[[Any], bool] | None:
+        return self.lineup.is_scored if envs.is_multi_agent(self.pool.envs[0]) else None
+
+    @cached_property
+    def _interventions(self) -> dict[int, Counter[int]]:
+        return defaultdict(Counter)
+
+    @cached_property
+    def _tally(self) -> Tally:
+        return Tally(self.measures, self._scored, self.info_keys)
+
+    @cached_property
+    def _tracer(self) -> Tracer | None:
+        return Tracer(self.first_seed + self.indices[0], self._scored) if self.traced else None
 
 
 def decision_columns(actor: Actor, outcome: Outcome) -> dict[str, Nest]:

@@ -34,6 +34,8 @@ _ALL = "__all__"
 class _Agent:
     id: Any
     module: str
+    actor: Actor
+    scored: bool
     memory: Array | None
     observation: Nest = None
     """Like `memory` and `decision`, a batch of one row."""
@@ -74,7 +76,7 @@ class MultiAgentPlayer:
         games = [game for env in play.pool.envs[: play.width] if (game := self._start(env))]
         while games:
             self._decide(games)
-            *results, _ = play.pool.step(
+            results = play.step(
                 [game.env for game in games],
                 [game.actions for game in games],
                 np.array([game.seed for game in games]),
@@ -97,44 +99,45 @@ class MultiAgentPlayer:
         return game
 
     def _admit(self, game: _Game, agent_id: Any) -> _Agent:
-        lineup = self._play.lineup
+        lineup, scored = self._play.lineup.side_of(agent_id), self._play.lineup.is_scored(agent_id)
         module = lineup.module_for(agent_id, game.seed)
         if (agent_id, module) not in self._checked:
             lineup.check_fits(module, game.env, agent_id)
             self._checked.add((agent_id, module))
-        layout = lineup.actors[module].memory
-        game.agents[agent_id] = _Agent(agent_id, module, layout.initial(1) if layout else None)
+        actor = lineup.actors[module]
+        memory = actor.memory.initial(1) if actor.memory else None
+        game.agents[agent_id] = _Agent(agent_id, module, actor, scored, memory)
         return game.agents[agent_id]
 
     def _read(self, game: _Game, agent: _Agent, value: Any, step: int | None) -> Nest:
-        space = self._play.lineup.actors[agent.module].observation_space
+        space = agent.actor.observation_space
         return stack_observations(space, [value], lambda _: (game.seed, step))
 
     def _decide(self, games: list[_Game]) -> None:
-        actors, turns = self._play.lineup.actors, _Turns()
+        turns = _Turns()
         for game in games:
             game.actions = dict.fromkeys(agent.id for agent in game.to_act)
-            if any(actors[agent.module].joint for agent in game.to_act):
+            if any(agent.actor.joint for agent in game.to_act):
                 self._decide_together(game)
             else:
                 turns += [(game, agent) for agent in game.to_act]
-        for module, its_turns in _by_module(turns).items():
-            self._decide_for(module, its_turns)
+        for its_turns in _by_actor(turns):
+            self._decide_for(its_turns)
 
-    def _decide_for(self, module: str, turns: _Turns) -> None:
-        actor, batch = self._batch(module, turns)
+    def _decide_for(self, turns: _Turns) -> None:
+        actor, batch = self._batch(turns)
         outcome = self._play.act(actor, batch, lambda i: (turns[i][0].seed, turns[i][0].steps))
         self._take(actor, turns, outcome)
 
     def _decide_together(self, game: _Game) -> None:
-        acting, done = (_by_module([(game, a) for a in of]) for of in (game.to_act, game.just_done))
-        shares = [[self._batch(*each) for each in group.items()] for group in (acting, done)]
+        acting, done = (_by_actor([(game, a) for a in of]) for of in (game.to_act, game.just_done))
+        shares = [[self._batch(each) for each in group] for group in (acting, done)]
         outcomes = self._play.act_together(shares[0], shares[1], lambda _: (game.seed, game.steps))
-        for (actor, _), turns, outcome in zip(shares[0], acting.values(), outcomes, strict=True):
+        for (actor, _), turns, outcome in zip(shares[0], acting, outcomes, strict=True):
             self._take(actor, turns, outcome)
 
-    def _batch(self, module: str, turns: _Turns) -> tuple[Actor, Batch]:
-        actor, agents = self._play.lineup.actors[module], [agent for _, agent in turns]
+    def _batch(self, turns: _Turns) -> tuple[Actor, Batch]:
+        actor, agents = turns[0][1].actor, [agent for _, agent in turns]
         names = [str(agent.id) for agent in agents]
         batch = Batch(nests.concatenate([agent.observation for agent in agents]), len(agents))
         batch.prev_rewards, batch.agents = np.array([agent.reward for agent in agents]), names
@@ -181,9 +184,12 @@ class MultiAgentPlayer:
         game.steps += 1
         if ending is not None:
             returns = {str(agent.id): agent.total_reward for agent in game.agents.values()}
-            total = sum(returns.values())
-            self._play.on_episode(
-                Episode(game.index, game.seed, total, game.steps, ending, returns)
+            ours, theirs = (
+                sum(agent.total_reward for agent in game.agents.values() if agent.scored == side)
+                for side in (True, False)
+            )
+            self._play.end(
+                Episode(game.index, game.seed, ours, game.steps, ending, returns, theirs)
             )
         return ending is None
 
@@ -196,7 +202,7 @@ class MultiAgentPlayer:
         # An agent that ends with no observation repeats its last one, as in RLlib.
         latest = agent.observation if value is None else self._read(game, agent, value, game.steps)
         if agent.decision is not None:
-            if self._play.logs is not None:
+            if self._play.logs is not None and agent.scored:
                 row = {
                     "eps_id": np.array([game.index]),
                     "t": np.array([agent.steps]),
@@ -225,11 +231,11 @@ class MultiAgentPlayer:
         self._rows.clear()
 
 
-def _by_module(turns: _Turns) -> dict[str, _Turns]:
-    grouped: dict[str, _Turns] = defaultdict(list)
+def _by_actor(turns: _Turns) -> list[_Turns]:
+    grouped: dict[tuple[str, int], _Turns] = defaultdict(list)
     for turn in turns:
-        grouped[turn[1].module].append(turn)
-    return grouped
+        grouped[turn[1].module, id(turn[1].actor)].append(turn)
+    return list(grouped.values())
 
 
 def _ending(

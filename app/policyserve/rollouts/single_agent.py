@@ -50,7 +50,7 @@ class SingleAgentPlayer:
             batch.seeds = draw_seeds(self._seeds, self._steps)
         outcome = play.act(actor, batch, self._place)
         actions = actions_for_envs(outcome, count)
-        raw, rewards, ended, cut, _ = play.pool.step(self._envs, actions, self._seeds, self._steps)
+        raw, rewards, ended, cut = play.step(self._envs, actions, self._seeds, self._steps)
 
         observations = stack_observations(actor.observation_space, raw, self._place)
         self._rewards = stack_rewards(rewards, self._place)
@@ -82,7 +82,7 @@ class SingleAgentPlayer:
 
     def _report(self, row: int, ending: Ending) -> None:
         index, seed, length = (int(a[row]) for a in (self._indices, self._seeds, self._steps))
-        self._play.on_episode(Episode(index, seed, float(self._returns[row]), length, ending))
+        self._play.end(Episode(index, seed, float(self._returns[row]), length, ending))
 
     def _replace(self, finished: list[int]) -> None:
         indices = [index for _, index in zip(finished, self._waiting, strict=False)]

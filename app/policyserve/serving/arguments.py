@@ -52,6 +52,8 @@ class PolicyArgs(_SourceKeys):
 class JobsArgs(_Strict):
     storage: str = Field(min_length=1)
     envs: dict[Name, str] = {}
+    baselines: dict[Name, Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]] = {}
+    scenarios: dict[Name, dict[str, Any]] = {}
     max_workers: int | None = Field(default=None, ge=1)
     device: Literal["auto", "cpu", "cuda"] = "auto"
 

@@ -15,17 +15,17 @@ from policyserve.errors import (
     NotFoundError,
     StorageError,
     UnavailableError,
-    UnknownPolicyError,
 )
+from policyserve.jobs.queue.offer import Offer, Served
 from policyserve.jobs.queue.schemas import (
     BriefJob,
     Failure,
     Job,
     JobRequest,
     PinnedRequest,
-    ServedSource,
 )
 from policyserve.jobs.queue.status import UNFINISHED, job_fields, status_of
+from policyserve.jobs.settings import Gate
 from policyserve.jobs.store.folder import (
     CANCELLED,
     FAILURE,
@@ -34,13 +34,9 @@ from policyserve.jobs.store.folder import (
     DamagedError,
     JobFolder,
 )
-from policyserve.rollouts.datasets.minari_episodes import check_minari_installed
 from policyserve.storage import Location
 
 logger = logging.getLogger("policyserve")
-
-Served = Mapping[str, ServedSource | None]
-"""By policy ID; None while a policy is loading."""
 
 _ID = re.compile(r"[0-9a-f]{24}")
 _MOST_QUEUED = 1000
@@ -49,13 +45,11 @@ _INDEX = ".jobs"
 
 
 class JobQueue:
-    def __init__(
-        self, root: Location, envs: Mapping[str, str], served: Callable[[], Served]
-    ) -> None:
+    def __init__(self, root: Location, offer: Offer, served: Callable[[], Served]) -> None:
         self.root = root
         self.changed = threading.Event()
         """Set when a job is submitted or cancelled."""
-        self._envs, self._served = envs, served
+        self._offer, self._served = offer, served
         self._requests: dict[str, PinnedRequest] = {}
         self._unfinished: dict[str, PinnedRequest] = {}
         self._unrecorded: dict[str, Failure] = {}
@@ -112,6 +106,9 @@ class JobQueue:
         if status != "succeeded" or (page := self.folder(job_id).read(REPORT)) is None:
             raise NotFoundError(f"The job {job_id} has no report: its status is {status}.")
         return page
+
+    def gate(self, job_id: str) -> Gate | None:
+        return self._requests[job_id].settings().gate
 
     def scan(self) -> None:
         """Find the jobs that others submitted. One that is known costs no call to storage."""
@@ -200,24 +197,10 @@ class JobQueue:
         return self._requests.get(job_id)
 
     def _pin(self, request: JobRequest) -> PinnedRequest:
-        if request.env is not None and request.env not in self._envs:
-            raise InputError(
-                f"env: expected one of the names that the operator configured, "
-                f"{sorted(self._envs)}, received {request.env!r}. Leave it out to play the "
-                "checkpoint's own env."
-            )
-        if len(set(request.policies)) < len(request.policies):
-            raise InputError(f"policies: expected each ID once, received {request.policies}.")
-        if request.record and len(request.policies) > 1:
-            raise InputError(f"record: expected one policy, received {len(request.policies)}.")
-        if request.record == "minari":
-            check_minari_installed()
-        served = self._served()
-        sources = [_source_of(policy_id, served) for policy_id in request.policies]
+        pinned = self._offer.pin(request, self._served(), _now())
         if len(self._unfinished) >= _MOST_QUEUED:
             raise UnavailableError(f"{_MOST_QUEUED} jobs are queued already. Try again later.")
-        env = None if request.env is None else self._envs[request.env]
-        return PinnedRequest(created=_now(), request=request, sources=sources, env=env)
+        return pinned
 
 
 def read_request(folder: JobFolder) -> PinnedRequest | None:
@@ -233,28 +216,6 @@ def read_request(folder: JobFolder) -> PinnedRequest | None:
 
 def _oldest_first(requests: Mapping[str, PinnedRequest]) -> dict[str, PinnedRequest]:
     return dict(sorted(requests.items(), key=lambda item: (item[1].created, item[0])))
-
-
-def _source_of(policy_id: str, served: Served) -> ServedSource:
-    """`game` stands for a multi-agent checkpoint that is served as `game.<module ID>`."""
-    found = [served[policy_id]] if policy_id in served else []
-    found = found or [
-        source
-        for name, source in served.items()
-        if (
-            name == f"{policy_id}.{source.module_id}"
-            if source
-            else name.startswith(f"{policy_id}.")
-        )
-    ]
-    if None in found:
-        raise UnavailableError(f"The policy {policy_id!r} has not loaded yet.")
-    if len({source.location for source in found if source}) != 1:
-        raise UnknownPolicyError(
-            f"policies: expected IDs from {sorted(served)}, received {policy_id!r}."
-        )
-    assert found[0] is not None
-    return found[0]
 
 
 def _now() -> str:

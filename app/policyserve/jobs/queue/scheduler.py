@@ -14,6 +14,7 @@ from typing import Protocol
 from policyserve.errors import PolicyServeError, StorageError, summarize
 from policyserve.jobs.queue.job_queue import JobQueue
 from policyserve.jobs.queue.lease import Lease
+from policyserve.jobs.queue.schemas import PinnedRequest
 from policyserve.jobs.run import driver
 from policyserve.jobs.run.shards import ShardReport
 from policyserve.jobs.spec import MOST_SIDE_BY_SIDE, JobSpec, plan_shards
@@ -73,7 +74,7 @@ class Scheduler:
     def _count_backlog(self) -> dict[str, int]:
         """From memory, so that a long queue costs the running job no call to storage."""
         self._backlog = {
-            job_id: self._backlog.get(job_id, _likely_shards(pinned.request.episodes))
+            job_id: self._backlog.get(job_id, _likely_shards(pinned))
             for job_id, pinned in self._queue.unfinished().items()
         }
         self._on_backlog(sum(self._backlog.values()))
@@ -123,7 +124,7 @@ class Scheduler:
         self._on_backlog(sum(self._backlog.values()))
         driver.play_shards(folder, spec, missing, workers, on_shard, should_stop)
         if self._queue.is_unfinished(job_id):
-            driver.finish(folder, spec)
+            driver.finish(folder, spec, self._queue.gate(job_id))
 
     def _was_withdrawn(self, job_id: str) -> bool:
         """Another driver may have cancelled or finished it, so storage is asked now and then."""
@@ -138,6 +139,10 @@ class Scheduler:
         return job_id not in self._backlog
 
 
+def _likely_shards(pinned: PinnedRequest) -> int:
+    return _shards_for(pinned.request.episodes) * max(len(pinned.scenarios), 1)
+
+
 @lru_cache(maxsize=1024)
-def _likely_shards(episodes: int) -> int:
+def _shards_for(episodes: int) -> int:
     return len(plan_shards(episodes, MOST_SIDE_BY_SIDE))

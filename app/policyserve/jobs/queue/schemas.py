@@ -4,8 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from policyserve.jobs.report.results import Comparison, Result
-from policyserve.jobs.spec import Format, Stored
+from policyserve.jobs.report.results import Comparison, CrossPlay, Result, Verdict
+from policyserve.jobs.settings import Gate, JobSettings
+from policyserve.jobs.spec import MOST_SCENARIOS, Format, Stored, optional
+from policyserve.rollouts.measures import read_measures
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
@@ -14,11 +16,17 @@ MOST_EPISODES = 1_000_000
 _PER_EPISODE = {"returns", "lengths", "agent_returns"}
 
 
+Name = Annotated[str, Field(max_length=256)]
+
+
 class JobRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
-    policies: list[Annotated[str, Field(max_length=256)]] = Field(
-        min_length=1, max_length=32, description="IDs of served policies. All play the same seeds."
+    policies: list[Name] = Field(
+        min_length=1,
+        max_length=32,
+        description="IDs of served policies, names of the operator's baselines, or `random`. All "
+        "play the same seeds.",
     )
     episodes: int = Field(ge=1, le=MOST_EPISODES, description="For each policy.")
     seed: int = Field(0, ge=0, le=2**53, description="Episode `i` starts from `seed + i`.")
@@ -32,6 +40,25 @@ class JobRequest(BaseModel):
     )
     explore: bool = Field(False, description="Sample actions as in training.")
     record: Format | None = Field(None, description="Also keep one policy's steps in this format.")
+    scenarios: list[Name] | dict[Name, dict[Name, Any]] = optional(
+        [],
+        max_length=MOST_SCENARIOS,
+        description="Names that the operator configured, or configs of numbers and booleans by "
+        "name. Each is laid over the env's config.",
+    )
+    info: list[Name] = optional([], description="`KEY[:sum|mean|last|max]` of each step's info.")
+    opponents: dict[Name, Name] = optional({}, max_length=32, description="Policies by agent ID.")
+    cross_play: bool = optional(False, description="Play each policy against each.")
+    baseline: Name | None = optional(None, description="Judge the other policies against this one.")
+    max_regression: float | None = optional(
+        None, ge=0, allow_inf_nan=False, description="How far below it a mean return may be."
+    )
+
+    @property
+    def matches(self) -> int:
+        """How many times `episodes` are played."""
+        count = len(self.policies)
+        return count * (count if self.cross_play else 1) * max(len(self.scenarios), 1)
 
 
 class ServedSource(Stored):
@@ -48,14 +75,31 @@ class PinnedRequest(Stored):
 
     created: str
     request: JobRequest
-    sources: list[ServedSource]
+    sources: list[ServedSource | str]
+    """A string is a baseline's."""
     env: str | None
     """What the operator's name for it stands for."""
+    scenarios: dict[str, dict[str, Any]] = optional({})
+    opponents: dict[str, ServedSource | str] = optional({})
+
+    def settings(self) -> JobSettings:
+        request = self.request
+        return JobSettings(
+            episodes=request.episodes,
+            seed=request.seed,
+            max_steps=request.max_steps,
+            explore=request.explore,
+            record=request.record,
+            scenarios=self.scenarios,
+            measures=read_measures(request.info),
+            cross_play=request.cross_play,
+            gate=Gate.of(request.baseline, request.max_regression),
+        )
 
 
 class Progress(BaseModel):
     episodes_done: int
-    episodes: int = Field(description="Of all the policies together.")
+    episodes: int = Field(description="Of all the policies and scenarios together.")
 
 
 class Failure(BaseModel):
@@ -69,7 +113,15 @@ class Failure(BaseModel):
         return text.encode(errors="backslashreplace").decode() if isinstance(text, str) else text
 
 
-class Outcome(BaseModel):
+class Conclusions(BaseModel):
+    """Each is there only if the request asked for it."""
+
+    worst_scenarios: dict[str, str] | None = optional(None)
+    cross_play: list[CrossPlay] | None = optional(None)
+    verdicts: list[Verdict] | None = optional(None)
+
+
+class Outcome(Conclusions):
     """What a job shows of its `summary.json`."""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -82,7 +134,7 @@ class Outcome(BaseModel):
         return self.model_dump(exclude={"results": {"__all__": _PER_EPISODE}})
 
 
-class JobFacts(BaseModel):
+class JobFacts(Conclusions):
     id: str
     status: Status
     created: str

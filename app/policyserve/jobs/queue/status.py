@@ -28,6 +28,7 @@ def job_fields(
 ) -> dict[str, Any]:
     """Of a `Job` or a `BriefJob`. `unrecorded` is a failure that the storage did not take."""
     request, status, done = pinned.request, "queued", 0
+    scenarios = max(len(request.scenarios), 1)
     fields: dict[str, Any] = {}
     name = folder.location.name
     try:
@@ -38,7 +39,8 @@ def job_fields(
             version = files[SUMMARY].size, files[SUMMARY].mtime_ns
             fields = _brief_outcome(folder, version) if brief else dict(_outcome(folder))
             # Not the summary's, which is out of date once the storage has moved.
-            fields, done = fields | {"dataset": folder.dataset(request.record)}, request.episodes
+            fields = fields | {"dataset": folder.dataset(request.record)}
+            done = request.episodes * scenarios
         else:
             if status == "failed":
                 name = FAILURE
@@ -60,13 +62,13 @@ def job_fields(
             status = "failed"
     if unrecorded and status not in ("succeeded", "cancelled"):
         status, fields = "failed", {"error": unrecorded}
-    count = len(request.policies)
+    total, done = request.episodes * request.matches, done * request.matches // scenarios
     return fields | {
         "id": folder.location.name,
         "status": status,
         "created": pinned.created,
         "request": request,
-        "progress": Progress(episodes_done=done * count, episodes=request.episodes * count),
+        "progress": Progress(episodes_done=done, episodes=total),
         "uri": str(folder),
     }
 

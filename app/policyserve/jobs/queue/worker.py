@@ -3,16 +3,23 @@
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.errors import CheckpointError, JobError
-from policyserve.jobs.planning import JobSettings, LoadedJob, LoadedPolicy, plan
+from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
+from policyserve.jobs.planning import plan
 from policyserve.jobs.queue.job_queue import read_request
 from policyserve.jobs.queue.schemas import PinnedRequest, ServedSource
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.folder import JobFolder
+from policyserve.rollouts.players.baselines import Baseline
+from policyserve.rollouts.players.lineup import Lineup
 from policyserve.storage import Location
+
+_baseline = cache(Baseline.of)
+"""So that a rule which changes its module's values keeps the version that other workers see."""
 
 
 class JobWorker:
@@ -59,10 +66,16 @@ def _load(pinned: PinnedRequest, device: str) -> LoadedJob:
     request = pinned.request
     pairs = zip(request.policies, pinned.sources, strict=True)
     policies = [_policy(name, source, pinned.env, device) for name, source in pairs]
-    return LoadedJob(policies, JobSettings(**request.model_dump(exclude={"policies", "env"})))
+    opponents = {
+        agent: _policy(request.opponents[agent], source, pinned.env, device)
+        for agent, source in pinned.opponents.items()
+    }
+    return LoadedJob(policies, pinned.settings(), opponents)
 
 
-def _policy(name: str, source: ServedSource, env: str | None, device: str) -> LoadedPolicy:
+def _policy(name: str, source: ServedSource | str, env: str | None, device: str) -> LoadedPolicy:
+    if isinstance(source, str):
+        return LoadedPolicy.without_env(name, source, _baseline(source), SourceOptions(env=env))
     if Location.parse(source.location).entry() is None:
         raise CheckpointError(
             f"A worker finds no {source.location}, from which {name} is served. The nodes that "
@@ -70,6 +83,7 @@ def _policy(name: str, source: ServedSource, env: str | None, device: str) -> Lo
         )
     options = SourceOptions.of(source.options)
     policy = LoadedPolicy.open(name, source.location, options, device=device)
+    assert isinstance(policy.lineup, Lineup)
     found = policy.lineup.versions.get(source.module_id)
     if not policy.lineup.has_version(source.module_id, source.version):
         raise JobError(

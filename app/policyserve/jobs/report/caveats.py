@@ -31,6 +31,15 @@ def other_env(name: str, trained: EnvSpec, played: EnvSpec) -> Iterator[str]:
             f"{name} was trained with the env_config {_show(trained.config)}, and plays with "
             f"{_show(played.config)} here."
         )
+        yield from dropped_keys(name, trained.config, played.config)
+
+
+def dropped_keys(name: str, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
+    if dropped := list(_missing(saved, given)):
+        yield (
+            f"--env-config replaces the saved config of {name}, and so dropped the keys {dropped}. "
+            "To change some keys and keep the rest, use --scenario."
+        )
 
 
 def unused_evaluation(
@@ -58,11 +67,26 @@ def every_agent(name: str, module: str) -> str:
     )
 
 
+def varying_sides(name: str, modules: list[str]) -> str:
+    return (
+        f"The agent mapping of {name} may give its side any of {modules}, from one episode to the "
+        "next. To play one of them, use --module-id or --agent."
+    )
+
+
 def describe(value: Any) -> str:
     """For what JSON cannot hold. Most objects' own text would have an address in it."""
     if isinstance(value, PurePath | date | Enum | Decimal):
         return f"<{type(value).__name__} {value}>"
     return repr(value) if isinstance(value, Inert) else f"<{type(value).__name__}>"
+
+
+def _missing(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in saved.items():
+        if key not in given:
+            yield str(key)
+        elif isinstance(value, Mapping) and isinstance(given[key], Mapping):
+            yield from (f"{key}.{inner}" for inner in _missing(value, given[key]))
 
 
 def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from policyserve.errors import PolicyServeError
-from policyserve.jobs.planning import LoadedJob
+from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.report.page import Clip, Clips
 from policyserve.jobs.report.results import Result, Summary
 from policyserve.jobs.spec import JobSpec
@@ -14,45 +14,41 @@ from policyserve.rollouts.clips import FilmingPool
 from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.watchdog import watched
 from policyserve.rollouts.episodes import Episode, Play
-from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.playing import make_alike, play_episodes
 
 
 def film_extremes(job: LoadedJob, spec: JobSpec, summary: Summary) -> Clips:
     """An env that cannot be filmed costs the job its clips, and adds a note to the summary."""
-    clips: dict[str, list[Clip]] = {}
+    clips: dict[int, list[Clip]] = {}
     try:
-        for policy, result in zip(job.policies, summary["results"], strict=True):
+        for number, result in enumerate(summary["results"]):
             labels = {result["best_seeds"][0]: "Best"}
             labels.setdefault(result["worst_seeds"][0], "Worst")
-            clips[result["policy"]] = [
-                _film(job, spec, policy.lineup, result, seed, label)
-                for seed, label in labels.items()
-            ]
+            match = number % len(spec.matches)
+            clips[number] = [_film(job, spec, match, result, *each) for each in labels.items()]
     except PolicyServeError as error:
         summary["notes"].append(f"No clips were made: {error}")
     return clips
 
 
-def _film(
-    job: LoadedJob, spec: JobSpec, lineup: Lineup, result: Result, seed: int, label: str
-) -> Clip:
+def _film(job: LoadedJob, spec: JobSpec, match: int, result: Result, seed: int, label: str) -> Clip:
     index, played = seed - spec.seed, list[Episode]()
-    pool = FilmingPool(partial(job.make_env, rendering=True), result["lengths"][index])
-    play = Play(
-        lineup=lineup,
-        pool=pool,
-        indices=range(index, index + 1),
-        first_seed=spec.seed,
-        max_steps=spec.step_cap,
-        explore=spec.explore,
-        width=1,
-        on_episode=played.append,
-    )
+    scenario = result.get("scenario")
+    pool = FilmingPool(partial(job.maker(scenario), rendering=True), result["lengths"][index])
 
     def work() -> bytes:
         try:
             make_alike(pool, 1)
+            play = Play(
+                lineup=job.lineups(pool.envs[0])[match],
+                pool=pool,
+                indices=range(index, index + 1),
+                first_seed=spec.seed,
+                max_steps=spec.step_cap_in(scenario),
+                explore=spec.explore,
+                width=1,
+                on_episode=played.append,
+            )
             play_episodes(play)
             return pool.clip()
         finally:

@@ -9,9 +9,11 @@ import jinja2
 import numpy as np
 
 from policyserve.jobs.report import wording
-from policyserve.jobs.report.results import Summary
-from policyserve.jobs.report.summary import ranked
+from policyserve.jobs.report.answer import answer, standing
+from policyserve.jobs.report.results import Result, Summary
+from policyserve.jobs.report.summary import by_conditions, ranked
 from policyserve.jobs.spec import JobSpec
+from policyserve.rollouts.traces import Points, Trace
 
 _BINS = 40
 
@@ -28,8 +30,8 @@ class Clip:
         return f"data:image/webp;base64,{base64.b64encode(self.webp).decode()}"
 
 
-Clips = Mapping[str, list[Clip]]
-"""By the policy's name."""
+Clips = Mapping[int, list[Clip]]
+"""By the result's place in the summary."""
 
 
 class Axis:
@@ -67,8 +69,26 @@ class Axis:
         ]
 
 
-def render_report(spec: JobSpec, summary: Summary, clips: Clips) -> str:
-    results, comparisons = ranked(summary["results"]), summary["comparisons"]
+@dataclass(frozen=True)
+class Strip:
+    """One series of an episode, in a box of 100 by 100 that the page stretches."""
+
+    points: Points
+    steps: int
+    low: float
+    high: float
+
+    @property
+    def path(self) -> str:
+        """Stairs, since a value holds until the next step."""
+        span = self.high - self.low
+        heights = [94 - 88 * (v - self.low) / span if span else 50 for _, v in self.points]
+        ends = [100 * step / self.steps for step, _ in self.points[1:]] + [100]
+        start = f"M{100 * self.points[0][0] / self.steps:.4g} {heights[0]:.3g}"
+        return start + "".join(f"V{y:.3g}H{x:.4g}" for y, x in zip(heights, ends, strict=True))
+
+
+def render_report(spec: JobSpec, summary: Summary, traces: list[Trace | None], clips: Clips) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("policyserve.jobs.report", "."),
         autoescape=True,
@@ -76,20 +96,47 @@ def render_report(spec: JobSpec, summary: Summary, clips: Clips) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for name in ("number", "interval", "percent", "verdict"):
+    for name in ("number", "signed", "interval", "percent", "verdict", "conditions", "settling"):
         environment.filters[name] = getattr(wording, name)
-    names = [result["policy"] for result in results]
+    groups, comparisons = by_conditions(summary["results"]), summary["comparisons"]
+    results = [result for group in groups for result in ranked(group)]
+    names = standing(summary)
     environment.filters["short"] = wording.short_names(names).__getitem__
     environment.filters["label"] = wording.labels(names).__getitem__
     means = [x for r in results for x in r["confidence_interval"] or [r["mean_return"]]]
     gaps = [x for c in comparisons for x in c["confidence_interval"] or [c["difference"]]]
+    trace_of = {id(result): it for result, it in zip(summary["results"], traces, strict=True) if it}
     return environment.get_template("report.html.jinja").render(
         spec=spec,
         summary=summary,
+        answer=answer(summary),
+        names=names,
+        groups=[{result["policy"]: result for result in group} for group in groups],
+        verdicts={(v["policy"], wording.conditions(v)): v for v in summary.get("verdicts", ())},
         results=results,
-        clips=clips,
+        to_time_limit=wording.run_to_time_limit(results),
+        behaviour=[_behaviour(group, trace_of) for group in groups] if trace_of else [],
+        clips=[(summary["results"][number], its) for number, its in clips.items()],
         bar_width=100 / _BINS,
         mean_axis=Axis(means),
         gap_axis=Axis([0.0, *gaps]),
         return_axis=Axis(x for r in results for x in (r["min_return"], r["max_return"])),
     )
+
+
+def _behaviour(
+    group: list[Result], trace_of: Mapping[int, Trace]
+) -> list[tuple[Result, dict[str, Strip]]]:
+    """Policies that met the same conditions share their scales, so that they can be compared."""
+    traced = [(result, trace_of[id(result)]) for result in group if id(result) in trace_of]
+    series = [{**trace["actions"], "reward": trace["rewards"]} for _, trace in traced]
+    steps = max((trace["steps"] for _, trace in traced), default=0)
+
+    def strip(name: str, points: Points) -> Strip:
+        values = [value for each in series for _, value in each.get(name, ())]
+        return Strip(points, steps, min(values), max(values))
+
+    return [
+        (result, {name: strip(name, points) for name, points in each.items() if points})
+        for (result, _), each in zip(traced, series, strict=True)
+    ]

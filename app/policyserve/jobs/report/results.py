@@ -1,9 +1,37 @@
-"""What a finished job reports: in `summary.json`, as `--json`, over HTTP and to Python."""
+"""What a finished job reports: in `summary.json`, as `--json`, over HTTP and to Python.
+
+A field that is not required is there only if the job asked for what it holds.
+"""
+
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+Word = Literal["pass", "fail", "inconclusive"]
 
-class Result(TypedDict):
+
+class Conditions(TypedDict):
+    """Only what was played under the same conditions is compared."""
+
+    scenario: NotRequired[str]
+    opponent: NotRequired[str]
+
+
+class InfoResult(TypedDict):
+    mean: float | None
+    confidence_interval: list[float] | None
+    reduction: str
+    episodes: int
+    """How many have a value."""
+
+
+class InfoDifference(TypedDict):
+    difference: float | None
+    confidence_interval: list[float] | None
+    significant: bool
+
+
+class Result(Conditions):
     """One policy's score. Lists are in episode order."""
 
     policy: str
@@ -28,9 +56,14 @@ class Result(TypedDict):
     lengths: list[int]
     mean_agent_returns: dict[str, float] | None
     agent_returns: dict[str, list[float | None]] | None
+    info: NotRequired[dict[str, InfoResult]]
+    mean_opponent_return: NotRequired[float]
+    win_rate: NotRequired[float]
+    draw_rate: NotRequired[float]
+    interventions: NotRequired[dict[str, float]]
 
 
-class Comparison(TypedDict):
+class Comparison(Conditions):
     """`policy`, which has the higher mean, against `baseline`."""
 
     policy: str
@@ -41,6 +74,33 @@ class Comparison(TypedDict):
     confidence: float
     probability_of_improvement: float
     significant: bool
+    info: NotRequired[dict[str, InfoDifference]]
+
+
+class Verdict(TypedDict):
+    """Whether `policy` is worse than `baseline` by more than `max_regression`."""
+
+    policy: str
+    baseline: str
+    scenario: str | None
+    opponent: NotRequired[str]
+    verdict: Word
+    difference: float
+    confidence_interval: list[float] | None
+    max_regression: float
+    paired: bool
+    episodes_needed: int | None
+
+
+class CrossPlay(TypedDict):
+    """A row's policy plays the env's first agent, and a column's plays the others."""
+
+    scenario: str | None
+    policies: list[str]
+    mean_returns: list[list[float]]
+    mean_opponent_returns: list[list[float]]
+    win_rates: list[list[float]]
+    draw_rates: list[list[float]]
 
 
 class Summary(TypedDict):
@@ -53,3 +113,6 @@ class Summary(TypedDict):
     repeatable: bool
     uri: str | None
     dataset: str | None
+    worst_scenarios: NotRequired[dict[str, str]]
+    cross_play: NotRequired[list[CrossPlay]]
+    verdicts: NotRequired[list[Verdict]]

@@ -1,28 +1,61 @@
 """Turn a job's episodes into scores, comparisons and the caveats that go with them."""
 
-from itertools import combinations
+from itertools import combinations, product
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from policyserve.jobs.report import statistics
-from policyserve.jobs.report.results import Comparison, Result, Summary
+from policyserve.jobs.report.gate import judge
+from policyserve.jobs.report.results import (
+    Comparison,
+    Conditions,
+    CrossPlay,
+    InfoDifference,
+    InfoResult,
+    Result,
+    Summary,
+    Verdict,
+)
+from policyserve.jobs.settings import Gate
 from policyserve.jobs.spec import JobSpec, PolicySpec
-from policyserve.jobs.store import episode_table
+from policyserve.jobs.store.episode_table import Episodes, info_column
 from policyserve.jobs.store.folder import JobFolder
+from policyserve.nests import Array
+from policyserve.policy.guards import KINDS
 
 _PERCENTILES = (5, 25, 50, 75, 95)
 _NAMED_SEEDS = 3
 _FEW_EPISODES = 10
+_MOST_ALIKE = 3
 
 
-def summarize_job(spec: JobSpec, episodes: pa.Table, folder: JobFolder) -> Summary:
-    names = np.array(episodes["policy"].to_pylist())
-    results = [_score(spec, p, episodes.filter(names == p.name)) for p in spec.policies]
-    return Summary(
+def summarize_job(
+    spec: JobSpec, episodes: Episodes, folder: JobFolder, gate: Gate | None = None
+) -> Summary:
+    played = zip(product(spec.scenario_names, spec.matches), episodes.tables, strict=True)
+    results, measured = [], {}
+    for (scenario, match), table in played:
+        result = _score(spec, match[0], table)
+        if scenario is not None:
+            result["scenario"] = scenario
+        if spec.has_sides:
+            result["opponent"] = spec.opponent_in(match)
+            _add_contest(result, table)
+        if match[0].guarded:
+            actions = max(int(np.sum(table["guarded_actions"].to_numpy())), 1)
+            altered = {kind: table[f"interventions_{kind}"].to_numpy().sum() for kind in KINDS}
+            result["interventions"] = {kind: int(n) / actions for kind, n in altered.items()}
+        values = {m.name: table[info_column(m.name)].to_numpy() for m in spec.measures}
+        if values:
+            result["info"] = {m.name: _measure(values[m.name], m.reduction) for m in spec.measures}
+        results.append(result)
+        measured[id(result)] = values
+    summary = Summary(
         results=results,
-        comparisons=_compare(results, paired=spec.repeatable),
-        notes=_notes(spec, results, len(episode_table.env_codes(episodes))),
+        comparisons=_compare(results, measured, paired=spec.repeatable),
+        notes=_notes(spec, results, len(episodes.env_codes)),
         env=spec.env.name,
         seed=spec.seed,
         max_steps=spec.step_cap,
@@ -30,10 +63,26 @@ def summarize_job(spec: JobSpec, episodes: pa.Table, folder: JobFolder) -> Summa
         uri=str(folder),
         dataset=folder.dataset(spec.record),
     )
+    if spec.scenarios:
+        summary["worst_scenarios"] = {p.name: _worst(spec, results, p.name) for p in spec.policies}
+    if spec.cross_play:
+        summary["cross_play"] = [_matrices(spec, results, name) for name in spec.scenario_names]
+    if gate:
+        groups = by_conditions(results)
+        summary["verdicts"] = [v for group in groups for v in _verdicts(spec, group, gate)]
+    return summary
 
 
 def ranked(results: list[Result]) -> list[Result]:
     return sorted(results, key=lambda result: -result["mean_return"])
+
+
+def by_conditions(results: list[Result]) -> list[list[Result]]:
+    """Each group has every policy once, in the order given."""
+    groups: dict[tuple[str | None, str | None], list[Result]] = {}
+    for result in results:
+        groups.setdefault((result.get("scenario"), result.get("opponent")), []).append(result)
+    return list(groups.values())
 
 
 def _score(spec: JobSpec, policy: PolicySpec, episodes: pa.Table) -> Result:
@@ -71,26 +120,110 @@ def _score(spec: JobSpec, policy: PolicySpec, episodes: pa.Table) -> Result:
     )
 
 
-def _compare(results: list[Result], paired: bool) -> list[Comparison]:
-    pairs = list(combinations(ranked(results), 2))
+def _add_contest(result: Result, episodes: pa.Table) -> None:
+    ours, theirs = np.array(episodes["return"]), np.array(episodes["opponent_return"])
+    result["mean_opponent_return"] = float(theirs.mean())
+    result["win_rate"] = float((ours > theirs).mean())
+    result["draw_rate"] = float((ours == theirs).mean())
+
+
+def _measure(values: Array, reduction: str) -> InfoResult:
+    values = values[~np.isnan(values)]
+    return InfoResult(
+        mean=float(values.mean()) if len(values) else None,
+        confidence_interval=statistics.mean_interval(values),
+        reduction=reduction,
+        episodes=len(values),
+    )
+
+
+def _compare(
+    results: list[Result], measured: dict[int, dict[str, Array]], paired: bool
+) -> list[Comparison]:
+    pairs = [pair for group in by_conditions(results) for pair in combinations(ranked(group), 2)]
     confidence = statistics.shared_confidence(len(pairs))
     estimate = statistics.paired_difference if paired else statistics.unpaired_difference
+
+    def difference(first: Array, second: Array) -> InfoDifference:
+        if not (both := ~np.isnan(first + second)).any():
+            return InfoDifference(difference=None, confidence_interval=None, significant=False)
+        gap, interval, _, significant = estimate(first[both], second[both], confidence)
+        return InfoDifference(difference=gap, confidence_interval=interval, significant=significant)
+
     comparisons = []
     for better, worse in pairs:
         found = estimate(np.array(better["returns"]), np.array(worse["returns"]), confidence)
-        comparisons.append(
-            Comparison(
-                policy=better["policy"],
-                baseline=worse["policy"],
-                paired=paired,
-                difference=found.mean,
-                confidence_interval=found.interval,
-                confidence=confidence,
-                probability_of_improvement=found.probability_of_improvement,
-                significant=found.significant,
-            )
+        comparison = Comparison(
+            policy=better["policy"],
+            baseline=worse["policy"],
+            paired=paired,
+            difference=found.mean,
+            confidence_interval=found.interval,
+            confidence=confidence,
+            probability_of_improvement=found.probability_of_improvement,
+            significant=found.significant,
+            **_conditions(better),
         )
+        if ours := measured[id(better)]:
+            theirs = measured[id(worse)]
+            comparison["info"] = {name: difference(ours[name], theirs[name]) for name in ours}
+        comparisons.append(comparison)
     return comparisons
+
+
+def _conditions(result: Any) -> Any:
+    return {key: result[key] for key in Conditions.__annotations__ if key in result}
+
+
+def _verdicts(spec: JobSpec, group: list[Result], gate: Gate) -> list[Verdict]:
+    """Each is at 95% by itself: since all must pass, more of them cannot let a bad one through."""
+    (baseline,) = (result for result in group if result["policy"] == gate.baseline)
+    verdicts = []
+    for result in (result for result in group if result is not baseline):
+        found = judge(
+            np.array(result["returns"]),
+            np.array(baseline["returns"]),
+            gate.max_regression,
+            paired=spec.repeatable,
+            same=result["version"] == baseline["version"],
+        )
+        verdict = Verdict(
+            policy=result["policy"],
+            baseline=gate.baseline,
+            scenario=result.get("scenario"),
+            verdict=found.word,
+            difference=found.difference,
+            confidence_interval=found.interval,
+            max_regression=gate.max_regression,
+            paired=spec.repeatable,
+            episodes_needed=found.episodes_needed,
+        )
+        if "opponent" in result:
+            verdict["opponent"] = result["opponent"]
+        verdicts.append(verdict)
+    return verdicts
+
+
+def _worst(spec: JobSpec, results: list[Result], policy: str) -> str:
+    own = [result for result in results if result["policy"] == policy]
+    names = [scenario.name for scenario in spec.scenarios]
+    return min(names, key=lambda name: sum(r["mean_return"] for r in own if r["scenario"] == name))
+
+
+def _matrices(spec: JobSpec, results: list[Result], scenario: str | None) -> CrossPlay:
+    columns: Any = by_conditions([r for r in results if r.get("scenario") == scenario])
+
+    def matrix(field: str) -> list[list[float]]:
+        return [[result[field] for result in row] for row in zip(*columns, strict=True)]
+
+    return CrossPlay(
+        scenario=scenario,
+        policies=[policy.name for policy in spec.policies],
+        mean_returns=matrix("mean_return"),
+        mean_opponent_returns=matrix("mean_opponent_return"),
+        win_rates=matrix("win_rate"),
+        draw_rates=matrix("draw_rate"),
+    )
 
 
 def _notes(spec: JobSpec, results: list[Result], env_versions: int) -> list[str]:
@@ -112,6 +245,21 @@ def _notes(spec: JobSpec, results: list[Result], env_versions: int) -> list[str]
         notes.append(
             f"{capped} of {spec.episodes * len(results)} episodes did not end by themselves and "
             f"were cut at the default cap of {spec.step_cap} steps. Set another with --max-steps."
+        )
+    for name, _, reduction in spec.measures:
+        if lacking := sum(r["episodes"] - r["info"][name]["episodes"] for r in results):
+            notes.append(
+                f"{lacking} of {spec.episodes * len(results)} episodes never gave {name}, and are "
+                f"left out of its {reduction}. A sum would count them as 0."
+            )
+    played: dict[str, list[object]] = {scenario.name: [] for scenario in spec.scenarios}
+    for result in results if played else ():
+        played[result["scenario"]] += result["returns"], result["lengths"], result.get("info")
+    alike = [(a, b) for a, b in combinations(spec.scenarios, 2) if played[a.name] == played[b.name]]
+    for a, b in [(a, b) for a, b in alike if a.config != b.config][:_MOST_ALIKE]:
+        notes.append(
+            f"The scenarios {a.name} and {b.name} gave the very same results. Check that the env "
+            f"reads the keys {sorted(a.config.keys() | b.config.keys())}."
         )
     if spec.episodes < _FEW_EPISODES:
         notes.append(f"With fewer than {_FEW_EPISODES} episodes, intervals are rough at best.")

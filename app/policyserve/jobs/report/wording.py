@@ -1,6 +1,9 @@
 """Numbers and verdicts as the terminal and the report both show them."""
 
-from policyserve.jobs.report.results import Comparison
+from collections.abc import Mapping
+from typing import Any
+
+from policyserve.jobs.report.results import Comparison, Result, Verdict
 
 _LONGEST_LABEL = 24
 
@@ -29,6 +32,30 @@ def percent(share: float) -> str:
 
 def verdict(comparison: Comparison) -> str:
     return "better" if comparison["significant"] else "could be chance"
+
+
+def signed(value: float | None) -> str:
+    return f"+{number(value)}" if value and value > 0 else number(value)
+
+
+def settling(verdict: Verdict) -> str:
+    """Empty unless it is inconclusive."""
+    if verdict["verdict"] != "inconclusive":
+        return ""
+    if needed := verdict["episodes_needed"]:
+        return f"about {needed:,} episodes would settle it"
+    return "it lies on the margin, so more episodes may not settle it"
+
+
+def conditions(item: Mapping[str, Any]) -> str:
+    """Of a result, a comparison or a verdict. Empty in a job without scenarios or opponents."""
+    scenario, opponent = item.get("scenario"), item.get("opponent")
+    return " ".join(filter(None, [scenario, opponent and f"against {opponent}"]))
+
+
+def run_to_time_limit(results: list[Result]) -> bool:
+    """Then truncation is how the env ends, and nothing to point out."""
+    return all(r["truncated_share"] == 1 and not r["capped_episodes"] for r in results)
 
 
 def short_names(names: list[str]) -> dict[str, str]:

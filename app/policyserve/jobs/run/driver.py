@@ -11,6 +11,7 @@ from policyserve.jobs.report.results import Summary
 from policyserve.jobs.report.summary import summarize_job
 from policyserve.jobs.run.shards import MINARI_DATA, STORED_BY_ANOTHER, ShardReport
 from policyserve.jobs.run.tasks import Tries, WorkerLost, run_tasks
+from policyserve.jobs.settings import Gate
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store import episode_table
 from policyserve.jobs.store.folder import FAILURE, REPORT, SUMMARY, DamagedError, JobFolder
@@ -83,15 +84,21 @@ def missing_shards(folder: JobFolder, spec: JobSpec) -> list[int]:
 
 
 def finish(
-    folder: JobFolder, spec: JobSpec, film: Callable[[Summary], Clips] | None = None
+    folder: JobFolder,
+    spec: JobSpec,
+    gate: Gate | None,
+    film: Callable[[Summary], Clips] | None = None,
 ) -> Summary:
     """The summary is written last, since it marks the job as succeeded."""
-    summary = summarize_job(spec, episode_table.read_episodes(folder, spec), folder)
+    episodes = episode_table.read_episodes(folder, spec)
+    summary = summarize_job(spec, episodes, folder, gate)
     if spec.minari is not None:
         totals = {"total_episodes": spec.episodes, "total_steps": summary["results"][0]["steps"]}
         folder.write_json(_MINARI_TOTALS, spec.minari | totals)
     clips = film(summary) if film else {}
-    folder.write(REPORT, render_report(spec, summary, clips).encode(errors="replace"))
+    folder.write(
+        REPORT, render_report(spec, summary, episodes.traces, clips).encode(errors="replace")
+    )
     folder.write_json(SUMMARY, summary)
     folder.sweep()
     return summary

@@ -18,7 +18,7 @@ class JobProgress:
     """A bar on a terminal; a line now and then anywhere else."""
 
     def __init__(self, spec: JobSpec, missing: list[int], shown: bool) -> None:
-        self._sizes = [len(spec.policies) * (stop - start) for start, stop in spec.shards]
+        self._sizes = [len(spec.matches) * (stop - start) for start, stop in spec.shards]
         self._total = sum(self._sizes)
         self._earlier = self._total - sum(self._sizes[shard] for shard in missing)
         self._episodes = self._steps = 0

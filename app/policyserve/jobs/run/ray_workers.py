@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from policyserve.errors import InputError, JobError, PolicyServeError, summarize
-from policyserve.jobs.planning import LoadedJob
+from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
 from policyserve.jobs.run.shipping import user_code
 from policyserve.jobs.run.tasks import WorkerLost, as_value

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 
 from policyserve.errors import EnvError, InputError, JobError, PolicyServeError, StorageError
-from policyserve.jobs.planning import LoadedJob, plan
+from policyserve.jobs.loaded import LoadedJob
+from policyserve.jobs.planning import plan
 from policyserve.jobs.report.filming import film_extremes
 from policyserve.jobs.report.results import Summary
 from policyserve.jobs.report.summary import summarize_job
@@ -16,7 +17,7 @@ from policyserve.jobs.run.progress import JobProgress
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
 from policyserve.jobs.run.tasks import run_here
 from policyserve.jobs.spec import JobSpec
-from policyserve.jobs.store.episode_table import env_codes, read_episodes
+from policyserve.jobs.store.episode_table import read_episodes
 from policyserve.jobs.store.folder import CANCELLED, REPORT, SUMMARY, JobFolder
 from policyserve.lives import WholeGame
 from policyserve.rollouts.envs import global_rng
@@ -29,7 +30,7 @@ def run_job(
     job: LoadedJob, folder: JobFolder, *, workers: int, video: bool, progress: bool, kept: bool
 ) -> Summary:
     """`kept` says whether the folder outlives the call, so that the job could be resumed."""
-    spec = folder.spec_for(job.requested_spec())
+    spec = folder.spec_for(job.requested)
     folder.location.check_writable()
     if spec and SUMMARY in folder.names():
         _refuse_stale_results(job, spec, folder)
@@ -45,10 +46,13 @@ def run_job(
         folder.remove(CANCELLED)
     try:
         _play(job, spec, folder.patient(), workers, progress)
+        spec, gate = spec.renamed(job.requested), job.settings.gate
         if not video and {SUMMARY, REPORT} <= folder.names():  # its report may have clips
-            return summarize_job(spec, read_episodes(folder, spec), folder)
+            summary = summarize_job(spec, read_episodes(folder, spec), folder, gate)
+            if _conclusions(summary) == _conclusions(folder.read_json(SUMMARY)):
+                return summary
         film = partial(film_extremes, job, spec) if video else None
-        return driver.finish(folder.patient(), spec, film)
+        return driver.finish(folder.patient(), spec, gate, film)
     except PolicyServeError as error:
         with suppress(StorageError):
             driver.record_failure(folder, error)
@@ -56,10 +60,15 @@ def run_job(
         raise JobError(f"{error}{resume if kept else ''}") from error
 
 
+def _conclusions(summary: Summary) -> object:
+    """What a rerun may change though it plays nothing."""
+    return [result["policy"] for result in summary.get("results", ())], summary.get("verdicts")
+
+
 def _refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
     """An unfinished job may go on after its env was mended, and its notes say so."""
     try:
-        played_with = env_codes(read_episodes(folder, spec))
+        played_with = read_episodes(folder, spec).env_codes
     except JobError:  # it has lost a shard, and is unfinished again
         return
     if played_with and job.make_env.code not in played_with:
@@ -94,7 +103,7 @@ def _from_first_release(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> Job
                 "not a whole game. It was left as it is: choose another --out."
             )
     notes = job.notes(spec.multi_agent)
-    if unsure := spec.unsure_of(job.requested_spec()):
+    if unsure := spec.unsure_of(job.requested):
         notes.append(
             f"An earlier release began this job, and left objects such as paths out of its "
             f"{' and '.join(unsure)}. If any has changed since, choose another --out."

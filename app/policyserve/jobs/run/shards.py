@@ -2,13 +2,15 @@
 
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from policyserve import envs
 from policyserve.errors import JobError, summarize
-from policyserve.jobs.planning import LoadedJob
+from policyserve.jobs.loaded import LoadedJob
+from policyserve.jobs.planning import naming_scenario
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store import episode_table
 from policyserve.jobs.store.folder import DATASET_FOLDERS, JobFolder, shard_file
@@ -20,12 +22,14 @@ from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.rollouts.envs.watchdog import watched
 from policyserve.rollouts.episodes import Episode, Play
-from policyserve.rollouts.players.lineup import Lineup
+from policyserve.rollouts.players.lineup import Actor, Lineup
 from policyserve.rollouts.playing import make_alike, play_episodes
 from policyserve.rollouts.step_log import StepLog
 from policyserve.storage import Location
 
 MINARI_DATA = f"{DATASET_FOLDERS['minari']}/{DATASET_ID}/data"
+
+_MOST_TRACES = 96
 
 
 @dataclass(frozen=True)
@@ -41,13 +45,15 @@ STORED_BY_ANOTHER = ShardReport(0, 0, None)
 
 class ShardPlayer:
     def __init__(self, job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
-        if differences := spec.differences(job.requested_spec()):
+        if differences := spec.differences(job.requested):
             raise JobError(
                 f"The job was planned with {'; '.join(differences)}, as this worker has it. "
                 "A source changed during the job: restore it, or start a new job."
             )
         self._job, self._spec, self._folder = job, spec, folder
-        self._pool = EnvPool(job.make_env)
+        self._scenario = spec.scenario_of(0)
+        self._pool = EnvPool(job.maker(self._scenario))
+        self._actors: Mapping[str, Actor] = {}
 
     def play(
         self,
@@ -55,25 +61,30 @@ class ShardPlayer:
         on_episode: Callable[[Episode], None] = lambda _: None,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> ShardReport:
+        if (scenario := self._spec.scenario_of(shard)) != self._scenario:
+            self.close()  # first, since envs of two configs may share a port or a global
+            self._scenario, self._pool = scenario, EnvPool(self._job.maker(scenario))
         spec, pool = self._spec, self._pool
         logs: dict[str, StepLog] = {}
 
         def work() -> list[list[Episode]]:
             try:
-                return [
-                    self._play_lineup(pool, policy.lineup, shard, logs, on_episode)
-                    for policy in self._job.policies
-                ]
+                (make_alike if spec.repeatable else EnvPool.grow)(pool, 1)
+                lineups = self._job.lineups(pool.envs[0])
+                self._actors = lineups[0].actors
+                return [self._play_lineup(pool, it, shard, logs, on_episode) for it in lineups]
             except BaseException:
                 pool.close()
                 raise
 
         try:
-            with global_rng.preserved():
+            with naming_scenario(scenario), global_rng.preserved():
                 played = watched(work, pool, self._job.settings.step_timeout_s, should_stop)
             files = self._store(shard, logs) if spec.record else []
         except BaseException as error:
-            self._pool = EnvPool(self._job.make_env)  # a thread that hangs may hold the old one
+            self._pool = EnvPool(
+                self._job.maker(scenario)
+            )  # a thread that hangs may hold the old one
             if isinstance(error, OSError):
                 raise JobError(
                     f"Cannot keep steps in the temporary folder {tempfile.tempdir or ''} "
@@ -85,7 +96,7 @@ class ShardPlayer:
                 log.close()
         if files is None:
             return STORED_BY_ANOTHER
-        encoded = episode_table.encode_shard(spec, played, files, self._job.make_env.code)
+        encoded = episode_table.encode_shard(spec, shard, played, files, self._job.make_env.code)
         steps = sum(episode.length for episodes in played for episode in episodes)
         if spec.record:
             episode_table.commit_shard(self._folder, shard, encoded)
@@ -106,6 +117,7 @@ class ShardPlayer:
     ) -> list[Episode]:
         spec, indices = self._spec, self._spec.episodes_of(shard)
         episodes: list[Episode] = []
+        traced = indices[0] == 0 and len(spec.matches) * len(spec.scenario_names) <= _MOST_TRACES
 
         def note(episode: Episode) -> None:
             episodes.append(episode)
@@ -118,11 +130,13 @@ class ShardPlayer:
                     pool=pool,
                     indices=indices,
                     first_seed=spec.seed,
-                    max_steps=spec.step_cap,
+                    max_steps=spec.step_cap_in(self._scenario),
                     explore=spec.explore,
                     width=width,
                     on_episode=note,
                     logs=logs if spec.record else None,
+                    measures=spec.measures,
+                    traced=traced,
                 )
             )
 
@@ -167,7 +181,7 @@ class ShardPlayer:
             return files
 
     def _write(self, scratch: Path, shard: int, module: str, log: StepLog) -> None:
-        spec, actors = self._spec, self._job.policies[0].lineup.actors
+        spec, actors = self._spec, self._actors
         assert spec.record is not None
         if spec.record == "minari":
             write_minari(log, scratch / MINARI_DATA, actors[module])
@@ -175,13 +189,15 @@ class ShardPlayer:
         folder = scratch / DATASET_FOLDERS[spec.record]
         if spec.multi_agent and len(actors) > 1:
             folder /= re.sub(r"[/\\]|^\.", "_", module)
+        if self._scenario is not None:  # Parquet readers make a column of such a folder's name
+            folder /= f"scenario={quote(self._scenario, safe='')}"
         folder.mkdir(parents=True)
         if spec.record == "columns":
             write_columns(log, folder / shard_file(shard))
         else:
-            dataset_id = fingerprint(
-                [spec.policies[0].version, dict(spec.env), spec.seed, spec.explore]
-            )
+            played = [spec.policies[0].version, dict(spec.env), spec.seed, spec.explore]
+            played += [it.config_hash for it in spec.scenarios if it.name == self._scenario]
+            dataset_id = fingerprint(played + [it.version for it in spec.opponents.values()])
             write_episodes(log, folder / shard_file(shard), module, dataset_id)
 
     def _check_folder(self) -> None:

@@ -11,7 +11,13 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from policyserve.errors import InputError, StorageError
-from policyserve.jobs.spec import FORMAT_VERSION, Format, JobSpec, RequestedSpec
+from policyserve.jobs.spec import (
+    FORMAT_VERSION,
+    NEWEST_FORMAT_VERSION,
+    Format,
+    JobSpec,
+    RequestedSpec,
+)
 from policyserve.storage import Location
 
 T = TypeVar("T")
@@ -76,13 +82,13 @@ class JobFolder:
         try:
             document = None if content is None else json.loads(content)
             version = FORMAT_VERSION if content is None else document["format_version"]  # type: ignore[index]
-            newer = version > FORMAT_VERSION
+            newer = version > NEWEST_FORMAT_VERSION
         except (ValueError, LookupError, TypeError, RecursionError):
             raise self.damaged(name) from None
         if newer:
             raise InputError(
                 f"{self.location / name} has format version {version}, and this release reads up "
-                f"to {FORMAT_VERSION}. Upgrade policyserve."
+                f"to {NEWEST_FORMAT_VERSION}. Upgrade policyserve."
             )
         return document
 

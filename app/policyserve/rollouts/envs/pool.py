@@ -32,11 +32,15 @@ class EnvFault(JobError):
 
     @classmethod
     def raised(cls, seed: int, step: int | None, error: BaseException) -> "EnvFault":
-        """Names the last line of the user's own code, where it has one."""
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-        return cls.at(seed, step, f"the env raised {summarize(error).rstrip('.')}{place}")
+        return cls.at(seed, step, f"the env {blame(error)}")
+
+
+def blame(error: BaseException) -> str:
+    """Names the last line of the user's own code, where it has one."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"raised {summarize(error).rstrip('.')}{place}"
 
 
 class Stopped(Exception):

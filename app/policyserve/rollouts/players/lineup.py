@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -58,6 +58,8 @@ class Lineup:
     """What `mapping` gives each agent, where that is known and never varies."""
     replaced_mapping: str | None = None
     unsaved: tuple[str, ...] = ()
+    opponents: Mapping[str, "Lineup"] = field(default_factory=dict)
+    """By agent ID. What they earn is no part of the score, and their steps are not recorded."""
 
     @classmethod
     def alone(cls, module_id: str, actor: Actor) -> "Lineup":
@@ -102,6 +104,38 @@ class Lineup:
             unsaved=unsaved,
         )
 
+    def against(self, opponents: Mapping[str, "Lineup"]) -> "Lineup":
+        for lineup in (self, *opponents.values()):
+            if joint := [module for module, actor in lineup.actors.items() if actor.joint]:
+                raise UnsupportedError(
+                    f"The modules {joint} act for all their agents at once, so another source "
+                    "cannot take one side. Leave out --opponent and --cross-play."
+                )
+        return replace(self, opponents=opponents)
+
+    def side_of(self, agent: Any) -> "Lineup":
+        return self.opponents.get(str(agent), self)
+
+    def is_scored(self, agent: Any) -> bool:
+        return str(agent) not in self.opponents
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether an agent may get another module in another episode, as in self-play."""
+        return len(self.actors) > 1 and not (
+            self.agents or isinstance(self.mapping, _Always | None)
+        )
+
+    @property
+    def guarded(self) -> bool:
+        """Whether guards limit the actions of any module."""
+        all_guards = (getattr(actor, "guards", None) for actor in self.actors.values())
+        return any(guards and guards.limits_actions for guards in all_guards)
+
+    @property
+    def algorithm(self) -> str:
+        return next(iter(self.actors.values())).algorithm
+
     @property
     def versions(self) -> dict[str, str]:
         return {module: self.actors[module].version for module in sorted(self.actors)}
@@ -136,10 +170,20 @@ class Lineup:
     def check_assigned(self, env: Any) -> None:
         """A mistyped agent would be left to the saved mapping without a word."""
         known = envs.agents_of(env)
-        for agent, module in self.assigned.items():
+        named = {f"--agent {agent}={module}": agent for agent, module in self.assigned.items()}
+        named |= {f"--opponent {agent}": agent for agent in self.opponents}
+        for option, agent in named.items():
             if known is not None and agent not in known:
                 found = f"has the agents {known}" if known else "has one agent, with no ID"
-                raise InputError(f"--agent {agent}={module}: the env {found}.")
+                raise InputError(f"{option}: the env {found}.")
+
+    def check_sides(self, env: Any, seen: set[str]) -> None:
+        """`seen` has the agents of a few episodes, for an env that does not list its own."""
+        known = envs.agents_of(env) or sorted(seen | set(map(str, envs.declared_agents(env))))
+        if unknown := sorted(self.opponents.keys() - set(known)):
+            raise InputError(f"--opponent {unknown[0]}: the env has the agents {known}.")
+        if not any(map(self.is_scored, known)):
+            raise InputError(f"--opponent takes all the agents, {known}. Leave one to the sources.")
 
     def sole_module(self) -> str:
         """The one that plays a single-agent env."""

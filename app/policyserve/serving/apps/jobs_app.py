@@ -18,7 +18,8 @@ from policyserve.api.app import App
 from policyserve.api.metrics import JOB_BACKLOG, JOB_BYTES, JOB_STEPS
 from policyserve.api.v1.job_routes import job_routes
 from policyserve.errors import PolicyServeError, summarize
-from policyserve.jobs.queue.job_queue import JobQueue, Served
+from policyserve.jobs.queue.job_queue import JobQueue
+from policyserve.jobs.queue.offer import Offer, Served
 from policyserve.jobs.queue.scheduler import Scheduler
 from policyserve.jobs.queue.schemas import ServedSource
 from policyserve.jobs.queue.worker import JobWorker
@@ -93,7 +94,8 @@ class RolloutDriver:
         self._directory = Directory()
         self._meter = start_reporting()
         self._count(ShardReport(0, 0, None))
-        self._queue = JobQueue(Location.parse(args.storage), args.envs, self._served)
+        offer = Offer(args.envs, args.baselines, args.scenarios)
+        self._queue = JobQueue(Location.parse(args.storage), offer, self._served)
         self._scheduler = Scheduler(
             self._queue,
             # Twice the workers, so that each has a shard waiting and the autoscaler sees a backlog.

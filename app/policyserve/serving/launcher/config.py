@@ -113,10 +113,11 @@ def check_config(config: Config, *, on_ray: bool = True) -> None:
 
 
 def check_jobs(config: Config) -> None:
-    """Raise if jobs could not write their results, or find an env that they are offered."""
+    """Raise if jobs could not write their results, or find the envs and rules on offer."""
     import gymnasium
 
     from policyserve.envs import EnvSpec
+    from policyserve.rollouts.players.baselines import Baseline
     from policyserve.storage import Location
 
     for application in config["applications"]:
@@ -127,6 +128,8 @@ def check_jobs(config: Config) -> None:
                 # Only making it tells a misspelt ID from one that leaves out its version.
                 if ":" not in env and env not in gymnasium.registry:
                     make().close()
+            for baseline in args.baselines.values():
+                Baseline.of(baseline)
             Location.parse(args.storage).check_writable()
 
 

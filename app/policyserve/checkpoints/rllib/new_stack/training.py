@@ -1,6 +1,5 @@
 """What a checkpoint tells of the run that made it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,7 +20,7 @@ from policyserve.checkpoints.rllib.new_stack.layout import CONSTRUCTOR_FILE, Lay
 from policyserve.checkpoints.rllib.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.rllib.releases import ray_version
 from policyserve.checkpoints.training_config import read_training_config
-from policyserve.envs import EnvSpec
+from policyserve.envs import EnvSpec, merged_config
 from policyserve.errors import CheckpointError, EnvError
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.storage import Location
@@ -92,14 +91,6 @@ def _env_name(env: Any) -> str | None:
 
 def _entries(config: Any) -> dict[str, Any]:
     return (config.items if isinstance(config, Inert) else config) or {}
-
-
-def merged_config(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in overrides.items():
-        both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merged_config(base[key], value) if both else value
-    return merged
 
 
 def _differ(first: Any, second: Any) -> bool:

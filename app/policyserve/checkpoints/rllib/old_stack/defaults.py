@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from policyserve.checkpoints.rllib.new_stack.training import merged_config
 from policyserve.checkpoints.rllib.releases import Release
+from policyserve.envs import merged_config
 
 POLICY_GRADIENT = "policy gradient"
 """PPO, A2C, IMPALA and their kin act alike, and their weights do not tell them apart."""

@@ -14,7 +14,6 @@ from policyserve.checkpoints.pickles.inert import (
     short_name,
 )
 from policyserve.checkpoints.remedies import IncurableError
-from policyserve.checkpoints.rllib.new_stack.training import merged_config
 from policyserve.checkpoints.rllib.old_stack import defaults
 from policyserve.checkpoints.rllib.old_stack.contents import (
     SavedPolicy,
@@ -26,6 +25,7 @@ from policyserve.checkpoints.rllib.old_stack.graphs.algorithms import ALGORITHMS
 from policyserve.checkpoints.rllib.old_stack.layouts.trial_config import trial_config
 from policyserve.checkpoints.rllib.releases import Release, release_of
 from policyserve.checkpoints.training_config import as_config, read_training_config
+from policyserve.envs import merged_config
 from policyserve.errors import UnsupportedError
 from policyserve.storage import Location
 

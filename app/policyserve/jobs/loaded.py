@@ -1,0 +1,219 @@
+"""A job with its sources opened: who plays whom, on which envs."""
+
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from policyserve import envs, nests
+from policyserve.checkpoints.base import Evaluation
+from policyserve.checkpoints.imports import Imported, import_modules
+from policyserve.checkpoints.source_options import SourceOptions
+from policyserve.checkpoints.sources import open_checkpoint
+from policyserve.envs import EnvMaker, EnvSpec
+from policyserve.errors import EnvError, InputError
+from policyserve.jobs.report import caveats
+from policyserve.jobs.settings import JobSettings
+from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
+from policyserve.policy.fingerprint import fingerprint, former_fingerprint
+from policyserve.rollouts.players.baselines import Baseline
+from policyserve.rollouts.players.lineup import Lineup
+
+
+@dataclass(frozen=True)
+class LoadedPolicy:
+    imported: Imported = field(default_factory=Imported, kw_only=True)
+    """First, so that a worker imports these before it unpickles the rest."""
+    name: str
+    source: str
+    lineup: Lineup | Baseline
+    env: EnvSpec
+    trained_env: EnvSpec = field(default_factory=lambda: EnvSpec(None))
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    partial: bool = False
+    """It is one module of a multi-agent run, and the user did not say that it plays all sides."""
+    brings_env: bool = True
+    """False for a baseline or a URL, whose `env` holds only where no source brings one."""
+
+    @classmethod
+    def open(
+        cls,
+        name: str | None,
+        source: Any,
+        options: SourceOptions,
+        module_id: str | None = None,
+        agents: Mapping[str, str] | None = None,
+        device: str = "auto",
+        lineup: Lineup | None = None,
+    ) -> "LoadedPolicy":
+        """`lineup` is given where the policy has been built already."""
+        checkpoint = open_checkpoint(source, options)
+        lineup = lineup or Lineup.of(checkpoint, module_id, agents or {}, device)
+        where = str(checkpoint.location)
+        env = trained = checkpoint.env.opened()
+        if options.env_config is not None:
+            trained = checkpoint.trained_env
+        return cls(
+            name or where,
+            where,
+            lineup,
+            env,
+            EnvSpec(checkpoint.trained_env.name, trained.config),
+            checkpoint.evaluation,
+            checkpoint.partial and module_id is None and len(checkpoint.module_ids) == 1,
+            imported=import_modules(options.imports),
+        )
+
+    @classmethod
+    def without_env(
+        cls, name: str | None, source: str, lineup: Lineup | Baseline, options: SourceOptions
+    ) -> "LoadedPolicy":
+        env, imported = EnvSpec(options.env, options.env_config or {}), options.imports
+        return cls(
+            name or source, source, lineup, env, brings_env=False, imported=import_modules(imported)
+        )
+
+    def seated(self, env: Any) -> Lineup:
+        lineup = self.lineup
+        return lineup.seated(self.name, env) if isinstance(lineup, Baseline) else lineup
+
+    def describe(self) -> PolicySpec:
+        lineup = self.lineup
+        return PolicySpec(
+            name=self.name,
+            source=self.source,
+            version=lineup.version,
+            algorithm=lineup.algorithm,
+            modules=lineup.versions,
+            agents=dict(lineup.agents) if lineup.agents else None,
+            guarded=lineup.guarded,
+        )
+
+
+@dataclass(frozen=True)
+class LoadedJob:
+    """Loaded policies and what to do with them. With cloudpickle it can go to a worker."""
+
+    policies: Sequence[LoadedPolicy]
+    settings: JobSettings
+    opponents: Mapping[str, LoadedPolicy] = field(default_factory=dict)
+    """By the agent that each plays."""
+    make_env: EnvMaker = field(init=False)
+    requested: RequestedSpec = field(init=False)
+    """Taken once, since a copy of an object need not hash as the original does."""
+
+    def __post_init__(self) -> None:
+        self.settings.check_sources([p.name for p in self.policies], bool(self.opponents))
+        for policy in [*self.policies, *self.opponents.values()]:
+            if self.settings.explore and isinstance(policy.lineup, Lineup):
+                policy.lineup.check_can_explore()
+        env = _common_env(self.policies, list(self.opponents.values()))
+        object.__setattr__(self, "make_env", env.maker(whole_games=True))
+        object.__setattr__(self, "requested", self._describe())
+
+    def maker(self, scenario: str | None) -> EnvMaker:
+        if scenario is None:
+            return self.make_env
+        env = self.make_env.spec
+        config = envs.merged_config(env.config, self.settings.scenarios[scenario])
+        return replace(self.make_env, spec=replace(env, config=config))
+
+    def lineups(self, env: Any) -> list[Lineup]:
+        """One for each of the spec's matches, on an env that has been made."""
+        own = [policy.seated(env) for policy in self.policies]
+        if self.settings.cross_play:
+            rest = _other_side(env)
+            pairs = matches(own, cross_play=True)
+            return [ours.against(dict.fromkeys(rest, theirs or ours)) for ours, theirs in pairs]
+        theirs = {agent: policy.seated(env) for agent, policy in self.opponents.items()}
+        return [lineup.against(theirs) for lineup in own] if theirs else own
+
+    def notes(self, multi_agent: bool) -> list[str]:
+        notes: list[str] = []
+        played, settings = self.make_env.spec, self.settings
+        for it in self.policies:
+            notes += caveats.other_env(it.name, it.trained_env, played)
+            notes += caveats.unused_evaluation(
+                it.name, it.evaluation, it.trained_env, played, settings.explore
+            )
+        unguarded = [it.name for it in self.policies if not it.lineup.guarded]
+        if 0 < len(unguarded) < len(self.policies):
+            notes.append(f"No guards limit the actions of {', '.join(unguarded)}.")
+        has_sides = bool(self.opponents or settings.cross_play)
+        for it in [*self.policies, *self.opponents.values()]:
+            if not isinstance(lineup := it.lineup, Lineup):
+                continue
+            if has_sides and lineup.may_vary:
+                notes.append(caveats.varying_sides(it.name, sorted(lineup.actors)))
+            elif multi_agent and it.partial and not has_sides:
+                notes.append(caveats.every_agent(it.name, lineup.sole_module()))
+        return notes
+
+    def _describe(self) -> RequestedSpec:
+        env, settings = self.make_env.spec, self.settings
+        assert env.name is not None
+        lineups, former = [policy.lineup for policy in self.policies], dict[str, Any]()
+        if any(lineup.former_version != lineup.version for lineup in lineups):
+            former["policy versions"] = [lineup.former_version for lineup in lineups]
+        config_hash = _hash(env.config)
+        if (former_hash := former_fingerprint(env.config)) != config_hash:
+            former["env_config hash"] = former_hash
+        return RequestedSpec(
+            policies=[policy.describe() for policy in self.policies],
+            env=EnvRecord(name=env.name, config=_plain(env.config), config_hash=config_hash),
+            episodes=settings.episodes,
+            seed=settings.seed,
+            max_steps=settings.max_steps,
+            explore=settings.explore,
+            record=settings.record,
+            scenarios=[
+                ScenarioSpec(name=name, config=_plain(config), config_hash=_hash(config))
+                for name, config in settings.scenarios.items()
+            ],
+            measures=list(settings.measures),
+            opponents={agent: policy.describe() for agent, policy in self.opponents.items()},
+            cross_play=settings.cross_play,
+            former=former,
+        )
+
+
+def _common_env(policies: Sequence[LoadedPolicy], opponents: Sequence[LoadedPolicy]) -> EnvSpec:
+    """Scores from different envs cannot be ranked. A source that names no env goes along."""
+    naming, fallback = (
+        [policy for policy in group if policy.brings_env and policy.env.name]
+        for group in (policies, opponents)
+    )
+    first, *others = naming or fallback or policies[:1]
+    if not (first.env.name or first.brings_env):
+        raise InputError(f"{first.name} does not say which env it plays. Name one with --env.")
+    for other in others:
+        a, b = first.env, other.env
+        if a.name != b.name or fingerprint(a.config) != fingerprint(b.config):
+            raise EnvError(
+                f"{first.name} would play {a.name} with {dict(a.config)}, but {other.name} "
+                f"would play {b.name} with {dict(b.config)}. Give --env and --env-config to "
+                "compare them on one env, or evaluate them apart."
+            )
+    return first.env
+
+
+def _other_side(env: Any) -> list[str]:
+    """In cross-play one source plays the env's first agent, and another plays the rest."""
+    agents = [str(agent) for agent in envs.declared_agents(env)]
+    if len(agents) < 2:
+        raise InputError(
+            "--cross-play needs a multi-agent env that lists at least two agents in "
+            f"possible_agents, and this one lists {agents or 'none'}."
+        )
+    return agents[1:]
+
+
+def _hash(config: Mapping[str, Any]) -> str:
+    """A config that cannot be read is like no other, so its job is never taken for another."""
+    return fingerprint(config, unreadable=uuid.uuid4().hex)
+
+
+def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
+    text = json.dumps(nests.to_plain(dict(config)), default=caveats.describe)
+    return dict(json.loads(text, parse_constant=str))

@@ -1,0 +1,125 @@
+"""What a job comes to, in a sentence or two."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from policyserve.jobs.report import wording
+from policyserve.jobs.report.results import Result, Summary, Verdict
+from policyserve.jobs.report.summary import by_conditions, ranked
+from policyserve.jobs.report.wording import interval, number, percent, signed
+
+Shorten = Callable[[str], str]
+
+_MOST_NAMED = 4
+
+
+def standing(summary: Summary) -> list[str]:
+    """The policies' names, from the highest mean return over all conditions to the lowest."""
+    totals: dict[str, float] = defaultdict(float)
+    for result in summary["results"]:
+        totals[result["policy"]] += result["mean_return"]
+    return sorted(totals, key=lambda name: -totals[name])
+
+
+def answer(summary: Summary) -> str:
+    names = standing(summary)
+    short = wording.short_names(names).__getitem__
+    if verdicts := summary.get("verdicts"):
+        return _of_gate(verdicts, short)
+    if "cross_play" in summary:
+        return _of_cross_play(summary["results"], short)
+    groups = by_conditions(summary["results"])
+    if len(groups) > 1:
+        return _of_scenarios(summary, groups, names[0], short)
+    best, *rest = ranked(groups[0])
+    name, mean = short(best["policy"]), number(best["mean_return"])
+    if not rest:
+        bounds = interval(best["confidence_interval"])
+        return f"{name} has a mean return of {mean}{_where(best)} (95% interval {bounds})."
+    lead = summary["comparisons"][0]
+    gap = f"{number(lead['difference'])} ({interval(lead['confidence_interval'])})"
+    start, other = f"{name} has the highest mean return{_where(best)}, {mean}", rest[0]["policy"]
+    if not lead["difference"]:
+        return f"{name} and {short(other)} share the highest mean return{_where(best)}, {mean}."
+    if lead["significant"]:
+        return f"{start}, and beats {short(other)} by {gap}."
+    return f"{start}, but its lead over {short(other)}, {gap}, could be chance."
+
+
+def _of_gate(verdicts: list[Verdict], short: Shorten) -> str:
+    baseline, margin = short(verdicts[0]["baseline"]), verdicts[0]["max_regression"]
+    bar = f"more than {margin:,g} below {baseline}" if margin else f"below {baseline}"
+    failed, open_ = ([v for v in verdicts if v["verdict"] == w] for w in ("fail", "inconclusive"))
+    candidates = list(dict.fromkeys(verdict["policy"] for verdict in verdicts))
+    cleared = [short(c) for c in candidates if all(v["policy"] != c for v in failed + open_)]
+    worst = min(failed or open_ or verdicts, key=lambda verdict: verdict["difference"])
+    name, where = short(worst["policy"]), _where(worst)
+    gap = f"{signed(worst['difference'])} ({interval(worst['confidence_interval'])})"
+    passes = f"{_listed(cleared)} pass{'es' * (len(cleared) == 1)}"
+    if not (failed or open_):
+        if len(verdicts) == 1:
+            return f"Pass: {name} is not {bar}{where}. The difference in mean return is {gap}."
+        return (
+            f"Pass: {_listed(cleared)} {'is' if len(cleared) == 1 else 'are'} nowhere {bar}. The "
+            f"lowest difference in mean return is {gap}, for {name}{where}."
+        )
+    rest = f"; {passes}" if cleared else ""
+    if failed:
+        count = f"{len(failed)} of {len(verdicts)} verdicts fail{'s' * (len(failed) == 1)}{rest}"
+        counted = f" {count}." if len(verdicts) > 1 else ""
+        return f"Fail: {name} is {bar}{where}, with a difference in mean return of {gap}.{counted}"
+    hardest = max(open_, key=lambda verdict: verdict["episodes_needed"] or 0)
+    return (
+        f"Inconclusive: {name} may be {bar}{where}, with a difference in mean return of {gap}. "
+        f"{wording.settling(hardest).capitalize()}{rest}."
+    )
+
+
+def _of_scenarios(summary: Summary, groups: list[list[Result]], best: str, short: Shorten) -> str:
+    worst = summary["worst_scenarios"][best]
+    own = next(r for r in summary["results"] if (r["policy"], r["scenario"]) == (best, worst))
+    weakest = f"worst scenario is {worst}, with a mean return of {number(own['mean_return'])}"
+    if not summary["comparisons"]:
+        return f"For {short(best)}, the {weakest}."
+    leads = [
+        c["scenario"] for c in summary["comparisons"] if c["policy"] == best and c["significant"]
+    ]
+    clear = sum(leads.count(group[0]["scenario"]) == len(group) - 1 for group in groups)
+    trailing = [
+        group[0]["scenario"]
+        for group in groups
+        if max(r["mean_return"] for r in group)
+        > next(r["mean_return"] for r in group if r["policy"] == best)
+    ]
+    but = f", but trails in {_listed(trailing)}" if trailing else ""
+    return (
+        f"{short(best)} has the highest mean return overall, and leads clearly in {clear} of "
+        f"{len(groups)} scenarios{but}. Its {weakest}."
+    )
+
+
+def _of_cross_play(results: list[Result], short: Shorten) -> str:
+    """From both sides, since one of them may have the advantage."""
+    wins: dict[str, list[float]] = defaultdict(list)
+    for r in results:
+        if r["policy"] != r["opponent"]:
+            wins[r["policy"]].append(r["win_rate"])
+            wins[r["opponent"]].append(max(1 - r["win_rate"] - r["draw_rate"], 0))
+    shares = {name: round(sum(rates) / len(rates), 9) for name, rates in wins.items()}
+    best, second, *_ = sorted(shares, key=lambda name: -shares[name])
+    return (
+        f"{short(best)} wins {percent(shares[best])} of its episodes against the others, counting "
+        f"both sides. Next is {short(second)}, with {percent(shares[second])}."
+    )
+
+
+def _where(item: Mapping[str, Any]) -> str:
+    text = wording.conditions(item)
+    return f" in {text}" if item.get("scenario") else f" {text}".rstrip()
+
+
+def _listed(names: Sequence[str]) -> str:
+    if len(names) > _MOST_NAMED:
+        names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

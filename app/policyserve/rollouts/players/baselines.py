@@ -1,0 +1,248 @@
+"""Players that are no network: `random`, and the user's own rules."""
+
+import copy
+import importlib
+import inspect
+import os
+import re
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+from policyserve import envs, nests, spaces
+from policyserve.checkpoints.base import DEFAULT_MODULE
+from policyserve.errors import EnvError, InputError, summarize
+from policyserve.nests import Array, Nest
+from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.fingerprint import fingerprint, names_in
+from policyserve.rollouts.envs.pool import blame
+from policyserve.rollouts.players.lineup import Actor, Lineup
+from policyserve.spaces import MASK_KEY, Space
+from policyserve.wire.observations import describe_value, read_observation
+
+RANDOM = "random"
+RULE = "rule"
+
+Rule = Callable[[Any], Any]
+
+_SCHEMES = ("s3:", "gs:", "gcs:")
+_IMPORT_PATH = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+
+
+def is_baseline(source: Any) -> bool:
+    """A path that exists is a checkpoint's, whatever it is called."""
+    if isinstance(source, str):
+        named = source == RANDOM or bool(_IMPORT_PATH.fullmatch(source))
+        return named and not (os.path.exists(source) or source.lower().startswith(_SCHEMES))
+    return callable(source)
+
+
+class BaselineFault(Exception):
+    """A rule raised, or gave an action that the env does not take."""
+
+    def __init__(self, row: int, what: str) -> None:
+        super().__init__(what)
+        self.row = row
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """It has no spaces until it meets an env."""
+
+    source: str
+    version: str
+    target: Any
+    """A function, a class or a callable object. None for `random`."""
+    agents, guarded = None, False
+
+    @classmethod
+    def of(cls, source: Any) -> "Baseline":
+        if isinstance(source, str) and source == RANDOM:
+            return cls(RANDOM, fingerprint(RANDOM), None)
+        target = _imported(source) if isinstance(source, str) else source
+        code = inspect.unwrap(getattr(target, "func", target))  # a partial's, or a decorator's
+        code = code if hasattr(code, "__qualname__") else type(code)
+        name = f"{getattr(code, '__module__', None)}:{code.__qualname__}"
+        identity = [target, envs.hash_source(name), _settings_of(code)]
+        # What cannot be read is like nothing else, so that its job is never taken for another.
+        version = fingerprint(identity, unreadable=uuid.uuid4().hex)
+        return cls(source if isinstance(source, str) else name, version, target)
+
+    @property
+    def algorithm(self) -> str:
+        return RANDOM if self.target is None else RULE
+
+    @property
+    def former_version(self) -> str:
+        return self.version
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {DEFAULT_MODULE: self.version}
+
+    def seated(self, name: str, env: Any) -> Lineup:
+        """Agents that have the same spaces are one module, which is named for the first of them."""
+        if not envs.is_multi_agent(env):
+            return Lineup.alone(DEFAULT_MODULE, self._actor(name, env, None))
+        actors: dict[str, Actor] = {}
+        modules: dict[str, str] = {}
+        by_spaces: dict[str, str] = {}
+        for agent in envs.declared_agents(env) or [DEFAULT_MODULE]:
+            actor = self._actor(name, env, agent)
+            kind = fingerprint([actor.observation_space, actor.action_space])
+            modules[str(agent)] = by_spaces.setdefault(kind, str(agent))
+            actors.setdefault(modules[str(agent)], actor)
+        first = next(iter(actors))
+        return Lineup(actors, lambda agent, _: modules.get(str(agent), first))
+
+    def _actor(self, name: str, env: Any, agent: Any) -> "BaselineActor":
+        called = name if name == self.source else f"{name} ({self.source})"
+        observation_space, action_space = envs.spaces_of(env, agent)
+        if observation_space is None or action_space is None:
+            whose = "" if agent is None else f" for the agent {agent!r}"
+            raise EnvError(f"The baseline {called} needs spaces, and the env has none{whose}.")
+        return BaselineActor(self, called, observation_space, action_space)
+
+
+class BaselineActor:
+    """Stands in for a policy function. An episode's memory is its own copy of the rule."""
+
+    masked = joint = False
+    cannot_explore: str | None = None
+    agents: tuple[str, ...] = ()
+    includes: tuple[str, ...] = ()
+
+    def __init__(self, baseline: Baseline, name: str, observations: Space, actions: Space) -> None:
+        self._target, self._name = baseline.target, name
+        self.version, self.algorithm = baseline.version, baseline.algorithm
+        self.observation_space, self.action_space = observations, actions
+        self._parts = spaces.structure(actions)
+        self.random_when_greedy = baseline.target is None
+        self.memory = self
+
+    def initial(self, count: int) -> Array:
+        return np.full(count, None, object)
+
+    def __call__(self, batch: Batch) -> Outcome:
+        assert batch.memory is not None
+        rules, rows = batch.memory.copy(), []
+        seeds = batch.greedy_seeds if batch.seeds is None else batch.seeds
+        for row in range(batch.size):
+            try:
+                if rules[row] is None:
+                    rules[row] = self._begin(0 if seeds is None else int(seeds[row]))
+                action = rules[row](nests.row_of(batch.observations, row))
+            except (Exception, SystemExit) as error:
+                raise BaselineFault(row, f"the baseline {self._name} {blame(error)}.") from error
+            rows.append(self._checked(action, row))
+        actions = nests.concatenate(rows)
+        scaled = any(map(_is_scaled, nests.leaves(self._parts)))
+        learnt = nests.map_leaves(_normalized, self._parts, actions) if scaled else actions
+        return Outcome(actions, learnt, rules, {})
+
+    def _begin(self, seed: int) -> Rule:
+        if self._target is None:
+            return _Dice(self.action_space, seed)
+        rule = self._target
+        if isinstance(rule, type):
+            wanted = inspect.signature(rule).parameters.keys() & {
+                "observation_space",
+                "action_space",
+            }
+            rule = rule(**{name: copy.deepcopy(getattr(self, name)) for name in wanted})
+        else:
+            with suppress(TypeError):  # it holds a lock or a connection, which episodes then share
+                rule = copy.deepcopy(rule)
+        owner = getattr(rule, "__self__", rule)
+        if callable(getattr(owner, "reset", None)):
+            if rule is self._target:
+                raise TypeError("it has a state but cannot be copied. Give its class instead")
+            owner.reset()
+        if not (callable(rule) or hasattr(rule, "act")):
+            raise TypeError("its class needs __call__(observation) or act(observation)")
+        return rule if callable(rule) else rule.act  # type: ignore[no-any-return]
+
+    def _checked(self, action: Any, row: int) -> Nest:
+        try:
+            read = read_observation(self.action_space, action, "action")
+            pairs = zip(nests.leaves(self._parts), nests.leaves(read), strict=True)
+            if not all(_within(space, leaf) for space, leaf in pairs):
+                raise InputError(f"it gave {nests.to_plain(action)!r:.200}.")
+        except InputError as error:
+            raise BaselineFault(
+                row,
+                f"the baseline {self._name} gave an action outside the action space "
+                f"{spaces.shorthand(self.action_space)}: {str(error).removeprefix('action: ')}",
+            ) from None
+        return nests.map_leaves(np.ndarray.copy, read)  # a rule may reuse its array
+
+
+class _Dice:
+    """Uniform, among the actions that the observation's mask allows if it has one."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        self._space = copy.deepcopy(space)
+        self._space.seed(seed)
+
+    def __call__(self, observation: Any) -> Any:
+        space = self._space
+        if isinstance(observation, dict) and MASK_KEY in observation:
+            mask = (np.ravel(observation[MASK_KEY]) > 0).astype(np.int8)
+            if isinstance(space, Discrete):
+                return space.sample(mask)
+            if isinstance(space, MultiDiscrete):
+                return space.sample(tuple(np.split(mask, np.cumsum(space.nvec)[:-1])))
+        return space.sample()
+
+
+def _imported(source: str) -> Any:
+    module, _, path = source.partition(":")
+    try:
+        target: Any = importlib.import_module(module)
+        for part in path.split("."):
+            target = getattr(target, part)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"Cannot import the baseline {source} ({summarize(error)}). Expected module:function "
+            "or module:Class, with the module, less its .py, in this folder or on PYTHONPATH."
+        ) from error
+    if not callable(target):
+        raise InputError(
+            f"The baseline {source}: expected a function or a class, received "
+            f"{describe_value(target)}."
+        )
+    return target
+
+
+def _settings_of(code: Any) -> dict[str, Any]:
+    """The plain values that it reads from its module: they may be loaded, or set later."""
+    members = vars(code) if isinstance(code, type) else {"": code}
+    found = {name: value for name, value in members.items() if not name.startswith("_")}
+    for member in members.values():
+        if isinstance(member, FunctionType):
+            found |= {name: member.__globals__.get(name) for name in names_in(member.__code__)}
+            found[f"{member.__name__} defaults"] = member.__defaults__
+    plain = int | float | str | tuple | list | dict | np.ndarray | np.generic
+    return {name: value for name, value in found.items() if isinstance(value, plain)}
+
+
+def _within(space: Space, leaf: Array) -> bool:
+    return not isinstance(space, Box) or nests.all_true((leaf >= space.low) & (leaf <= space.high))
+
+
+def _is_scaled(space: Space) -> bool:
+    return isinstance(space, Box) and np.dtype(space.dtype).kind == "f" and space.is_bounded()
+
+
+def _normalized(space: Any, leaf: Array) -> Array:
+    """RLlib learns from actions between -1 and 1, and does not rescale those that it reads."""
+    if not _is_scaled(space):
+        return leaf
+    width = np.where(space.high > space.low, space.high.astype(float) - space.low, 1)
+    return np.asarray(2 * (leaf.astype(float) - space.low) / width - 1, leaf.dtype)
