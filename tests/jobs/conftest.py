@@ -1,5 +1,7 @@
 import pytest
 
+from policyserve.cli.main import main
+
 
 @pytest.fixture
 def fault(tmp_path):
@@ -17,3 +19,15 @@ def fault(tmp_path):
 def quick_scheduler(monkeypatch):
     monkeypatch.setattr("policyserve.jobs.queue.scheduler._CHECK_PERIOD_S", 0.05)
     monkeypatch.setattr("policyserve.jobs.queue.scheduler._SCAN_PERIOD_S", 0.2)
+
+
+@pytest.fixture
+def command(capfd):
+    def call(*arguments):
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as refusal:
+            code = refusal.code
+        return code, *capfd.readouterr()
+
+    return call

@@ -13,22 +13,9 @@ import policyserve
 from api.toy_policies import Site, serving
 from jobs import toy_envs
 from jobs.toy_jobs import data_of, return_by_hand, returns, run, walker
-from policyserve.cli.main import main
 from serving.servers import wait_until
 
 WALK = "jobs.toy_envs:Walk"
-
-
-@pytest.fixture
-def command(capfd):
-    def call(*arguments):
-        try:
-            code = main([str(argument) for argument in arguments])
-        except SystemExit as refusal:
-            code = refusal.code
-        return code, *capfd.readouterr()
-
-    return call
 
 
 def test_json_has_a_result_a_source_and_nothing_else_reaches_stdout(command):

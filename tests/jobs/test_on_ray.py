@@ -9,7 +9,7 @@ import pytest
 
 import policyserve
 from documents import blocks
-from jobs import toy_envs
+from jobs import toy_envs, toy_rules
 from jobs.toy_jobs import data_of, returns, run, walker
 from policyserve.rollouts.datasets.columns import write_columns
 from policyserve.rollouts.players.lineup import Lineup
@@ -111,6 +111,16 @@ def test_an_agent_mapping_reaches_the_workers(cluster, tmp_path):
     lineup = Lineup({"a": walker(1), "b": walker(2)}, lambda _, id_: "ab"[hash(id_) % 2])
     one, two = (run(tmp_path / str(n), "Table", policies=[lineup], workers=n) for n in (1, 2))
     assert returns(one) == returns(two)
+
+
+def test_rules_scenarios_and_measures_reach_the_workers(cluster):
+    sources = {"class": toy_rules.Alternate, "lambda": lambda _: 1, "dice": "random"}
+    options = {"env": toy_rules.Shop, "scenarios": {"a": {}, "b": {"length": 2}}, "info": "cost"}
+    here, there = (
+        policyserve.evaluate(sources, episodes=9, baseline="dice", workers=count, **options)
+        for count in (1, 2)
+    )
+    assert there == here
 
 
 @pytest.mark.parametrize("kind", ["columns", "episodes"])

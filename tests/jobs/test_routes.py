@@ -14,6 +14,11 @@ from jobs.toy_jobs import data_of
 from serving.servers import wait_until
 
 ENVS = {"walk": "jobs.toy_envs:Walk", "slow": "jobs.toy_envs:Slow", "swing": "Pendulum-v1"}
+ENVS |= {"shop": "jobs.toy_rules:Shop", "duel": "jobs.toy_rules:Duel"}
+OFFERED = {
+    "baselines": {"rule": "jobs.toy_rules:Alternate"},
+    "scenarios": {"usual": {}, "dear": {"prices": {"press": -1, "fee": 0}}},
+}
 STORED_JOBS = Path(__file__).parent / "stored_server_jobs_v1"
 
 
@@ -29,7 +34,7 @@ def start(tmp_path, served):
     @contextmanager
     def server():
         with (
-            jobs_server(tmp_path / "jobs", ENVS, served) as url,
+            jobs_server(tmp_path / "jobs", ENVS, served, **OFFERED) as url,
             httpx.Client(base_url=url, trust_env=False) as http,
         ):
             yield policyserve.Client(url, retries=0).jobs, http
@@ -50,6 +55,29 @@ def test_a_job_gives_what_the_command_gives(start, tmp_path):
         assert (
             http.get(f"/v1/jobs/{job['id']}/report").headers["content-type"].startswith("text/html")
         )
+
+
+def test_a_gate_gives_what_the_command_gives(start):
+    options = {"episodes": 9, "info": ["cost"], "baseline": "rule", "max_regression": 1}
+    sources = {"a": "demo", "rule": OFFERED["baselines"]["rule"], "random": "random"}
+    scenarios = OFFERED["scenarios"]
+    local = policyserve.evaluate(sources, env=ENVS["shop"], scenarios=scenarios, **options)
+    with start() as (jobs, _):
+        for given in (list(scenarios), scenarios):
+            job = jobs.wait(jobs.submit(list(sources), env="shop", scenarios=given, **options))
+            assert job["progress"] == {"episodes_done": 54, "episodes": 54}
+            for field in ("results", "comparisons", "verdicts", "worst_scenarios"):
+                assert job[field] == local[field]
+        assert jobs.list(brief=True)[0]["verdicts"] == local["verdicts"]
+        assert "<h2>Behaviour" in jobs.report(job)
+
+
+def test_opponents_and_cross_play(start):
+    with start() as (jobs, _):
+        fixed = jobs.wait(jobs.submit("rule", episodes=2, env="duel", opponents={"right": "a"}))
+        crossed = jobs.wait(jobs.submit(["rule", "a"], episodes=2, env="duel", cross_play=True))
+    assert crossed["cross_play"][0]["mean_returns"][0][1] == fixed["results"][0]["mean_return"]
+    assert crossed["progress"] == {"episodes_done": 8, "episodes": 8}
 
 
 def test_a_key_names_one_job_even_across_a_restart(start):
@@ -122,6 +150,17 @@ def test_bad_requests_are_refused_and_leave_nothing(start, tmp_path):
         ({"policies": []}, 422, "policies"),
         ({"policies": ["a", "a"]}, 422, "once"),
         ({"policies": ["nobody"]}, 404, "'a', 'b'"),
+        ({"policies": ["jobs.toy_rules:idle"]}, 404, "'random', 'rule'"),
+        ({"opponents": {"left": "jobs.toy_rules:idle"}}, 404, "opponents"),
+        ({"policies": ["rule"]}, 422, "baselines name none"),
+        ({"scenarios": ["cheap"]}, 422, "'dear', 'usual'"),
+        ({"scenarios": {"mine": {"a": [{"file": "prices.csv"}]}}}, 422, "may hold text"),
+        ({"scenarios": {"mine": {"a": [0] * 2000}}}, 422, "1000 values"),
+        ({"scenarios": {"": {}}}, 422, "printable"),
+        ({"info": ["cost:median"]}, 422, "sum|mean"),
+        ({"baseline": "b"}, 422, "['a']"),
+        ({"max_regression": 1}, 422, "baseline"),
+        ({"cross_play": True}, 422, "two sources"),
         ({"policies": ["loading"]}, 503, "not loaded"),
     ]
     with start() as (jobs, http):

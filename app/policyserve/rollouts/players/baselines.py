@@ -125,6 +125,7 @@ class BaselineActor:
         self._parts = spaces.structure(actions)
         self.random_when_greedy = baseline.target is None
         self.memory = self
+        self.rescales = any(map(_is_scaled, nests.leaves(self._parts)))
 
     def initial(self, count: int) -> Array:
         return np.full(count, None, object)
@@ -142,9 +143,8 @@ class BaselineActor:
                 raise BaselineFault(row, f"the baseline {self._name} {blame(error)}.") from error
             rows.append(self._checked(action, row))
         actions = nests.concatenate(rows)
-        scaled = any(map(_is_scaled, nests.leaves(self._parts)))
-        learnt = nests.map_leaves(_normalized, self._parts, actions) if scaled else actions
-        return Outcome(actions, learnt, rules, {})
+        learnt = nests.map_leaves(_normalized, self._parts, actions) if self.rescales else actions
+        return Outcome(actions, learnt, rules, {}, own_actions=actions if self.rescales else None)
 
     def _begin(self, seed: int) -> Rule:
         if self._target is None:
