@@ -101,7 +101,7 @@ def test_a_bad_baseline_is_named_before_any_work(command, tmp_path, source, mess
 
 @pytest.mark.parametrize("action", [[2.5], [np.nan], 1.0, None, [[1.0]]], ids=str)
 def test_a_continuous_action_outside_the_space_is_refused(action):
-    with pytest.raises(InputError, match="seed 0, at step 0, the baseline mine .*action space"):
+    with pytest.raises(InputError, match=r"seed 0, at step 0, the baseline mine .*action space"):
         policyserve.evaluate({"mine": lambda _: action}, env="Pendulum-v1")
 
 
@@ -112,7 +112,7 @@ def test_a_rule_that_fails_late_keeps_the_finished_shards(tmp_path):
         return int(1 / (observation.tolist() != fatal or switch.exists()))
 
     play = partial(policyserve.evaluate, rule, env=Walk, episodes=24, out=tmp_path / "out")
-    with pytest.raises(JobError, match="seed 20, at step 0, the baseline .*rule raised"):
+    with pytest.raises(JobError, match=r"seed 20, at step 0, the baseline .*rule raised"):
         play()
     assert len(rows_in(tmp_path / "out" / "episodes")) == 18
     switch.touch()

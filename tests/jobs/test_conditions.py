@@ -43,9 +43,9 @@ def test_each_policy_meets_each_scenario_laid_over_the_config(tmp_path):
 
 
 def test_a_scenario_may_change_the_time_limit():
-    scenarios = {"short": {"max_episode_steps": 5}, "long": {"max_episode_steps": 600}}
+    scenarios = {"short": {"max_episode_steps": 5}, "long": {"max_episode_steps": 510}}
     summary = policyserve.evaluate("demo", episodes=1, scenarios=scenarios)
-    assert [result["lengths"] for result in summary["results"]] == [[5], [600]]
+    assert [result["lengths"] for result in summary["results"]] == [[5], [510]]
 
 
 def test_scenarios_that_the_env_ignores_are_pointed_out():
@@ -90,7 +90,7 @@ def test_a_rare_key_is_found_and_its_absence_is_zero_only_in_a_sum():
 
 
 def test_a_measure_that_goes_bad_late_keeps_the_finished_shards(tmp_path):
-    with pytest.raises(JobError, match="--info cost: expected a finite number.*seed 20"):
+    with pytest.raises(JobError, match=r"--info cost: expected a finite number.*seed 20"):
         shop(info="cost", env_config={"nan_at": 20}, out=tmp_path)
     assert len(rows_in(tmp_path / "episodes")) == 2 * 18
 

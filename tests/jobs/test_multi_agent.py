@@ -100,7 +100,7 @@ def test_an_assignment_to_an_agent_that_the_env_lacks_is_refused(tmp_path, env, 
 
 def test_a_mapping_by_episode_hash_is_the_same_in_every_process(run_python):
     code = (
-        "from policyserve.rollouts.lineup import Lineup;"
+        "from policyserve.rollouts.players.lineup import Lineup;"
         "lineup = Lineup(dict.fromkeys('ab'), lambda agent, id_: 'ab'[hash(id_) % 2]);"
         "print(''.join(lineup.module_for(0, seed) for seed in range(40)))"
     )

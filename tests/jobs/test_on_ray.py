@@ -15,7 +15,7 @@ from policyserve.rollouts.datasets.columns import write_columns
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.step_log import StepLog
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +72,8 @@ def test_a_script_starts_its_own_ray_and_sends_its_own_env(script, tmp_path):
 
 
 def test_code_reaches_the_nodes_of_an_existing_cluster(cluster, script, tmp_path, monkeypatch):
-    package = tmp_path / "my_envs"
-    package.mkdir()
+    package = tmp_path / "code" / "my_envs"  # Ray itself gives workers the current folder
+    package.mkdir(parents=True)
     shutil.copy(toy_envs.__file__, package / "toys.py")
     (package / "length.txt").write_text("4")
     (package / "__init__.py").write_text(
@@ -85,7 +85,7 @@ def test_code_reaches_the_nodes_of_an_existing_cluster(cluster, script, tmp_path
     )
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     arguments = ["evaluate", "demo", "--env", "my_envs:make", "--workers", 2, "--json"]
-    done = script("-m", "policyserve", *arguments, cwd=tmp_path)
+    done = script("-m", "policyserve", *arguments, cwd=tmp_path, pythonpath=package.parent)
     here = policyserve.evaluate("demo", env=toy_envs.Walk, env_config={"length": 4})
     assert json.loads(done.stdout)["results"] == here["results"]
     assert "py_modules_files" in done.stderr

@@ -47,6 +47,8 @@ def test_top_plays_the_best_checkpoints_of_an_experiment_beside_a_baseline(
     names = [result["policy"] for result in summary["results"]]
     assert names == ["a/checkpoint_000001", "b_lr=0.1/checkpoint_000000", "demo"]
     assert [comparison["paired"] for comparison in summary["comparisons"]] == [True] * 3
+    named = policyserve.evaluate({"tuned": tmp_path}, top=2, episodes=1, max_steps=1)["results"]
+    assert [result["policy"] for result in named] == [f"tuned:{name}" for name in names[:2]]
 
 
 def test_an_old_checkpoint_is_recorded_as_it_acts(recorded, tmp_path):  # noqa: F811

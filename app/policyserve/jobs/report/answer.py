@@ -56,7 +56,6 @@ def _of_gate(verdicts: list[Verdict], short: Shorten) -> str:
     worst = min(failed or open_ or verdicts, key=lambda verdict: verdict["difference"])
     name, where = short(worst["policy"]), _where(worst)
     gap = f"{signed(worst['difference'])} ({interval(worst['confidence_interval'])})"
-    passes = f"{_listed(cleared)} pass{'es' * (len(cleared) == 1)}"
     if not (failed or open_):
         if len(verdicts) == 1:
             return f"Pass: {name} is not {bar}{where}. The difference in mean return is {gap}."
@@ -64,16 +63,23 @@ def _of_gate(verdicts: list[Verdict], short: Shorten) -> str:
             f"Pass: {_listed(cleared)} {'is' if len(cleared) == 1 else 'are'} nowhere {bar}. The "
             f"lowest difference in mean return is {gap}, for {name}{where}."
         )
-    rest = f"; {passes}" if cleared else ""
+    found = f"{bar}{where}, with a difference in mean return of {gap}."
+    failing = {short(verdict["policy"]) for verdict in failed}
+    others = [other for other in map(short, candidates) if other != name]
+    groups = {
+        ("fails too", "fail too"): [it for it in others if it in failing],
+        ("is inconclusive", "are inconclusive"): [
+            it for it in others if it not in failing and it not in cleared
+        ],
+        ("passes", "pass"): cleared,
+    }
+    rest = [f"{_listed(its)} {verbs[len(its) > 1]}" for verbs, its in groups.items() if its]
     if failed:
-        count = f"{len(failed)} of {len(verdicts)} verdicts fail{'s' * (len(failed) == 1)}{rest}"
-        counted = f" {count}." if len(verdicts) > 1 else ""
-        return f"Fail: {name} is {bar}{where}, with a difference in mean return of {gap}.{counted}"
-    hardest = max(open_, key=lambda verdict: verdict["episodes_needed"] or 0)
-    return (
-        f"Inconclusive: {name} may be {bar}{where}, with a difference in mean return of {gap}. "
-        f"{wording.settling(hardest).capitalize()}{rest}."
-    )
+        return f"Fail: {name} is {found}" + f" Of the others, {'; '.join(rest)}." * bool(rest)
+    own = [verdict for verdict in open_ if verdict["policy"] == worst["policy"]]
+    hardest = max(own, key=lambda verdict: verdict["episodes_needed"] or 0)
+    rest.insert(0, wording.settling(hardest).capitalize())
+    return f"Inconclusive: {name} may be {found} {'; '.join(rest)}."
 
 
 def _of_scenarios(summary: Summary, groups: list[list[Result]], best: str, short: Shorten) -> str:
