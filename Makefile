@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 CHECKPOINT ?= examples/cartpole
 
-.PHONY: install demo test test-all lint bench constraints
+.PHONY: install demo test test-all test-environments lint bench constraints
 
 install: $(VENV)/.installed
 
@@ -29,6 +29,11 @@ test: $(VENV)/.extra-dev
 
 test-all: $(VENV)/.extra-dev
 	$(PYTEST) $(ARGS)
+
+# Old releases of Ray, as owners have them. Building them takes several GB, and micromamba.
+test-environments: $(VENV)/.extra-dev
+	PYTHON=$(BIN)/python tests/owners/make_environments.sh .tools/environments
+	POLICYSERVE_TEST_ENVIRONMENTS=.tools/environments $(BIN)/pytest tests/owners $(ARGS)
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

@@ -29,7 +29,6 @@ from policyserve.installs import explaining_missing
 from policyserve.wire.steps import AgentsStep, Step, Steps
 
 if TYPE_CHECKING:
-    from policyserve.checkpoints.export import export
     from policyserve.checkpoints.inspection import inspect
     from policyserve.checkpoints.loading import load, load_agents
     from policyserve.client import AsyncClient, Client
@@ -40,7 +39,8 @@ if TYPE_CHECKING:
     from policyserve.jobs.local import evaluate, rollout
     from policyserve.policy.agents.agents import Agents
     from policyserve.policy.policy import Policy
-    from policyserve.verification.comparison import verify
+    from policyserve.verification.export import export
+    from policyserve.verification.verify import verify
 
 renamed.install()
 
@@ -50,7 +50,7 @@ _LAZY = {
     "Client": "client",
     "Policy": "policy.policy",
     "evaluate": "jobs.local",
-    "export": "checkpoints.export",
+    "export": "verification.export",
     "inspect": "checkpoints.inspection",
     "load": "checkpoints.loading",
     "load_agents": "checkpoints.loading",
@@ -59,7 +59,7 @@ _LAZY = {
     "log_replay": "decisions.replay",
     "log_show": "decisions.show",
     "rollout": "jobs.local",
-    "verify": "verification.comparison",
+    "verify": "verification.verify",
 }
 
 __all__ = [

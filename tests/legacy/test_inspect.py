@@ -53,4 +53,5 @@ print(policyserve.load(sys.argv[1]).act([0, 0, 0]).action.shape)
 )
 def test_verify_says_that_it_has_no_reference(recorded, capsys, name):
     assert main(["verify", str(recorded(name) / "checkpoint"), "--env", ENV]) == 2
-    assert "There is no reference to compare" in capsys.readouterr().err
+    command = f"policyserve verify {recorded(name) / 'checkpoint'} --env {ENV} --python PATH"
+    assert command in capsys.readouterr().err

@@ -12,39 +12,13 @@ import pytest
 
 import policyserve
 from policyserve import CheckpointError, InputError, UnsupportedError, nests
+from policyserve.checkpoints.bundle import format_one
 from policyserve.checkpoints.bundle.parts import _PARTS
 from policyserve.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "bundles" / "format-1"
 RECORDED = json.loads((STORED / "recorded.json").read_text())
-PARTS_OF_FORMAT_1 = {
-    "add_previous": "action_space actions rewards",
-    "as_float": "",
-    "categorical": "",
-    "centre_bytes": "columns",
-    "clip": "space",
-    "clip_then_unsquash": "space",
-    "composite": "space parts sizes",
-    "deterministic": "",
-    "epsilon_greedy": "epsilon",
-    "feed_previous_action": "space",
-    "feed_previous_reward": "sign limit",
-    "fix_input": "",
-    "flatten": "space drop",
-    "gaussian": "",
-    "multi_categorical": "sizes",
-    "normalize": "mean scale clip",
-    "normalize_as_float": "mean scale clip",
-    "normalize_parts": "parts",
-    "per_agent": "by_agent",
-    "reorder": "columns",
-    "squashed_gaussian": "",
-    "stack_frames": "count",
-    "tanh_gaussian": "min_log_std",
-    "unsquash": "space",
-    "unsquash_then_clip": "space",
-}
 
 
 @pytest.fixture
@@ -63,7 +37,7 @@ def test_released_bundles_and_state_tokens_still_work(case):
 
 def test_released_parts_keep_their_names_and_fields():
     """Manifests hold these names, and the stored samples do not use them all."""
-    for name, fields in PARTS_OF_FORMAT_1.items():
+    for name, fields in format_one.PARTS.items():
         taken = inspect.signature(_PARTS[name]).parameters
         required = {field for field, it in taken.items() if it.default is it.empty}
         assert required <= set(fields.split()) <= set(taken), name
@@ -132,9 +106,13 @@ def test_a_gpu_without_the_cuda_provider_is_mentioned(bundle, monkeypatch, caplo
     assert "onnxruntime-gpu" in caplog.text
 
 
-def test_verify_says_that_a_bundle_has_no_reference(capsys):
-    assert main(["verify", "demo"]) == 2
-    assert "no reference" in capsys.readouterr().err
+def test_verify_says_that_a_released_bundle_has_no_proof(bundle, capsys):
+    assert main(["verify", str(bundle)]) == 2
+    assert "has no proof" in capsys.readouterr().err
+
+
+def test_the_demo_passes_its_proof():
+    assert policyserve.verify("demo").actions == 600
 
 
 def test_the_documented_onnx_runtime_example_acts_as_we_do(bundle, monkeypatch):

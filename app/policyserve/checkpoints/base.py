@@ -1,17 +1,16 @@
 """What every kind of source offers, once it is found."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from policyserve.checkpoints.remedies import with_remedies
-from policyserve.checkpoints.rllib.saved import Played
 from policyserve.checkpoints.source_options import SourceOptions as SourceOptions
 from policyserve.envs import EnvSpec
-from policyserve.errors import CheckpointError, InputError, UnsupportedError
+from policyserve.errors import CheckpointError, InputError
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.devices import check_device
 from policyserve.spaces import Space
@@ -138,17 +137,6 @@ class Checkpoint(ABC):
             }
         except CheckpointError:
             return None
-
-    def play_in_rllib(
-        self, make_env: Callable[[], Any], seeds: Sequence[int], max_steps: int
-    ) -> Iterator[list[Played]]:
-        """Greedy episodes, one a seed, played by RLlib's own EnvRunner."""
-        raise UnsupportedError(
-            f"There is no reference to compare {self.location} with ({self.format}, Ray "
-            f"{self.ray_version or 'unknown'}): RLlib's EnvRunner can replay only a whole "
-            "new-stack checkpoint of the installed release. Use `policyserve evaluate`, and "
-            "compare its return with that of training."
-        )
 
     def build(
         self,

@@ -42,7 +42,7 @@ def _commands(
     message: str, unsupported: bool, source: object, options: SourceOptions, module_id: str | None
 ) -> str:
     named = set(re.findall(r"(?<![\w/-])--[a-z-]+", message))
-    words = [str(source), *_flags(options.given() | {"module_id": module_id})]
+    words = [str(source), *flags(options.given() | {"module_id": module_id})]
     added = [
         word
         for flag, placeholder in _PLACEHOLDERS.items()
@@ -58,7 +58,7 @@ def _commands(
     return commands
 
 
-def _flags(given: dict[str, Any]) -> Iterator[str]:
+def flags(given: dict[str, Any]) -> Iterator[str]:
     for name, value in given.items():
         flag = "--" + name.replace("_", "-")
         if name == "imports":

@@ -54,6 +54,14 @@ def add_source_options(parser: argparse.ArgumentParser, *, env: bool = True) -> 
         )
 
 
+def add_python_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--python",
+        metavar="PATH",
+        help="let the Python that trained it restore it; nothing is installed or changed there",
+    )
+
+
 def source_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """Those that the user gave, as the Python API's keywords."""
     return source_options(args).given()

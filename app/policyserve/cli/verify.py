@@ -1,6 +1,7 @@
 """Check that a checkpoint acts here as it does in RLlib.
 
-RLlib's own EnvRunner plays seeded episodes, and each of its observations is fed to our policy.
+RLlib's own code restores the checkpoint and plays seeded episodes, and each of its observations
+is fed to our policy. For a bundle, the steps of its proof are replayed, with no need of Ray.
 Exits with 1 at the first action that differs by more than 1e-4.
 """
 
@@ -12,6 +13,7 @@ from policyserve.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=options.SOURCE_HELP)
+    options.add_python_option(parser)
     for flag, default, text in (
         ("--episodes", 3, "how many to play"),
         ("--max-steps", 1000, "where to cut an episode"),
@@ -31,10 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from policyserve.nests import to_plain
-    from policyserve.verification.comparison import TOLERANCE, verify
+    from policyserve.verification.comparison import TOLERANCE
+    from policyserve.verification.verify import verify
 
     result = verify(
         args.source,
+        python=args.python,
         episodes=args.episodes,
         max_steps=args.max_steps,
         seed=args.seed,
@@ -44,10 +48,12 @@ def run(args: argparse.Namespace) -> int:
         **options.source_arguments(args),
     )
     runtimes = ", ".join(f"{module} in {runtime}" for module, runtime in result.runtimes.items())
+    for note in result.notes:
+        print(f"Note: {note}")
     if (first := result.disagreement) is None:
         print(
-            f"All {result.actions:,} actions of {result.episodes} episode(s) agree with RLlib's "
-            f"EnvRunner within {TOLERANCE:g}.\n"
+            f"All {result.actions:,} actions of {result.episodes} episode(s) agree with "
+            f"{result.reference} within {TOLERANCE:g}.\n"
             f"Largest difference: {result.largest_difference:.1g} ({runtimes})."
         )
         return 0
@@ -57,7 +63,6 @@ def run(args: argparse.Namespace) -> int:
         f"{first.step}{agent} ({runtimes}):\n"
         f"  observation  {reprlib.repr(to_plain(first.observation))}\n"
         f"  RLlib        {to_plain(first.rllib)}\n"
-        f"  policyserve  {to_plain(first.ours)}\n"
-        "If --runtime torch agrees, two actions were tied to within rounding."
+        f"  policyserve  {to_plain(first.ours)}"
     )
     return 1

@@ -149,6 +149,59 @@ class FeedPreviousReward(Transform):
 
 
 @dataclass(frozen=True, eq=False)
+class FeedPast(Transform):
+    """A model's view requirement: one input, made of the steps that lie `ages` back.
+
+    Before the start, observations repeat the first one, and actions and rewards are 0.
+    """
+
+    name = "feed_past"
+    key: str
+    source: str
+    """`obs`, `actions` or `rewards`."""
+    ages: tuple[int, ...]
+    blank: Array
+    """Zeros, with the type and shape that the input has for one episode."""
+    sign: bool = False
+    limit: float | None = None
+
+    @property
+    def lookback(self) -> Lookback:
+        field = "observations" if self.source == OBSERVATIONS else self.source
+        return Lookback(**{field: max(self.ages)})  # type: ignore[arg-type]
+
+    def apply(self, turn: Turn) -> None:
+        values, ages = self._window(turn), np.array(self.ages)
+        if values is None:
+            turn.inputs[self.key] = np.repeat(self.blank[None], turn.size, axis=0)
+            return
+        assert turn.history is not None
+        if self.source == OBSERVATIONS:
+            ages = np.minimum(ages, turn.history.step[:, None]) + 1
+        values = values[np.arange(turn.size)[:, None], -ages]
+        if self.sign:
+            values = np.sign(values)
+        elif self.limit:
+            values = values.clip(-self.limit, self.limit)
+        turn.inputs[self.key] = values.reshape(-1, *self.blank.shape).astype(self.blank.dtype)
+
+    def _window(self, turn: Turn) -> Array | None:
+        history = turn.history
+        if history is None or self.source == "rewards":
+            return history.rewards if history else None
+        if self.source == OBSERVATIONS:
+            past = [] if history.observations is None else [history.observations]
+            return np.concatenate([*past, turn.observations[:, None]], axis=1)
+        if history.actions is None:
+            return None
+        leaves = nests.leaves(history.actions)
+        return np.concatenate([leaf.reshape(*leaf.shape[:2], -1) for leaf in leaves], axis=2)
+
+    def describe(self) -> str:
+        return f"feed the {self.source} of up to {max(self.ages)} step(s) ago as {self.key}"
+
+
+@dataclass(frozen=True, eq=False)
 class UnsquashThenClip(RowMap):
     """Unlike `Unsquash` alone, it also clips a Box that is bounded on one side only."""
 

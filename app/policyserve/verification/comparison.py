@@ -1,21 +1,21 @@
-"""`policyserve.verify`: proof, on the user's own checkpoint, that we act as RLlib does."""
+"""Feed a recording's observations to our policies, and compare each action."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Unpack
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from policyserve import nests
-from policyserve.checkpoints.source_options import (
-    SourceKeywords,
-    SourceOptions,
-    spelling_out_options,
-)
-from policyserve.checkpoints.sources import open_checkpoint
-from policyserve.errors import EnvError, InputError
+from policyserve.policy.function import PolicyFunction
 from policyserve.policy.policy import Policy
+from policyserve.verification.recordings import Recording
 
 TOLERANCE = 1e-4
+_TIE = 1e-5
+_ACTIONS_A_TIE = 100
+"""A network that has lost its weights ties at every step, so only rare ties are excused."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,10 @@ class Verification:
     """Of each module that acted."""
     disagreement: Disagreement | None
     """The first one; the comparison stops there."""
+    reference: str = "RLlib"
+    """Who played the steps, such as `RLlib 2.9.3`."""
+    notes: tuple[str, ...] = ()
+    """What limits the check, such as observations that came from no env."""
 
     @property
     def ok(self) -> bool:
@@ -50,64 +54,53 @@ class Verification:
         return self.ok
 
 
-@spelling_out_options
-def verify(
-    source: Any,
-    *,
-    episodes: int = 3,
-    max_steps: int = 1000,
-    seed: int = 0,
-    module_id: str | None = None,
-    device: str = "auto",
-    runtime: str = "auto",
-    **options: Unpack[SourceKeywords],
-) -> Verification:
-    """Let RLlib's EnvRunner play greedy episodes, and compare our action at each of its steps.
-
-    Episode `i` starts with `env.reset(seed=seed + i)`. The other arguments are those of `load`.
-    """
-    for name, value, least in (
-        ("episodes", episodes, 1),
-        ("max_steps", max_steps, 1),
-        ("seed", seed, 0),
-    ):
-        if not isinstance(value, int) or value < least:
-            raise InputError(f"{name}: expected a whole number from {least}, received {value!r}.")
-    checkpoint = open_checkpoint(source, SourceOptions.of(options))
-    seeds = range(seed, seed + episodes)
-    reference = checkpoint.play_in_rllib(checkpoint.env.make, seeds, max_steps)
-    chosen = checkpoint.module_ids if module_id is None else [module_id]
-    policies = {
-        m: Policy(checkpoint.build(m, device=device, runtime=runtime, guarded=False))
-        for m in chosen
-    }
-    agreed, largest = 0, 0.0
+def compare(recording: Recording, functions: Mapping[str, PolicyFunction]) -> Verification:
+    policies = {module_id: Policy(function) for module_id, function in functions.items()}
+    agreed, ties, largest = 0, 0, 0.0
     runtimes: dict[str, str] = {}
 
-    def result(played_episodes: int, disagreement: Disagreement | None) -> Verification:
+    def result(episodes: int, disagreement: Disagreement | None) -> Verification:
+        tied = [f"At {ties} step(s) two actions tied to within rounding."] if ties else []
         return Verification(
-            episodes=played_episodes,
+            episodes=episodes,
             actions=agreed,
             largest_difference=largest,
             runtimes=runtimes,
             disagreement=disagreement,
+            reference=recording.played_by,
+            notes=(*recording.notes(), *tied),
         )
 
-    for index, episode in enumerate(reference):
+    for count, episode in enumerate(recording.episodes, 1):
         states: dict[Any, str | None] = {}
-        for played in (p for p in episode if p.module_id in policies):
+        parted = set()  # agents whose memory now holds the other of two tied actions
+        for played in episode.steps:
+            if played.agent in parted:
+                continue
             policy = policies[played.module_id]
-            step = policy.act(
+            act = partial(
+                policy.act,
                 played.observation,
                 state=states.get(played.agent),
                 prev_reward=played.prev_reward,
                 agent_id=played.agent,
+                seed=played.seed,
             )
+            step = act()
             states[played.agent], runtimes[played.module_id] = step.state, policy.runtime
             difference = _difference(step.action, played.action)
-            if not difference <= TOLERANCE:
+            if difference <= TOLERANCE:
+                agreed, largest = agreed + 1, max(largest, difference)
+            elif (
+                ties < agreed // _ACTIONS_A_TIE
+                and "probabilities" in functions[played.module_id].includes
+                and _is_tie(act(include=["probabilities"]).probabilities, played.action)
+            ):
+                ties += 1
+                parted |= {played.agent} if policy.stateful else set()
+            else:
                 disagreement = Disagreement(
-                    seed=seeds[index],
+                    seed=episode.seed,
                     step=played.step,
                     agent_id=played.agent,
                     module_id=played.module_id,
@@ -115,14 +108,13 @@ def verify(
                     ours=step.action,
                     rllib=played.action,
                 )
-                return result(index + 1, disagreement)
-            agreed, largest = agreed + 1, max(largest, difference)
-    if not agreed:
-        raise EnvError(
-            f"No agent used {', '.join(chosen)} in {episodes} episodes, so nothing was compared. "
-            "Play more episodes, or pick another module."
-        )
-    return result(episodes, None)
+                return result(count, disagreement)
+    return result(len(recording.episodes), None)
+
+
+def _is_tie(probabilities: Any, theirs: Any) -> bool:
+    pairs = zip(nests.leaves(probabilities), np.ravel(theirs), strict=False)
+    return all(i in np.flatnonzero(each >= each.max() * (1 - _TIE)).tolist() for each, i in pairs)
 
 
 def _difference(ours: Any, theirs: Any) -> float:
@@ -133,7 +125,7 @@ def _difference(ours: Any, theirs: Any) -> float:
     gaps = []
     for name, leaf in mine.items():
         a, b = np.asarray(leaf), np.asarray(reference[name])
-        if a.size != b.size:
+        if a.size != b.size or b.dtype.kind not in "biuf":
             return np.inf
         scale = np.maximum(1, np.abs(b.ravel())) if b.dtype.kind == "f" else 1
         gaps.append(np.max(np.abs(a.ravel().astype(float) - b.ravel()) / scale))

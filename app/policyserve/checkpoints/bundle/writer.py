@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Collection
+from dataclasses import dataclass
 from importlib import metadata
 
 import numpy as np
@@ -18,10 +20,18 @@ from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork
 _CHECKED_STEPS, _CHECKED_ROWS = 12, 9
 
 
-def bundle_files(checkpoint: Checkpoint, module_ids: list[str]) -> dict[str, bytes]:
+@dataclass(frozen=True)
+class Draft:
+    files: dict[str, bytes]
     """By name, with the manifest last."""
+    functions: dict[str, PolicyFunction]
+    """Each module, as it is read back from those files."""
+    sources: dict[str, PolicyFunction]
+
+
+def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
     files: dict[str, bytes] = {}
-    modules, sources = {}, {}
+    modules, sources, functions = {}, {}, {}
     for index, module_id in enumerate(module_ids):
         source = checkpoint.build(module_id, device="cpu", runtime="onnx", guarded=False)
         source.guarded(checkpoint.options.guards or {})  # raises if they do not fit
@@ -47,8 +57,9 @@ def bundle_files(checkpoint: Checkpoint, module_ids: list[str]) -> dict[str, byt
         module = manifest.Module.model_validate(form)
         value = files[module.value_graph.file] if module.value_graph else None
         graphs = Graphs(files[module.act_graph.file], value)
-        _compare(build_function(module, graphs, checkpoint.algorithm, "cpu"), sources[module_id])
-    return files | {manifest.FILE: text}
+        functions[module_id] = build_function(module, graphs, checkpoint.algorithm, "cpu")
+        _compare(functions[module_id], sources[module_id])
+    return Draft(files | {manifest.FILE: text}, functions, sources)
 
 
 def _describe(

@@ -66,15 +66,3 @@ class SavedContainer:
     constructor: SavedCode
     state: SavedState
     read_modules: Callable[[], dict[str, SavedModule]]
-
-
-@dataclass(frozen=True)
-class Played:
-    """One action of RLlib's own, with all that led to it."""
-
-    step: int
-    agent: Any
-    module_id: str
-    observation: Any
-    prev_reward: float
-    action: Any

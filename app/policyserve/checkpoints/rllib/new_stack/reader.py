@@ -1,8 +1,7 @@
 """Read a checkpoint of the new API stack. RLlib and torch are imported only to build from it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -37,12 +36,11 @@ from policyserve.checkpoints.rllib.new_stack.saved_modules import (
     holds_code,
     read_container,
     read_module,
-    saved_code,
     unsaved_modules,
 )
 from policyserve.checkpoints.rllib.new_stack.training import read_timestep, read_training
-from policyserve.checkpoints.rllib.new_stack.user_code import UserConnectors, connector_states
-from policyserve.checkpoints.rllib.saved import Played, SavedModule
+from policyserve.checkpoints.rllib.new_stack.user_code import UserConnectors
+from policyserve.checkpoints.rllib.saved import SavedModule
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
@@ -146,24 +144,6 @@ class CurrentCheckpoint(Checkpoint):
             )
         last = config.get("policy_mapping_fn")
         return first[0], last if holds_code(last) else first[0]
-
-    def play_in_rllib(
-        self, make_env: Callable[[], Any], seeds: Sequence[int], max_steps: int
-    ) -> Iterator[list[Played]]:
-        from policyserve.checkpoints.rllib.reference import play, runs_release
-
-        root = self._layout.root
-        if root is None or not runs_release(self.ray_version):
-            return super().play_in_rllib(make_env, seeds, max_steps)
-        every_module = find_modules(replace(self._layout, only=None))
-        return play(
-            saved_code(root / CONSTRUCTOR_FILE),
-            {module_id: read_module(folder) for module_id, folder in every_module.items()},
-            connector_states(self._saved_pipelines),
-            make_env,
-            seeds,
-            max_steps,
-        )
 
     def _build(self, module_id: str, device: str, runtime: str) -> PolicyFunction:
         with reading(self.location):

@@ -88,11 +88,5 @@ class UserConnectors:
         return self._live[after_network]
 
 
-def connector_states(pipelines: Pipelines | None) -> list[dict[str, SavedState]]:
-    """Of the connectors before the network and after it, by class name."""
-    sides = (pipelines.before_network, pipelines.after_network) if pipelines else ([], [])
-    return [{c.name: _saved_state(c.folder) for c in side if c.folder} for side in sides]
-
-
 def _saved_state(folder: Location) -> SavedState:
     return saved_state(state_file(folder))

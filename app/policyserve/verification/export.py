@@ -1,0 +1,142 @@
+"""`policyserve.export`: write a bundle, once it has reproduced a reference's steps."""
+
+import logging
+import os
+from collections.abc import Collection
+from typing import Any, Unpack
+
+from policyserve import nests
+from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.bundle import manifest
+from policyserve.checkpoints.bundle.reader import BundleCheckpoint
+from policyserve.checkpoints.bundle.writer import Draft, draft_bundle
+from policyserve.checkpoints.source_options import (
+    SourceKeywords,
+    SourceOptions,
+    spelling_out_options,
+)
+from policyserve.checkpoints.sources import open_checkpoint
+from policyserve.errors import CheckpointError, EnvError, InputError, PolicyServeError
+from policyserve.storage import Location
+from policyserve.verification import proofs
+from policyserve.verification.comparison import Verification, compare
+from policyserve.verification.recordings import Recording
+from policyserve.verification.references import Wish, has_release, play_here
+from policyserve.verification.visits import Visit
+
+logger = logging.getLogger("policyserve")
+
+_SEEDS, _MAX_STEPS = [0, 1, 2], 200
+
+
+class _Disagrees(CheckpointError):
+    pass
+
+
+@spelling_out_options
+def export(
+    source: Any,
+    *,
+    out: str | os.PathLike[str],
+    python: str | os.PathLike[str] | None = None,
+    module_id: str | None = None,
+    **options: Unpack[SourceKeywords],
+) -> str:
+    """Write a bundle to the folder or URI `out`, and return where it is.
+
+    Nothing is overwritten. `python` is the interpreter of the environment that trained the
+    checkpoint, for one that cannot be read here. `env` and `env_config` become the bundle's own.
+    """
+    if not (isinstance(out, str | os.PathLike) and os.fspath(out)):
+        raise InputError(f"out (--out): expected a folder or a URI, received {out!r}.")
+    folder, chosen = Location.parse(out), SourceOptions.of(options)
+    wish = Wish(
+        seeds=_SEEDS,
+        max_steps=_MAX_STEPS,
+        module_id=module_id,
+        every_module=True,
+        needs_env=python is not None and chosen.env is not None,
+    )
+    if python is None:
+        draft, recording, result = _from_here(open_checkpoint(source, chosen), chosen, wish)
+    else:
+        draft, recording, result = _from_there(Visit(python, source, chosen, wish))
+    _write(folder, draft.files, proofs.proof_bytes(recording))
+    for name, why in recording.idle.items():
+        logger.warning("%s is left out, since it does not act in RLlib: %s.", name, why)
+    for note in (*(n for f in draft.sources.values() for n in f.notes), *result.notes):
+        logger.warning(note)
+    logger.info("It reproduces all %s actions of %s.", f"{result.actions:,}", result.reference)
+    return str(folder)
+
+
+def _from_here(
+    checkpoint: Checkpoint, options: SourceOptions, wish: Wish
+) -> tuple[Draft, Recording, Verification]:
+    module_ids: Collection[str] = checkpoint.module_ids
+    if wish.module_id is not None:
+        module_ids = [checkpoint.choose_module(wish.module_id)]
+    # Of several modules some may never act, and only the reference tells which.
+    draft = draft_bundle(checkpoint, module_ids) if len(module_ids) == 1 else None
+    recording = None
+    if isinstance(checkpoint, BundleCheckpoint):
+        proof = proofs.read_proof(checkpoint)
+        recording = proof and proof.only(module_ids)
+    else:
+        try:
+            recording = play_here(checkpoint, options, wish)
+        except (CheckpointError, EnvError) as error:
+            if has_release(checkpoint):
+                logger.warning(str(error))
+    draft = draft or draft_bundle(checkpoint, recording.module_ids if recording else module_ids)
+    return _proved(draft, recording or proofs.own_steps(draft.sources))
+
+
+def _from_there(visit: Visit) -> tuple[Draft, Recording, Verification]:
+    recording = visit.recording
+    try:
+        return _proved(
+            draft_bundle(visit.read_here(imports=False), recording.module_ids), recording
+        )
+    except _Disagrees:
+        logger.warning(
+            "Read by policyserve alone, this checkpoint does not act as it does in its own RLlib. "
+            "Serve the bundle, and not the checkpoint."
+        )
+    except PolicyServeError:
+        pass  # which is what --python is for
+    return _proved(draft_bundle(visit.handed_over(), recording.module_ids), recording)
+
+
+def _proved(draft: Draft, recording: Recording) -> tuple[Draft, Recording, Verification]:
+    result = compare(recording, draft.functions)
+    if first := result.disagreement:
+        raise _Disagrees(
+            f"The bundle would not act as {result.reference} does, so it was not written. At step "
+            f"{first.step} of seed {first.seed}, {first.module_id} gives "
+            f"{nests.to_plain(first.ours)} in place of {nests.to_plain(first.rllib)}. Something "
+            "outside its network changes the action, or the network keeps a memory of its own."
+        )
+    return draft, recording, result
+
+
+def _write(folder: Location, files: dict[str, bytes], proof: bytes) -> None:
+    """The same export may be repeated, which also finishes one that was interrupted."""
+    found = [] if folder.is_file() else folder.files()
+    names = {file.name for file in found}
+    # An env that ignores its seed gives another proof each time, and the first one still holds.
+    keeps_proof = {manifest.FILE, proofs.FILE} <= names
+    in_the_way = [folder] if folder.is_file() else folder.folders()
+    in_the_way += [
+        file
+        for file in found
+        if not (keeps_proof and file.name == proofs.FILE)
+        and (file.name not in files or file.read_bytes() != files[file.name])
+    ]
+    if in_the_way:
+        raise InputError(
+            f"out (--out): expected a new or empty folder, but {in_the_way[0]} is in the way. "
+            "Nothing was written."
+        )
+    for name, data in (files if keeps_proof else files | {proofs.FILE: proof}).items():
+        (folder / name).write_bytes(data)

@@ -1,0 +1,112 @@
+"""What the two API stacks have in common: a run is read, restored, played and handed over."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from .failures import Refusal
+from .stage import Stage
+
+_MAPPING_TRIALS = 200
+_KEPT_CALLS = 150
+
+
+class Run(ABC):
+    format: str
+    algorithm: str
+    module_ids: list[str]
+    """Those whose weights were saved."""
+    multi_agent: bool
+    env: Any
+    env_config: Any
+    mapping: Callable[..., Any] | None
+    sums_rewards: bool
+    calls: dict[str, Calls]
+
+    @abstractmethod
+    def saved_spaces(self) -> dict[Any, tuple[Any, Any]]:
+        """By agent, for when there is no env."""
+
+    @abstractmethod
+    def restore(self, env: Any, stage: Stage, *, blank: bool) -> None: ...
+
+    @abstractmethod
+    def sample(self) -> None:
+        """Play at least one greedy episode."""
+
+    @abstractmethod
+    def agents_of(self, module_id: str | None) -> dict[Any, Any]:
+        """The observation spaces of agents that the module can act for, or of all known agents."""
+
+    @abstractmethod
+    def hand_over(self, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
+        """The network and what surrounds it. This may leave the run unfit to play."""
+
+    def modules_of(self, agent: Any) -> set[str]:
+        """Every module that the mapping gives the agent. Empty if it needs a real episode."""
+        ids = np.random.RandomState(0).randint(2**31, size=_MAPPING_TRIALS).tolist()
+        episodes = [SimpleNamespace(id_=f"{n:032x}", episode_id=n) for n in ids]
+        mapping: Any = self.mapping
+        calls: list[Callable[[Any], str]] = [
+            lambda episode: mapping(agent, episode, worker=None),
+            lambda episode: mapping(agent, episode),
+            lambda _: mapping(agent),
+        ]
+        for call in calls:
+            try:
+                return {call(episode) for episode in episodes}
+            except Exception:
+                continue
+        return set()
+
+
+class Calls:
+    """Some of a network's calls, spread over all of them. The first is of an episode's start."""
+
+    def __init__(self) -> None:
+        self.kept: list[tuple[Any, Any]] = []
+        self._seen, self._every = 0, 1
+
+    def wanted(self) -> bool:
+        self._seen += 1
+        if len(self.kept) >= 2 * _KEPT_CALLS:
+            self.kept, self._every = self.kept[::2], self._every * 2
+        return (self._seen - 1) % self._every == 0
+
+
+def unrestored(module_id: str) -> Refusal:
+    """RLlib skips weights that it does not find, so all are set to NaN before it restores them."""
+    return Refusal(
+        f"the saved weights of {module_id} are NaN, or do not cover the network that its config "
+        "builds. Check the config, and that your model's code is as it was in training"
+    )
+
+
+def freeze(observation_filter: Any) -> None:
+    """A filter goes on learning from whatever it is shown, greedy or not."""
+    cls = type(observation_filter)
+
+    def call(self: Any, x: Any, update: bool = False) -> Any:
+        return cls.__call__(self, x, update=False)
+
+    observation_filter.__class__ = type(
+        cls.__name__, (cls,), {"__call__": call, "__module__": cls.__module__}
+    )
+
+
+@contextmanager
+def msgpack_unpatched() -> Iterator[None]:
+    """RLlib's reader patches msgpack for the whole process, which garbles arrays sent by Ray."""
+    import msgpack
+
+    before = dict(vars(msgpack))
+    try:
+        yield
+    finally:
+        vars(msgpack).update(before)

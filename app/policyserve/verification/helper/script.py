@@ -1,0 +1,54 @@
+"""The helper as a program of the owner's interpreter: a request file in, an answer file out."""
+
+from __future__ import annotations
+
+import faulthandler
+import io
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+
+def main(request_file: str, answer_file: str) -> None:
+    from . import progress
+
+    progress.file = request_file
+    progress.tick()
+    faulthandler.enable()
+    if hasattr(faulthandler, "register"):  # so that the log shows where it hung
+        faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
+    try:
+        import ray.rllib  # noqa: F401
+    except ImportError as error:
+        sys.exit(f"RLlib cannot be imported ({error})")
+    from . import plain
+    from .failures import EnvFailure, Refusal, explain
+    from .owners_code import forbid_training, import_module
+    from .recording import Request, record
+
+    try:
+        request = plain.loads(Path(request_file).read_bytes())
+        progress.tick()
+        _load_gpu_tensors_on_cpu()
+        forbid_training()
+        stopped = [name for name in request.pop("imports") if not import_module(name)]
+        progress.tick()
+        answer = plain.dumps({**record(Request(**request)), "imports_train": bool(stopped)})
+    except (Refusal, TypeError) as error:
+        traceback.print_exc()
+        answer = plain.dumps({"refusal": explain(error), "of_env": isinstance(error, EnvFailure)})
+    Path(answer_file).write_bytes(answer)
+    # An env's threads would keep the interpreter from ending.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
+
+
+def _load_gpu_tensors_on_cpu() -> None:
+    torch: Any = sys.modules.get("torch")
+    if torch is not None:
+        trusted = {"weights_only": False} if int(torch.__version__.split(".")[0]) > 1 else {}
+        torch.storage._load_from_bytes = lambda data: torch.load(io.BytesIO(data), "cpu", **trusted)

@@ -1,0 +1,160 @@
+"""Stands between RLlib and the env: picks each episode, and records what passes through."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .failures import EnvFailure, explain
+from .gym_spaces import draw
+from .progress import tick
+
+DEFAULT_MODULE = "default_policy"
+_DRAWN_STEPS = 60
+
+
+@dataclass
+class Scene:
+    """One episode to play."""
+
+    seed: int
+    drawn: dict[Any, Any] | None = None
+    """Each agent's observation space, if observations are drawn and the env is left alone."""
+    module_id: str | None = None
+    """Acts for every agent, whatever the checkpoint's mapping says."""
+
+
+class Stage:
+    """RLlib's connectors overwrite what its episodes hold, so the env is the place to listen."""
+
+    def __init__(self, *, multi_agent: bool, old_gym: bool, sums_rewards: bool, max_steps: int):
+        self.max_steps = max_steps
+        self.episodes: list[dict[str, Any]] = []
+        self.scene: Scene | None = None
+        self.env_failure: EnvFailure | None = None
+        self.random_modules: set[str] = set()
+        self._multi_agent, self._old_gym, self._sums_rewards = multi_agent, old_gym, sums_rewards
+        self._scenes: Iterator[Scene] = iter(())
+        self._modules: dict[Any, str] = {}
+        self._steps: list[dict[str, Any]] = []
+        self._time = 0
+        self._playing = Scene(0)
+
+    def tap(self, env: Any) -> None:
+        self._env, self._env_reset, self._env_step = env, env.reset, env.step
+        vars(env).update(reset=self._reset, step=self._step)
+
+    def mapping(self, saved: Callable[..., Any]) -> Callable[..., Any]:
+        def module_for(agent: Any, *arguments: Any, **keywords: Any) -> Any:
+            forced = self.scene and self.scene.module_id
+            self._modules[agent] = forced or saved(agent, *arguments, **keywords)
+            return self._modules[agent]
+
+        return module_for
+
+    def begin(self, scenes: Iterator[Scene]) -> None:
+        self._scenes = scenes
+        self.skip()
+
+    def skip(self) -> None:
+        self.scene, self._steps, self._time = next(self._scenes, None), [], 0
+
+    @property
+    def step_seed(self) -> int:
+        """For a module that samples even when it is greedy."""
+        return ((self.scene.seed if self.scene else 0) * 100_003 + self._time) % 2**63
+
+    def _finish(self) -> None:
+        if self.scene is not None:
+            drawn = self.scene.drawn is not None
+            self.episodes.append({"seed": self.scene.seed, "drawn": drawn, "steps": self._steps})
+            self.skip()
+
+    def _reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """The old stack begins an episode ahead of time, even after the last scene."""
+        if self._time:
+            self._finish()
+        self._playing = self.scene or self._playing
+        self._rewards: dict[Any, float] = {}
+        seed, drawn = self._playing.seed, self._playing.drawn
+        random.seed(seed)
+        np.random.seed([seed % 2**32, seed >> 32])
+        self._rng = np.random.RandomState(seed % 2**32)
+        if drawn is None:
+            result = self._in_env(self._seeded_reset, seed, options)
+        else:
+            observations = self._outward(self._draw(drawn))
+            result = observations if self._old_gym else (observations, {})
+        self._observations = self._inward(result if self._old_gym else result[0])
+        return result
+
+    def _seeded_reset(self, seed: int, options: Any) -> Any:
+        if not self._old_gym:
+            return self._env_reset(seed=seed, options=options)
+        if "seed" in inspect.signature(self._env_reset).parameters:
+            return self._env_reset(seed=seed)
+        getattr(self._env, "seed", lambda _: None)(seed)
+        return self._env_reset()
+
+    def _step(self, actions: Any) -> Any:
+        tick()
+        for agent, action in self._inward(actions).items():
+            module_id = self._modules[agent] if self._multi_agent else DEFAULT_MODULE
+            self._steps.append(
+                {
+                    "step": self._time,
+                    "agent": agent if isinstance(agent, (str, int, type(None))) else str(agent),
+                    "module_id": module_id,
+                    "observation": self._observations[agent],
+                    "prev_reward": self._rewards.get(agent, 0.0),
+                    "action": action,
+                    "seed": self.step_seed if module_id in self.random_modules else None,
+                }
+            )
+            self._rewards[agent] = 0.0
+        drawn, limit = self._playing.drawn, self.max_steps
+        if drawn is None:
+            observations, rewards, *endings, infos = self._in_env(self._env_step, actions)
+        else:
+            limit = min(limit, _DRAWN_STEPS)
+            observations, infos = self._outward(self._draw(drawn)), {}
+            rewards = self._outward({agent: float(self._rng.normal()) for agent in drawn})
+            going_on = {"__all__": False} if self._multi_agent else False
+            endings = [copy.copy(going_on) for _ in range(1 if self._old_gym else 2)]
+        self._observations.update(self._inward(observations))
+        self._note_rewards(self._inward(rewards))
+        self._time += 1
+        if self._time >= limit:
+            endings[-1] = {**endings[-1], "__all__": True} if self._multi_agent else True
+        if any(flag.get("__all__") if self._multi_agent else flag for flag in endings):
+            self._finish()
+        return (observations, rewards, *endings, infos)
+
+    def _note_rewards(self, rewards: dict[Any, Any]) -> None:
+        """The new stack adds up what an agent earns while it waits for its turn."""
+        for agent, so_far in self._rewards.items():
+            kept = so_far if self._sums_rewards else 0.0
+            self._rewards[agent] = kept + float(np.sum(rewards.get(agent) or 0.0))
+
+    def _in_env(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except Exception as error:  # kept, since RLlib may swallow it or raise another
+            self.env_failure = EnvFailure(explain(error))
+            raise
+
+    def _draw(self, spaces: dict[Any, Any]) -> dict[Any, Any]:
+        return {agent: draw(space, self._rng) for agent, space in spaces.items()}
+
+    def _inward(self, value: Any) -> dict[Any, Any]:
+        """A copy, by agent."""
+        return copy.deepcopy(dict(value) if self._multi_agent else {None: value})
+
+    def _outward(self, by_agent: dict[Any, Any]) -> Any:
+        return by_agent if self._multi_agent else next(iter(by_agent.values()))

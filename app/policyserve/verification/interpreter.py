@@ -1,0 +1,154 @@
+"""Run the helper in the owner's interpreter, and leave no trace there."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from shutil import which
+from typing import Any
+
+import psutil
+
+from policyserve.errors import CheckpointError, InputError, PolicyServeError, summarize
+from policyserve.verification import helper
+from policyserve.verification.helper import plain
+
+PATIENCE_VARIABLE = "POLICYSERVE_PYTHON_TIMEOUT"
+_PATIENCE_S, _START_S = 300, 30
+_FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.M)
+
+# The helper gets a package name of its own. Its folder stays off sys.path, where its files would
+# hide the owner's modules of the same names.
+_START = """
+import sys
+if sys.version_info < (3, 7):
+    sys.exit("it is Python %d.%d, and 3.7 is the oldest that works" % sys.version_info[:2])
+import importlib.util
+spec = importlib.util.spec_from_file_location("policyserve_helper", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+files, sys.argv[1:] = sys.argv[2:], []
+importlib.import_module("policyserve_helper.script").main(*files)
+"""
+_CACHES = ("TMPDIR", "KERAS_HOME", "MPLCONFIGDIR", "NUMBA_CACHE_DIR", "RAY_TMPDIR")
+
+
+def ask(program: str, request: dict[str, Any]) -> dict[str, Any]:
+    patience = _patience()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        asked, answered, log = (Path(scratch, name) for name in ("request", "answer", "log"))
+        try:
+            asked.write_bytes(plain.dumps(request))
+        except TypeError as error:
+            raise InputError(f"env_config: with python=, it must be JSON, but {error}.") from error
+        os.utime(asked, (0, 0))  # the helper touches it as a sign of life
+        with log.open("wb") as output:
+            try:
+                process = subprocess.Popen(
+                    [program, "-B", "-c", _START, helper.__file__, asked, answered],
+                    env=_environment(program, scratch),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                )
+            except OSError as error:
+                why = summarize(error)
+                raise InputError(f"python (--python): {program} cannot run: {why}.") from error
+        try:
+            code = _wait(process, asked, patience)
+        finally:
+            _end(process)
+        printed = log.read_text(errors="replace")
+        if os.environ.get("POLICYSERVE_DEBUG"):
+            sys.stderr.write(printed)
+        if code == 0 and answered.is_file():
+            return dict(plain.loads(answered.read_bytes()))
+        began = asked.stat().st_mtime > 0 and "RLlib cannot be imported" not in printed
+        raise _no_answer(program, code, printed, patience, began=began)
+
+
+def _wait(process: subprocess.Popen[bytes], sign: Path, patience: float) -> int | None:
+    """The exit code, or None if it gave no sign of life for too long."""
+    last, since = 0.0, time.monotonic()
+    while time.monotonic() - since < (patience if last else min(patience, _START_S)):
+        with suppress(subprocess.TimeoutExpired):
+            return process.wait(0.2)
+        if (touched := sign.stat().st_mtime) != last:
+            last, since = touched, time.monotonic()
+    return None
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """Also what it started, such as an env's simulator."""
+    if process.poll() is not None:
+        return
+    with suppress(psutil.Error):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(3)
+    process.kill()
+    process.wait()
+
+
+def _no_answer(
+    program: str, code: int | None, printed: str, patience: float, *, began: bool
+) -> PolicyServeError:
+    last = printed.strip().rpartition("\n")[2][-400:] or "it printed nothing"
+    if not began:
+        return InputError(
+            f"python (--python): {program} cannot be used: {last}. Give the Python of the "
+            "environment that trained the checkpoint."
+        )
+    # A crash or our signal prints the stack, innermost frame first.
+    frames = _FRAME.findall(re.split("Current thread|Stack \\(", printed)[-1])
+    libraries = f"-packages|/lib/python|^<|{re.escape(os.path.dirname(helper.__file__))}"
+    own = [frame for frame in frames if not re.search(libraries, frame[0])]
+    place = "".join(f" at {os.path.basename(file)} line {n}" for file, n in (own or frames)[:1])
+    if code is None:
+        what = f"made no progress for {patience:g} s{place}, and was stopped"
+        what += f". If it is only slow, set {PATIENCE_VARIABLE} to more seconds"
+    else:
+        what = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
+        what += f"{place} before it gave an answer" + ("" if place else f" ({last})")
+    return CheckpointError(f"{program} {what}. POLICYSERVE_DEBUG=1 shows all of its output.")
+
+
+def _patience() -> float:
+    given = os.environ.get(PATIENCE_VARIABLE, "").strip() or str(_PATIENCE_S)
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", given) or not float(given):
+        raise InputError(f"{PATIENCE_VARIABLE}: expected seconds above 0, received {given!r}.")
+    return float(given)
+
+
+def find_interpreter(python: Any) -> str:
+    """Links are not followed, since a virtual environment is known by the path of its link."""
+    if not (isinstance(python, str | os.PathLike) and os.fspath(python)):
+        raise InputError(f"python (--python): expected the path of a Python, received {python!r}.")
+    path = os.path.expanduser(python)
+    inside = (os.path.join(path, name) for name in ("bin/python", "Scripts/python", "python"))
+    if found := which(path) or next(filter(None, map(which, inside)), None):
+        return os.path.abspath(found)
+    raise InputError(
+        f"python (--python): {path} is neither a program nor an environment's folder. In the "
+        "environment that trained the checkpoint, `which python` prints the path to give."
+    )
+
+
+def _environment(program: str, scratch: str) -> dict[str, str]:
+    """No file is written outside `scratch`, no GPU is taken, and Ray cannot start by itself."""
+    return (
+        {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
+        | dict.fromkeys(_CACHES, scratch)
+        | {
+            "PATH": os.pathsep.join([os.path.dirname(program), os.environ.get("PATH", "")]),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            "RAY_ENABLE_AUTO_CONNECT": "0",
+        }
+    )

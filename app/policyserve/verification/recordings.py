@@ -1,0 +1,82 @@
+"""Steps that a reference played, which a policy is then asked to repeat."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+OURSELVES = "policyserve"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Played:
+    """One action, with all that led to it. Proofs store these fields."""
+
+    step: int
+    agent: Any
+    module_id: str
+    observation: Any
+    prev_reward: float
+    action: Any
+    seed: int | None = None
+    """What the module drew with, if it samples even when it is greedy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlayedEpisode:
+    seed: int
+    drawn: bool
+    """Whether its observations were drawn from the space, and came from no env."""
+    steps: list[Played]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    played_by: str
+    """`RLlib 2.9.3`, or OURSELVES."""
+    episodes: list[PlayedEpisode]
+    no_env: str | None = None
+    """Why the env was not played."""
+    idle: dict[str, str] = field(default_factory=dict)
+    """Why each of these modules gave no action."""
+
+    @classmethod
+    def from_plain(cls, played_by: str, form: dict[str, Any]) -> "Recording":
+        episodes = [
+            PlayedEpisode(**(episode | {"steps": [Played(**step) for step in episode["steps"]]}))
+            for episode in form["episodes"]
+        ]
+        return cls(
+            played_by=played_by,
+            episodes=[episode for episode in episodes if episode.steps],
+            no_env=form.get("no_env"),
+            idle=form.get("idle", {}),
+        )
+
+    @property
+    def module_ids(self) -> list[str]:
+        return sorted({step.module_id for episode in self.episodes for step in episode.steps})
+
+    def only(self, module_ids: Collection[str]) -> "Recording":
+        episodes = (
+            replace(episode, steps=[s for s in episode.steps if s.module_id in module_ids])
+            for episode in self.episodes
+        )
+        return replace(self, episodes=[episode for episode in episodes if episode.steps])
+
+    def notes(self) -> list[str]:
+        """What makes this a weaker check than episodes of RLlib in the real env."""
+        if self.played_by == OURSELVES:
+            return [
+                "The steps of this proof are policyserve's own, from the time of the export. They "
+                "show that the bundle acts as it did then. For RLlib's, export with --python."
+            ]
+        drawn = {s.module_id for e in self.episodes if e.drawn for s in e.steps}
+        if not drawn:
+            return []
+        if not all(episode.drawn for episode in self.episodes):
+            return [
+                f"The env gave {', '.join(sorted(drawn))} no turn, so observations were drawn "
+                "from the space."
+            ]
+        why = f": {self.no_env.rstrip('.')}. --import or --env can supply it" if self.no_env else ""
+        return [f"Observations were drawn from the space, since no env was played{why}."]

@@ -1,0 +1,153 @@
+"""Have RLlib play a checkpoint: the RLlib that is installed here, or the owner's."""
+
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.remedies import flags
+from policyserve.checkpoints.source_options import SourceOptions
+from policyserve.envs import EnvSpec
+from policyserve.errors import (
+    CheckpointError,
+    EnvError,
+    InputError,
+    PolicyServeError,
+    UnsupportedError,
+)
+from policyserve.installs import has
+from policyserve.storage import Location
+from policyserve.verification.interpreter import ask, find_interpreter
+from policyserve.verification.recordings import Recording
+
+_INSIDE_A_ROOT = {"policies", "learner_group", "learner", "rl_module", "module_state"}
+_BESIDE_A_ROOT = ("params.json", "params.pkl", "result.json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wish:
+    """Which steps are wanted. The helper's Request says what each field means."""
+
+    seeds: list[int]
+    max_steps: int
+    module_id: str | None
+    every_module: bool = False
+    needs_env: bool = False
+
+
+def has_release(checkpoint: Checkpoint) -> bool:
+    """Whether the Ray that is installed here is the one that wrote it."""
+    return _installed().split(".")[:2] == (checkpoint.ray_version or "").split(".")[:2]
+
+
+def _installed() -> str:
+    return metadata.version("ray") if has("ray") else "none"
+
+
+def play_here(checkpoint: Checkpoint, options: SourceOptions, wish: Wish) -> Recording:
+    """In this process, so that envs and models which the caller has registered are known."""
+    if not has_release(checkpoint):
+        given = flags(options.given() | {"module_id": wish.module_id})
+        command = ["policyserve", "verify", str(checkpoint.location), *given, "--python", "PATH"]
+        raise UnsupportedError(
+            f"There is no reference to compare {checkpoint.location} with: Ray "
+            f"{checkpoint.ray_version or 'of an unknown release'} wrote it, and the Ray here is "
+            f"{_installed()}.\nTo verify it with the Python that trained it, whose path is PATH: "
+            + shlex.join(command)
+        )
+    from policyserve.checkpoints.rllib.process_state import hushed, seeded
+    from policyserve.verification.helper.failures import EnvFailure, Refusal
+    from policyserve.verification.helper.recording import Request, record
+
+    with _request(checkpoint.location, options, wish) as request:
+        try:
+            with hushed(), seeded(0), redirect_stdout(sys.stderr):
+                answer = record(Request(**request), lambda *env: EnvSpec(*env).make())
+        except Refusal as refusal:
+            of_env = isinstance(refusal, EnvFailure)
+            raise _refused(checkpoint.location, "RLlib", str(refusal), of_env) from refusal
+    return _recording(checkpoint.location, answer, wish)
+
+
+def play_there(
+    python: Any, folder: Location, options: SourceOptions, wish: Wish
+) -> tuple[Recording, dict[str, Any]]:
+    """The steps, and the helper's whole answer, with the networks that it handed over."""
+    program = find_interpreter(python)
+    with _request(folder, options, wish) as request:
+        answer = ask(program, request | {"imports": options.imports, "hand_over": True})
+    if "refusal" in answer:
+        raise _refused(folder, f"The RLlib of {program}", answer["refusal"], answer["of_env"])
+    return _recording(folder, answer, wish), answer
+
+
+def _recording(folder: Location, answer: dict[str, Any], wish: Wish) -> Recording:
+    recording = Recording.from_plain(f"RLlib {answer['ray_version']}", answer)
+    if wish.module_id not in (None, *answer["module_ids"]):
+        raise InputError(
+            f"module_id (--module-id): expected one of {answer['module_ids']}, the modules of "
+            f"{folder}, received {wish.module_id!r}."
+        )
+    if not recording.episodes:
+        why = "; ".join(f"{module_id}: {why}" for module_id, why in recording.idle.items())
+        raise CheckpointError(f"RLlib gave no action with {folder} ({why}).")
+    return recording
+
+
+def _refused(folder: Location, who: str, why: str, of_env: bool) -> PolicyServeError:
+    why = why.rstrip(".")
+    if of_env:
+        return EnvError(
+            f"{who} cannot play the env of {folder}: {why}. Give the env of training, with its "
+            "wrappers, by --env and --env-config, or the module that registers it by --import."
+        )
+    return CheckpointError(
+        f"{who} cannot play {folder}: {why}. If it needs code of yours, put that on PYTHONPATH, "
+        "and give the module that registers it with --import. If you gave --env, check that it "
+        "is the env of training. POLICYSERVE_DEBUG=1 shows the traceback."
+    )
+
+
+@contextmanager
+def _request(given: Location, options: SourceOptions, wish: Wish) -> Iterator[dict[str, Any]]:
+    """RLlib wants the checkpoint's root, and most releases read only local files."""
+    root, module_id = given, wish.module_id
+    if given.parent.name in ("policies", "rl_module", "module_state"):
+        root, module_id = given.parent, module_id or given.name
+    while root.name in _INSIDE_A_ROOT and root.parent != root:
+        root = root.parent
+    if not any(file.name.startswith(("algorithm_state", "class_and")) for file in root.files()):
+        root, module_id = given, wish.module_id
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, config = Path(root.path), options.training_config
+        if root.scheme:
+            folder = Path(scratch, root.parent.name, root.name)
+            names = [
+                name for name, entry in root.listing(recursive=True).items() if not entry.is_dir
+            ]
+            for name in names:
+                _download(root / name, folder / name)
+            for name in _BESIDE_A_ROOT:
+                _download(root.parent / name, folder.parent / name)
+        if config and (remote := Location.parse(config)).scheme:
+            config = str(_download(remote, Path(scratch, remote.name)))
+        yield vars(wish) | {
+            "folder": str(folder),
+            "module_id": module_id,
+            "env": options.env,
+            "env_config": options.env_config,
+            "training_config": config,
+        }
+
+
+def _download(file: Location, target: Path) -> Path:
+    if ".." not in target.parts and (data := file.read_if_there()) is not None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(data)
+    return target

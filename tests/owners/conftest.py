@@ -1,0 +1,42 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from owners.projects import PROJECT
+
+
+@pytest.fixture(scope="session")
+def python_of():
+    """The interpreter that has this release of Ray. `here` is the one that runs the tests."""
+
+    def find(release):
+        if release == "here":
+            return Path(sys.executable)
+        folder = os.environ.get("POLICYSERVE_TEST_ENVIRONMENTS")
+        if not folder:
+            pytest.skip("needs the old environments of `make test-environments`")
+        return Path(folder, f"ray-{release}", "bin", "python").absolute()
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, python_of):
+    """What train.py reports of a case. POLICYSERVE_TEST_TRAINED keeps them between runs."""
+    root = Path(os.environ.get("POLICYSERVE_TEST_TRAINED") or tmp_path_factory.mktemp("trained"))
+
+    @functools.cache
+    def train(release, case):
+        report, python = root / release / f"{case}.json", python_of(release)
+        if not report.is_file():
+            command = [python, "-B", PROJECT / "train.py", root / release, case]
+            done = subprocess.run(command, capture_output=True, text=True, cwd=root, check=False)
+            assert report.is_file(), done.stderr[-3000:]
+        return json.loads(report.read_text())
+
+    return train

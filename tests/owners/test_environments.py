@@ -1,0 +1,96 @@
+"""Checkpoints with their owner's code, trained and exported in real environments."""
+
+import json
+
+import numpy as np
+import pytest
+
+import policyserve
+from owners.projects import PROJECT
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+
+CASES = {
+    "here": "torch_lstm torch_branching module_gru",
+    "1.3": "torch_scaled torch_lstm torch_turns keras_scaled keras_eager keras_gru",
+    "1.13": "torch_scaled torch_nested torch_lstm torch_attention torch_turns keras_scaled "
+    "keras_eager keras_gru",
+    "2.9": "torch_scaled torch_nested torch_masked torch_lstm torch_attention torch_looking "
+    "torch_branching torch_contrary torch_turns torch_dqn keras_scaled keras_eager keras_picture "
+    "keras_masked keras_gru keras_lstm keras_attention keras_dqn",
+    "2.44": "module_scaled module_nested module_gru module_choosing torch_scaled torch_lstm "
+    "torch_turns",
+}
+CODE = {"torch": "own_torch.py", "keras": "own_keras.py", "module": "own_modules.py"}
+
+
+@pytest.fixture
+def export(trained, python_of, tmp_path):
+    def run(release, case, *, env=True):
+        imports = [PROJECT / CODE[case.partition("_")[0]], *[PROJECT / "own_envs.py"] * env]
+        source, python = trained(release, case)["checkpoint"], python_of(release)
+        return policyserve.export(source, out=tmp_path / "bundle", python=python, imports=imports)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("release", "case"), [(r, case) for r, cases in CASES.items() for case in cases.split()]
+)
+def test_the_bundle_acts_as_the_owners_rllib_does(trained, export, release, case):
+    bundle = export(release, case)
+    proof = policyserve.verify(bundle)
+    assert proof.ok
+    assert proof.actions >= 60
+    assert proof.reference.startswith(f"RLlib {release}".removesuffix("here"))
+    # These come from the policy as it was in training, and never passed through the helper.
+    if steps := trained(release, case).get("steps"):
+        policy = policyserve.load(bundle)
+        for observation, action in steps:
+            np.testing.assert_allclose(policy.act(observation).action, action, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("release", "case"), [("1.13", "keras_scaled"), ("2.9", "torch_turns"), ("2.44", "module_gru")]
+)
+def test_without_the_env_observations_are_drawn(export, release, case):
+    proof = policyserve.verify(export(release, case, env=False))
+    assert proof.ok
+    assert "drawn from the space" in proof.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [("torch_numpy", r"out of torch at own_torch\.py line \d+"), ("torch_counting", "memory")],
+)
+def test_a_model_that_no_graph_can_hold_is_refused(export, tmp_path, case, cause):
+    with pytest.raises(policyserve.CheckpointError, match=cause):
+        export("2.9", case)
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_a_branch_that_the_reference_never_took_gives_no_action(export):
+    policy = policyserve.load(export("2.9", "torch_branching"))
+    with pytest.raises(policyserve.ActionError):
+        policy.act([45, 0, 0, 0])
+
+
+@pytest.mark.parametrize(("case", "version"), [("torch_scaled", 1), ("torch_lstm", 2)])
+def test_the_format_is_the_earliest_that_holds_it(export, tmp_path, case, version):
+    export("1.13", case)
+    assert json.loads((tmp_path / "bundle/manifest.json").read_text())["format_version"] == version
+
+
+def test_nothing_is_written_in_the_environment_or_the_home(
+    trained, export, python_of, tmp_path, monkeypatch
+):
+    def files():
+        folders = (python_of("2.9").parents[1], PROJECT, home)
+        return {file: file.lstat().st_mtime_ns for f in folders for file in f.rglob("*")}
+
+    trained("2.9", "keras_scaled")
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    before = files()
+    export("2.9", "keras_scaled")
+    assert files() == before
