@@ -54,5 +54,5 @@ def test_from_a_canary_to_a_retrained_policy(tmp_path):
 
     run(make_dataset)
     scored = run(retrain.rstrip() + " --json")
-    [result] = json.loads(scored[scored.index("{\n") :])["results"]
+    [result] = json.loads(scored.splitlines()[-1])["results"]
     assert result["mean_return"] > 150  # acting at random earns about 22
