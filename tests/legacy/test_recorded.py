@@ -11,7 +11,8 @@ from policyserve import UnsupportedError
 
 CASES = case_names()
 REFUSED = {
-    "*-ppo_attention": "attention net",
+    "*-tf*-ppo_attention": "attention net",
+    "1.*-ppo_attention": "attention net",
     "*-dqn_noisy": "noisy layers",
     "1.[01].*/*-ppo_nested": "did not encode MultiDiscrete",
     "1.[01].*/*-ppo_two_agents": "did not encode MultiDiscrete",

@@ -53,10 +53,10 @@ def test_a_policy_that_was_saved_again_still_matches(changed):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"custom_model": "my_net"}, "custom model my_net.*port it to an RLModule"),
-        ({"custom_action_dist": "my_dist"}, "custom action distribution my_dist"),
+        ({"custom_model": "my_net"}, "my_net, is not registered.*--import"),
+        ({"custom_action_dist": "my_dist"}, "my_dist, is not registered.*--import"),
         ({"custom_preprocessor": "mine"}, "custom preprocessor mine"),
-        ({"use_attention": True}, "attention net.*use_lstm=True"),
+        ({"use_attention": True}, "do not fit the attention net"),
         ({"use_layer_norm": True}, "option use_layer_norm=True may change its actions"),
         ({"fcnet_activation": "gelu"}, "activation 'gelu'"),
         ({"fcnet_hiddens": [4]}, "weights that its config does not explain: _hidden_layers.1"),
@@ -64,7 +64,7 @@ def test_a_policy_that_was_saved_again_still_matches(changed):
     ],
 )
 def test_model_options(changed, options, message):
-    with pytest.raises(UnsupportedError, match=message):
+    with pytest.raises(CheckpointError, match=message):
         load_case(changed(lambda _, config: config["model"].update(options)))
 
 
@@ -110,11 +110,9 @@ def test_a_lost_policy_is_named(copied):
         load_case(case, "second")
 
 
-@pytest.mark.parametrize(
-    "name", ["2.9.3/old-torch-ppo_two_agents", "2.10.0/new-torch-ppo_two_agents"]
-)
-def test_an_old_agent_mapping_is_not_run(recorded, name):
-    checkpoint = open_checkpoint(recorded(name) / "checkpoint", SourceOptions())
+def test_the_mapping_of_an_early_module_is_not_run(recorded):
+    source = recorded("2.10.0/new-torch-ppo_two_agents") / "checkpoint"
+    checkpoint = open_checkpoint(source, SourceOptions())
     with pytest.raises(CheckpointError, match=r"\['first', 'second'\] with --agent AGENT=MODULE"):
         checkpoint.agent_mapping()
 

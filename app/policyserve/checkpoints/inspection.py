@@ -104,6 +104,8 @@ def _describe_module(
         "observation_space": spaces.to_json(summary.observation_space),
         "action_space": spaces.to_json(summary.action_space),
         "transforms": [*summary.transforms, *([describe_guards(guards)] if guards else [])],
+        "path": "rllib" if summary.rllib_runs else "fast",
+        "rllib_runs": list(summary.rllib_runs),
     }
     if function:
         described |= {

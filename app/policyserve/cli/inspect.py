@@ -58,6 +58,10 @@ def _module_lines(module: dict[str, Any]) -> Iterator[str]:
         return
     steps = [f"{number}. {step}" for number, step in enumerate(module["transforms"], 1)]
     yield from _fields("  transforms", steps or ["none"])
+    slow = ", ".join(module["rllib_runs"])
+    yield _field(
+        "  path", f"RLlib runs {slow}" if slow else "fast: every step is policyserve's own"
+    )
     if "runtime" in module:
         yield _field("  runtime", f"{module['runtime']} on {module['device']}")
         yield _field("  stateful", "yes: pass `state` along" if module["stateful"] else "no")

@@ -1,5 +1,7 @@
 """A multi-agent checkpoint's `policy_mapping_fn`, which is the user's code."""
 
+import zlib
+from types import SimpleNamespace
 from typing import Any
 
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
@@ -13,17 +15,20 @@ from policyserve.errors import CheckpointError, summarize
 class SavedMapping:
     """An AgentMapping that pickles."""
 
-    def __init__(self, saved: SavedCode) -> None:
-        self._saved = saved
+    def __init__(self, saved: SavedCode, old_stack: bool = False) -> None:
+        self._saved, self._old_stack = saved, old_stack
         with hushed():
             self._function = unpickle(saved)
         require_present(self._function)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._saved,)
+        return type(self), (self._saved, self._old_stack)
 
     def __call__(self, agent: Any, episode_id: str) -> str:
         try:
+            if self._old_stack:
+                episode = SimpleNamespace(episode_id=zlib.crc32(episode_id.encode()))
+                return str(self._function(agent, episode, worker=None))
             return str(self._function(agent, MultiAgentEpisode(id_=episode_id)))
         except Exception as error:
             raise CheckpointError(

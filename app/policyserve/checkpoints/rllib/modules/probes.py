@@ -11,6 +11,7 @@ from policyserve.checkpoints.rllib.modules.device_arrays import close
 from policyserve.checkpoints.rllib.modules.forward import acts_as_dqn
 from policyserve.checkpoints.rllib.modules.purity import require_pure
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
+from policyserve.checkpoints.rllib.old_stack.live.policy_module import PolicyModule
 from policyserve.errors import UnsupportedError, summarize
 from policyserve.nests import Nest
 from policyserve.policy.distributions import Distribution
@@ -89,6 +90,8 @@ def _first_outputs(network: TorchNetwork, inputs: dict[str, Nest]) -> dict[str, 
 def _find_rule(
     network: TorchNetwork, greedy: dict[str, Nest], exploring: dict[str, Nest], timestep: int | None
 ) -> Distribution | None:
+    if isinstance(network.actor, PolicyModule):
+        return network.actor.rule
     if acts_as_dqn(network.actor):
         return rules.epsilon_greedy(network.actor, timestep)
     if ACTIONS in greedy or ACTIONS in exploring or getattr(greedy[LOGITS], "ndim", 0) != 2:

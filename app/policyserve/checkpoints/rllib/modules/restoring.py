@@ -48,8 +48,8 @@ def building(what: str, seed: int) -> Iterator[None]:
         raise
     except Exception as error:
         raise CheckpointError(
-            f"Building {what} failed ({summarize(error)}). Use the version of its code, and of "
-            "Python, that training used."
+            f"Building {what} failed ({summarize(error)}). Use the versions of its code, "
+            "Ray and Python that training used, which --python does."
         ) from error
 
 
@@ -102,7 +102,8 @@ class ModuleRecipe:
         has_targets = isinstance(module, TargetNetworkAPI) and not module.inference_only
         if has_targets and self.weights.keys() - module.get_state().keys():
             module.make_target_networks()
-        self._check_fit(module.get_state(), allow_unused=allow_unused)
+        misfit = f"The weights in {self.weights_file} do not fit {self.name}"
+        check_fit(self.weights, module.get_state(), misfit, allow_unused=allow_unused)
         module.set_state(self.weights)
         return module.eval() if hasattr(module, "eval") else module
 
@@ -116,32 +117,34 @@ class ModuleRecipe:
             "weights": {k: _as_array(v) for k, v in self.weights.items()},
         }
 
-    def _check_fit(self, expected: dict[str, Any], *, allow_unused: bool) -> None:
-        saved = self.weights
-        faults = {
-            "missing": [key for key in expected if key not in saved],
-            "unused": [key for key in saved if key not in expected and not allow_unused],
-            "of another shape": [
-                f"{key} {saved[key].shape}, not {wanted.shape}"
-                for key, wanted in expected.items()
-                if isinstance(wanted, np.ndarray)
-                and isinstance(saved.get(key), np.ndarray)
-                and saved[key].shape != wanted.shape
-            ],
-            "not a number": [
-                key
-                for key in expected
-                if isinstance(saved.get(key), np.ndarray)
-                and saved[key].dtype.kind == "f"
-                and np.isnan(saved[key]).any()
-            ],
-        }
-        found = "; ".join(f"{len(keys)} {what}: {keys[0]}" for what, keys in faults.items() if keys)
-        if found:
-            raise CheckpointError(
-                f"The weights in {self.weights_file} do not fit {self.cls.__name__} ({found}). "
-                "Use the files of one sound checkpoint, and the module's code as it was trained."
-            )
+
+def check_fit(
+    saved: dict[str, Any], expected: dict[str, Any], misfit: str, *, allow_unused: bool = False
+) -> None:
+    faults = {
+        "missing": [key for key in expected if key not in saved],
+        "unused": [key for key in saved if key not in expected and not allow_unused],
+        "of another shape": [
+            f"{key} {saved[key].shape}, not {wanted.shape}"
+            for key, wanted in expected.items()
+            if isinstance(wanted, np.ndarray)
+            and isinstance(saved.get(key), np.ndarray)
+            and saved[key].shape != wanted.shape
+        ],
+        "not a number": [
+            key
+            for key in expected
+            if isinstance(saved.get(key), np.ndarray)
+            and saved[key].dtype.kind == "f"
+            and np.isnan(saved[key]).any()
+        ],
+    }
+    found = "; ".join(f"{len(keys)} {what}: {keys[0]}" for what, keys in faults.items() if keys)
+    if found:
+        raise CheckpointError(
+            f"{misfit} ({found}). "
+            "Use the files of one sound checkpoint, and the module's code as it was trained."
+        )
 
 
 def _accepted(cls: type, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def epsilon_greedy(policy: SavedPolicy) -> EpsilonGreedy:
     return EpsilonGreedy(float(np.interp(policy.timestep, times, values)))
 
 
-def why_not_explore(policy: SavedPolicy, rule: Distribution) -> str | None:
+def why_not_explore(policy: SavedPolicy, rule: Distribution | None) -> str | None:
     kind = exploration_type(policy.config)
     if isinstance(rule, EpsilonGreedy):
         if rule.epsilon is not None:

@@ -35,6 +35,8 @@ class SavedPolicy:
     """The whole of it, defaults included."""
     weights: dict[str, Any] | list[Any]
     policy_class: str | None = None
+    spec: dict[str, Any] = field(default_factory=dict)
+    """The PolicySpec's fields as they were saved, for RLlib to rebuild the policy from."""
     observation_space: Space | None = None
     """The env's own, before any preprocessor. None where the layout stores no spaces."""
     action_space: Space | None = None
@@ -68,6 +70,8 @@ class SavedRun:
     partial: bool = False
     """The user named one policy's folder."""
     uses_given_config: bool = False
+    mapping: Any = None
+    """The last `policy_mapping_fn`, inert."""
 
     def first(self) -> SavedPolicy:
         """The first that can be read, so that a lost policy does not take the rest with it."""
@@ -99,6 +103,7 @@ def policy_from_state(
         config=config,
         weights=state["weights"],
         policy_class=class_name(spec["policy_class"]) if spec.get("policy_class") else None,
+        spec=spec,
         observation_space=_space(spec.get("observation_space"), acts=False),
         action_space=_space(spec.get("action_space"), acts=True),
         filter=saved_filter,

@@ -53,23 +53,34 @@ class Observing:
         return Box(0, 1, self.shape, self.dtype.type)
 
 
-def observing(policy: SavedPolicy, space: Space) -> Observing:
+def check_connectors(policy: SavedPolicy) -> None:
     for name, _ in policy.connectors or ():
         if name not in _KNOWN_CONNECTORS:
             raise UnsupportedError(
                 f"it has the connector {name}, whose code old-stack checkpoints do not hold. "
                 "Port it to a ConnectorV2 and train on the new API stack."
             )
+
+
+def is_preprocessed(policy: SavedPolicy) -> bool:
     config = policy.config
-    preprocessed = not config.get("_disable_preprocessor_api") and bool(
+    return not config.get("_disable_preprocessor_api") and bool(
         config.get("preprocessor_pref", True)
     )
+
+
+def observing(policy: SavedPolicy, space: Space, *, keep_nests: bool = False) -> Observing:
+    """Our graphs take one flat array even where RLlib's model took the nest."""
+    check_connectors(policy)
+    if spaces.is_ragged(space):
+        raise UnsupportedError(f"its observations are lists. {RETRAIN}")
+    preprocessed = is_preprocessed(policy)
     transforms: list[Transform] = []
     if isinstance(space, Box):
         shape, dtype = space.shape, space.dtype
     else:
         shape, dtype = (flat_size(space),), np.dtype(np.float32)
-        transforms.append(Flatten(space))
+        transforms += [Flatten(space)] * (preprocessed or not keep_nests)
     if preprocessed and (steps := _preprocess(space, policy.release)):
         transforms, dtype = transforms + steps, np.dtype(np.float32)
     if normalize := _normalize(policy, shape):
@@ -89,12 +100,14 @@ def recurrent_inputs(policy: SavedPolicy, action_space: Space) -> list[Transform
     if model.get("use_lstm") and model["lstm_use_prev_action"]:
         transforms.append(old_transforms.FeedPreviousAction(action_space))
     if model.get("use_lstm") and model["lstm_use_prev_reward"]:
-        # Without connectors, rewards are clipped only for training.
-        clip = dict(policy.connectors or ()).get("ClipRewardAgentConnector", {})
-        transforms.append(
-            old_transforms.FeedPreviousReward(bool(clip.get("sign")), clip.get("limit"))
-        )
+        transforms.append(old_transforms.FeedPreviousReward(*reward_clipping(policy)))
     return transforms
+
+
+def reward_clipping(policy: SavedPolicy) -> tuple[bool, float | None]:
+    """To their sign, or to a limit. Without connectors, rewards are clipped only for training."""
+    clip = dict(policy.connectors or ()).get("ClipRewardAgentConnector", {})
+    return bool(clip.get("sign")), clip.get("limit")
 
 
 def action_transforms(policy: SavedPolicy, space: Space) -> list[Transform]:

@@ -1,8 +1,9 @@
-"""Read a checkpoint of the old API stack into ONNX. It takes no Ray, torch or TensorFlow."""
+"""Read a checkpoint of the old API stack: into ONNX, with no Ray, or else through RLlib."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
@@ -17,6 +18,7 @@ from policyserve.checkpoints.base import (
     SourceOptions,
 )
 from policyserve.checkpoints.pickles.inert import attributes, parse_inert, reading
+from policyserve.checkpoints.pickles.repickling import repickle
 from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
 from policyserve.checkpoints.rllib.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.rllib.new_stack.training import Training
@@ -35,6 +37,7 @@ from policyserve.checkpoints.rllib.old_stack.graphs.algorithms import (
 )
 from policyserve.checkpoints.rllib.old_stack.graphs.layers import Layers, WeightsError
 from policyserve.checkpoints.rllib.old_stack.graphs.models import Catalog
+from policyserve.checkpoints.rllib.old_stack.live.plan import Plan, plan_for
 from policyserve.checkpoints.rllib.old_stack.refusals import RETRAIN, check_config
 from policyserve.errors import CheckpointError, EnvError, InputError, UnsupportedError
 from policyserve.nests import Array
@@ -74,14 +77,24 @@ class OldStackCheckpoint(Checkpoint):
             first = run.first()
             self.algorithm = run.algorithm or algorithm_of(first)
             training = Training(None, None, first.config)
-            self.trained_env, self.evaluation = training.env, training.evaluation
+            self.trained_env = replace(training.env, deepmind=_atari_wrapping(first))
+            self.evaluation = training.evaluation
         self.unsaved_modules, self.partial = run.unsaved, run.partial
         self.uses_given_config = run.uses_given_config
         self._may_make_env = bool(options.imports)
         self.env = self.trained_env.overridden(options.env, options.env_config)
 
     def summarize(self, module_id: str) -> ModuleSummary:
-        plan = self._blueprint(module_id)
+        plan = self._plan(module_id)
+        if isinstance(plan, Plan):
+            steps = plan.input_transforms + plan.action_transforms
+            return ModuleSummary(
+                network=f"{plan.name} (torch)",
+                observation_space=plan.observation_space,
+                action_space=plan.action_space,
+                transforms=[transform.describe() for transform in steps],
+                rllib_runs=plan.own_code or (plan.name,),
+            )
         return ModuleSummary(
             network=f"{plan.actor.model.kind} ({plan.policy.config['framework']})",
             observation_space=plan.catalog.observation_space,
@@ -99,22 +112,37 @@ class OldStackCheckpoint(Checkpoint):
         if len(self.module_ids) == 1 and not self.unsaved_modules:
             only = self.module_ids[0]
             return lambda _agent, _episode: only
-        raise CheckpointError(
-            f"The policy_mapping_fn of {self.location} is code for Ray {self.ray_version}, and is "
-            f"not run. Give each agent one of {list(self.module_ids)} with --agent AGENT=MODULE."
-        )
+        name_them = f"Give each agent one of {list(self.module_ids)} with --agent AGENT=MODULE."
+        if self._run.mapping is None or not find_spec("ray"):
+            raise CheckpointError(
+                f"The policy_mapping_fn of {self.location} is code for Ray {self.ray_version}, "
+                f"and is not run. {name_them}"
+            )
+        from policyserve.checkpoints.rllib.agent_code import SavedMapping
+
+        try:
+            return SavedMapping(
+                repickle(self._run.mapping, "The policy_mapping_fn"), old_stack=True
+            )
+        except CheckpointError as error:
+            raise CheckpointError(f"{error} {name_them}") from error
 
     def _build(self, module_id: str, device: str, runtime: str) -> PolicyFunction:
         from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork, choose_device
 
+        self._may_make_env = True
+        plan = self._plan(module_id)
+        if isinstance(plan, Plan):
+            from policyserve.checkpoints.rllib.old_stack.live.building import build
+
+            with explaining(self._subject(module_id)):
+                return build(plan, self.algorithm, self.env, device, runtime)
         if runtime == "torch":
             raise InputError(
                 f"runtime: {self.location} is of the old API stack, whose networks are rebuilt "
                 "for ONNX Runtime alone. Use auto or onnx."
             )
         device, notes = choose_device(device)
-        self._may_make_env = True
-        plan = self._blueprint(module_id)
         catalog, actor = plan.catalog, plan.actor
         net, model = catalog.net, actor.model
         state = dict(sorted(model.state.items()))
@@ -138,6 +166,18 @@ class OldStackCheckpoint(Checkpoint):
                 cannot_explore=why_not_explore(plan.policy, actor.rule),
                 notes=notes + _notes(plan.policy),
             )
+
+    def _plan(self, module_id: str) -> _Blueprint | Plan:
+        """A graph of our own if there can be one, or else RLlib's own Policy."""
+        try:
+            return self._blueprint(module_id)
+        except WeightsError:
+            raise
+        except UnsupportedError:
+            with explaining(self._subject(module_id)):
+                if plan := plan_for(self._run.policies[module_id]()):
+                    return plan
+            raise
 
     def _blueprint(self, module_id: str) -> _Blueprint:
         """Where no file names the release, every reading that the weights fit must act alike."""
@@ -237,6 +277,18 @@ def _as_gymnasium(space: object) -> Space:
     if isinstance(space, gymnasium.Space):
         return space
     return rebuild_space(parse_inert(pickle.dumps(space), "the env's space"))
+
+
+def _atari_wrapping(policy: SavedPolicy) -> dict[str, Any] | None:
+    """RLlib's wrappers have been the installed ones since it moved to Gymnasium."""
+    config, model = policy.config, attributes(policy.config.get("model"))
+    if config.get("preprocessor_pref") != "deepmind" or policy.release < (2, 3):
+        return None
+    return {
+        "dim": model.get("dim"),
+        "framestack": model.get("framestack") is True,
+        "noframeskip": attributes(config.get("env_config")).get("frameskip") == 1,
+    }
 
 
 def _notes(policy: SavedPolicy) -> list[str]:

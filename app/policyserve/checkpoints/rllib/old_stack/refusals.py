@@ -7,7 +7,7 @@ from typing import Any
 from policyserve.checkpoints.pickles.inert import is_name, short_name
 from policyserve.errors import UnsupportedError
 
-RETRAIN = "Load it with the Ray that wrote it, or train it again on the new API stack."
+RETRAIN = "Export it with the Ray that wrote it."
 
 _CUSTOM_PARTS = {
     "custom_model": "model",
@@ -40,17 +40,22 @@ def check_model(model: Mapping[str, Any], *, recurrent: bool) -> None:
             )
     if model.get("use_attention"):
         raise UnsupportedError(
-            "it is an attention net (use_attention=True). Load it with the Ray that wrote it, or "
-            "train it again with use_lstm=True."
+            f"it is an attention net of TensorFlow, or of a Ray before 2.4. {RETRAIN}"
         )
     if model.get("use_lstm") and not recurrent:
         raise UnsupportedError(f"it has an LSTM in an off-policy algorithm. {RETRAIN}")
-    for key, value in model.items():
-        one_frame = key == "num_framestacks" and value in (0, 1)
-        if not (_KNOWN_MODEL_OPTIONS.fullmatch(key) or value in _UNSET or one_frame):
-            raise UnsupportedError(
-                f"its model option {key}={value!r} may change its actions. {RETRAIN}"
-            )
+    if unknown := unknown_options(model):
+        raise UnsupportedError(f"its model option {unknown[0]} may change its actions. {RETRAIN}")
+
+
+def unknown_options(model: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key}={value!r}"
+        for key, value in model.items()
+        if not (key in (*_CUSTOM_PARTS, "use_attention") or _KNOWN_MODEL_OPTIONS.fullmatch(key))
+        and value not in _UNSET
+        and not (key == "num_framestacks" and value in (0, 1))
+    ]
 
 
 def check_config(config: Mapping[str, Any]) -> None:

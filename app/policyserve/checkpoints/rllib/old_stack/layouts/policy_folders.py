@@ -6,6 +6,7 @@ from typing import Any
 from policyserve.checkpoints.base import DEFAULT_MODULE
 from policyserve.checkpoints.pickles.inert import attributes, reading
 from policyserve.checkpoints.pickles.state_files import find_state, read_json, read_state
+from policyserve.checkpoints.rllib.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.rllib.old_stack.contents import (
     SavedPolicy,
     SavedRun,
@@ -37,6 +38,7 @@ def read_policy_folders(given: Location) -> SavedRun:
         state = read_state(state_file) if state_file else {}
         worker = state.get("worker") or {}
         filters = dict(worker.get("filters") or {})
+        mapping = worker.get("policy_mapping_fn")
         played = {*map(str, worker.get("policy_ids") or ())}
         algorithm = class_name(state["algorithm_class"]) if "algorithm_class" in state else None
 
@@ -56,6 +58,7 @@ def read_policy_folders(given: Location) -> SavedRun:
         policies={name: cache(partial(read, folder, name)) for name, folder in folders.items()},
         unsaved=() if alone else tuple(sorted(played - folders.keys())),
         partial=alone and len(played) != 1,
+        mapping=mapping if holds_code(mapping) else None,
     )
 
 

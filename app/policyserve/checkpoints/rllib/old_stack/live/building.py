@@ -1,0 +1,135 @@
+"""Put RLlib's own Policy between our transforms."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from ray.rllib.models.preprocessors import get_preprocessor
+
+from policyserve import nests, spaces
+from policyserve.checkpoints.pickles.repickling import repickle
+from policyserve.checkpoints.rllib.assembly import Parts, assemble
+from policyserve.checkpoints.rllib.examples import Examples
+from policyserve.checkpoints.rllib.modules.device_arrays import close
+from policyserve.checkpoints.rllib.modules.torch_network import Habits, TorchNetwork
+from policyserve.checkpoints.rllib.old_stack import pipeline
+from policyserve.checkpoints.rllib.old_stack.action_rules import why_not_explore
+from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
+from policyserve.checkpoints.rllib.old_stack.live.plan import Plan
+from policyserve.checkpoints.rllib.old_stack.live.policy_module import views_of
+from policyserve.checkpoints.rllib.old_stack.live.recipe import PolicyRecipe
+from policyserve.checkpoints.rllib.releases import MIRRORED
+from policyserve.envs import EnvSpec
+from policyserve.errors import InputError, UnsupportedError
+from policyserve.nests import Array, Nest
+from policyserve.policy.function import PolicyFunction
+from policyserve.policy.networks.network import ACTIONS, LOGITS, STATE_OUT
+from policyserve.policy.old_transforms import FeedPast
+from policyserve.policy.transforms import OBSERVATIONS, RowMap, Transform
+from policyserve.spaces import Space
+
+_COMPARED_ROWS = 8
+
+
+def build(plan: Plan, algorithm: str, env: EnvSpec, device: str, runtime: str) -> PolicyFunction:
+    policy = plan.policy
+    if device.startswith("cuda") and runtime != "onnx":
+        raise InputError(f"device: RLlib runs {plan.name} on the CPU here. Try runtime='onnx'.")
+    saved = repickle(policy.spec, "The policy's config")
+    recipe = PolicyRecipe.of(plan.name, saved, policy.weights, plan.rule, known=plan.known)
+    network = TorchNetwork(recipe, Habits(), 0, "cpu")
+    before = list(plan.input_transforms)
+    if spaces.is_ragged(plan.observation_space):
+        before.insert(0, Preprocess(recipe.spaces[0].original_space))
+    before += _past_inputs(policy, network.actor.policy, plan.action_space)
+    if not _acts_by_its_model(Examples(network, plan.observation_space, before)):
+        recipe = replace(recipe, by_its_model=False, known=False)
+    parts = Parts(
+        recipe,
+        observation_space=plan.observation_space,
+        action_space=plan.action_space,
+        input_transforms=before,
+        action_transforms=plan.action_transforms,
+        masked=False,
+        algorithm=algorithm,
+        timestep=policy.timestep,
+        env=env,
+    )
+    function = assemble(parts, device if runtime == "onnx" else "cpu", runtime)
+    function.cannot_explore = function.cannot_explore or why_not_explore(policy, plan.rule)
+    if policy.release != MIRRORED:
+        function.notes = [
+            *function.notes,
+            f"Another Ray trained {plan.name}, and the installed one runs it. To prove that they "
+            "act alike, use `policyserve verify` with --python.",
+        ]
+    return function
+
+
+def _past_inputs(saved: SavedPolicy, policy: Any, action_space: Space) -> list[Transform]:
+    feeds = list[Transform]()
+    sign, limit = pipeline.reward_clipping(saved)
+    flat = not saved.config.get("_disable_action_flattening")
+    for name, (source, shifts) in views_of(policy).items():
+        if name.startswith("state_in_") or (name, shifts) == (OBSERVATIONS, (0,)):
+            continue
+        if source not in FeedPast.sources or max(shifts) > (0 if source == OBSERVATIONS else -1):
+            raise UnsupportedError(
+                f"its model reads {name} from RLlib's sampler, and a caller has no such value. "
+                "Put it in the observation."
+            )
+        if saved.connectors is not None and f"prev_{source}" in policy.view_requirements:
+            shifts = _as_sampled(shifts, policy.view_requirements)
+        feeds.append(FeedPast(name, source, shifts, action_space, flat, sign, limit))
+    return feeds
+
+
+def _as_sampled(shifts: tuple[int, ...], views: dict[str, Any]) -> tuple[int, ...]:
+    """RLlib's connectors read past actions and rewards one place too early, in a ring buffer.
+
+    With a ring of one step, as an LSTM has, that comes out right. We repeat it for any other,
+    since the policy played its training episodes that way.
+    """
+    ring = max(
+        int((view.data_col or name) in (OBSERVATIONS, "infos")) - int(view.shift_arr.min())
+        for name, view in views.items()
+    )
+    return tuple((shift - 1) % ring - ring for shift in shifts)
+
+
+def _acts_by_its_model(examples: Examples) -> bool:
+    """Whether calling the model, which can be exported, gives what `compute_actions` does."""
+    network, module = examples.network, examples.network.actor
+    rule = module.rule
+    try:
+        inputs = examples(_COMPARED_ROWS)
+        ours = network.repeatably(inputs)
+        module.plain, module.rule = False, None
+        theirs = network.repeatably(inputs)
+    except Exception:  # the probes will look for inputs that it can take
+        return False
+    actions = ours[ACTIONS] if rule is None else rule.greedy(ours[LOGITS])
+    return close([actions, ours.get(STATE_OUT, [])], [theirs[ACTIONS], theirs.get(STATE_OUT, [])])
+
+
+@dataclass(frozen=True, eq=False)
+class Preprocess(RowMap):
+    """RLlib's own preprocessor, for the spaces that `Flatten` does not know."""
+
+    name = "rllib_preprocessor"
+    space: Any
+
+    def convert(self, values: Nest) -> Array:
+        rows = (nests.take(values, row) for row in range(len(nests.leaves(values)[0])))
+        return np.stack([self._preprocessor.transform(row) for row in rows]).astype(np.float32)
+
+    def describe(self) -> str:
+        return "RLlib's preprocessor, which pads each list to its longest"
+
+    def settings(self) -> dict[str, Any]:
+        return {"name": self.name}
+
+    @cached_property
+    def _preprocessor(self) -> Any:
+        return get_preprocessor(self.space)(self.space)

@@ -1,0 +1,36 @@
+"""Every private API of RLlib that we touch. A test fails when a release changes one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray.tune.registry import RLLIB_ACTION_DIST, RLLIB_MODEL, _global_registry
+
+from policyserve.checkpoints.rllib.unpickling import require_present
+from policyserve.errors import CheckpointError
+
+_KINDS = {"custom_model": RLLIB_MODEL, "custom_action_dist": RLLIB_ACTION_DIST}
+
+
+def registered(config: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    """What `ModelCatalog` has under the names in an old-stack config. It has no way to ask."""
+    found = {}
+    for part in ("model", "policy_model_config", "q_model_config"):
+        for key, kind in _KINDS.items():
+            name = (config.get(part) or {}).get(key)
+            require_present(name)
+            if not isinstance(name, str) or (key == "custom_model" and "." in name):
+                continue  # a class, or the path of one
+            if not _global_registry.contains(kind, name):
+                raise CheckpointError(
+                    f"its {key}, {name}, is not registered here, and old-stack checkpoints do not "
+                    f"hold that code. Give the module that calls ModelCatalog.register_{key} "
+                    "with --import."
+                )
+            found[kind, name] = _global_registry.get(kind, name)
+    return found
+
+
+def register(entries: Mapping[tuple[str, str], Any]) -> None:
+    for (kind, name), value in entries.items():
+        if not _global_registry.contains(kind, name):
+            _global_registry.register(kind, name, value)

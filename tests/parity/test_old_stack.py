@@ -1,0 +1,174 @@
+"""Old-stack policies with no graph of ours act, through RLlib, as its sampler did."""
+
+import functools
+import pickle
+
+import numpy as np
+import pytest
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.examples._old_api_stack.policy.random_policy import RandomPolicy
+from ray.rllib.policy.policy import PolicySpec
+from ray.tune.registry import _global_registry
+
+import policyserve
+from parity import old_toys, toys
+from parity.episodes import play
+from parity.training import algorithm_of
+from policyserve import UnsupportedError, nests
+from policyserve.cli.main import main
+
+ATTENTION = {
+    "use_attention": True,
+    "attention_dim": 8,
+    "attention_head_dim": 4,
+    "attention_position_wise_mlp_dim": 8,
+    "attention_memory_inference": 3,
+    "attention_memory_training": 3,
+}
+
+
+def old(cls=PPOConfig, env=None, **model):
+    return (
+        cls()
+        .api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+        .environment(old_toys.Watched, env_config=env or {}, disable_env_checking=True)
+        .env_runners(num_env_runners=0, rollout_fragment_length=32, explore=False)
+        .training(model={"fcnet_hiddens": [8], "max_seq_len": 4, **model}, train_batch_size=128)
+        .debugging(seed=1, log_level="ERROR", log_sys_usage=False)
+    )
+
+
+BOX = {"actions": "box"}
+CASES = {
+    "mask": lambda: old(env={"observations": "masked"}, custom_model="Masks"),
+    "unpreprocessed": lambda: old(
+        env={"observations": "masked"}, custom_model="Masks"
+    ).experimental(_disable_preprocessor_api=True),
+    "by_class": lambda: old(env=BOX, custom_model=old_toys.Model),
+    "looks_back": lambda: old(env=BOX, custom_model="LooksBack").environment(clip_rewards=0.5),
+    "attention": lambda: old(env=BOX, **ATTENTION),
+    "attention_past": lambda: old(
+        env=BOX, **ATTENTION, attention_use_n_prev_actions=2, attention_use_n_prev_rewards=3
+    ),
+    "lstm": lambda: old(
+        env=BOX,
+        use_lstm=True,
+        lstm_cell_size=4,
+        lstm_use_prev_action=True,
+        lstm_use_prev_reward=True,
+        custom_model="ray.rllib.models.torch.fcnet.FullyConnectedNetwork",
+    ),
+    "attention_discrete": lambda: old(**ATTENTION, attention_use_n_prev_actions=2),
+    "autoregressive": lambda: old(
+        env={"pairs": True}, custom_model="Chained", custom_action_dist="chained"
+    ),
+    "lists": lambda: old(env={"lists": True, **BOX}, custom_model="SumsUnits"),
+    "sample_batch": lambda: old(env=BOX, custom_model="AsksTheBatch"),
+    "dqn": lambda: old(DQNConfig, custom_model="Model").training(
+        hiddens=[4], replay_buffer_config={"type": "MultiAgentReplayBuffer", "no_local_replay_buffer": True}
+    ),
+    "sac": lambda: old(SACConfig, BOX).training(
+        policy_model_config={"custom_model": "Model"},
+        replay_buffer_config={"type": "MultiAgentReplayBuffer"},
+    ),
+}
+REFUSED = {
+    "clock": lambda: old(custom_model="ReadsTheClock"),
+    "counts": lambda: old(custom_model="Counts"),
+}
+
+
+def with_a_random_cox():
+    return (
+        old()
+        .environment(toys.Crew, env_config={"in_turns": True})
+        .multi_agent(
+            policies={"rower": PolicySpec(), "cox": PolicySpec(RandomPolicy)},
+            policy_mapping_fn=lambda agent, episode, worker, **_: agent.replace(
+                "stern", "rower"
+            ).replace("bow", "rower"),
+            policies_to_train=["rower"],
+        )
+    )
+
+
+@pytest.fixture(scope="module")
+def sampled(tmp_path_factory):
+    """From a name to its checkpoint, and the steps that RLlib's sampler then played."""
+
+    @functools.cache
+    def sample(name):
+        folder = tmp_path_factory.mktemp(name)
+        with algorithm_of((CASES | REFUSED | {"crew": with_a_random_cox})[name]()) as algorithm:
+            algorithm.save_checkpoint(str(folder))
+            old_toys.STEPS.clear()
+            algorithm.env_runner.sample()
+        return folder, list(old_toys.STEPS)
+
+    return sample
+
+
+def assert_replays(policy, steps):
+    assert len(steps) >= 32
+    for observation, reward, action in steps:
+        if reward is None:
+            state = None
+        step = policy.act(observation, state=state, prev_reward=reward)
+        for ours, theirs in zip(nests.leaves(step.action), nests.leaves(action), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=1e-5)
+        state = step.state
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_acts_as_rllibs_sampler(sampled, name):
+    folder, steps = sampled(name)
+    assert_replays(pickle.loads(pickle.dumps(policyserve.load(folder))), steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mask", "looks_back", "attention_past", "autoregressive", "dqn"])
+def test_its_bundle_does_too(sampled, tmp_path, name):
+    folder, steps = sampled(name)
+    assert_replays(policyserve.load(policyserve.export(folder, out=tmp_path)), steps)
+
+
+def test_exploring_follows_the_seed_and_the_distribution(sampled):
+    policy = policyserve.load(sampled("autoregressive")[0])
+    first, again, other = (
+        [step.action for step in play(policy, 20, seed, explore=True)] for seed in (0, 0, 1)
+    )
+    assert first == again != other
+    assert len(set(first)) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("clock", "reads t from RLlib's sampler"), ("counts", "another output")]
+)
+def test_what_would_act_differently_is_refused(sampled, name, message):
+    with pytest.raises(UnsupportedError, match=message):
+        policyserve.load(sampled(name)[0])
+
+
+def test_the_saved_mapping_seats_a_random_opponent(sampled):
+    folder, _ = sampled("crew")
+    modules = policyserve.inspect(folder)["modules"]
+    assert (modules["rower"]["path"], modules["cox"]["path"]) == ("fast", "rllib")
+    assert modules["cox"]["rllib_runs"] == ["the policy class RandomPolicy"]
+    crew, seen = policyserve.load_agents(folder), np.ones(3)
+    steps = [crew.act_agents({"bow": seen, "cox": seen}, state=None, seed=n) for n in range(30)]
+    assert {step.actions["cox"] for step in steps} == {0, 1, 2, 3}
+    rower = policyserve.load(folder, module_id="rower")
+    assert {step.actions["bow"] for step in steps} == {rower.act(seen).action}
+
+
+def test_a_model_that_is_not_registered_names_the_cure(sampled, monkeypatch, capsys):
+    folder, _ = sampled("mask")
+    monkeypatch.setattr(_global_registry, "contains", lambda *_: False)
+    assert main(["inspect", str(folder)]) == 0
+    assert "RLlib runs the custom model Masks" in capsys.readouterr().out
+    assert main(["inspect", str(folder), "--load"]) != 0
+    said = capsys.readouterr().err
+    assert "Masks, is not registered" in said
+    assert f"policyserve inspect {folder} --import MODULE --load" in said
