@@ -67,7 +67,8 @@ CASES = {
     "lists": lambda: old(env={"lists": True, **BOX}, custom_model="SumsUnits"),
     "sample_batch": lambda: old(env=BOX, custom_model="AsksTheBatch"),
     "dqn": lambda: old(DQNConfig, custom_model="Model").training(
-        hiddens=[4], replay_buffer_config={"type": "MultiAgentReplayBuffer", "no_local_replay_buffer": True}
+        hiddens=[4],
+        replay_buffer_config={"type": "MultiAgentReplayBuffer", "no_local_replay_buffer": True},
     ),
     "sac": lambda: old(SACConfig, BOX).training(
         policy_model_config={"custom_model": "Model"},

@@ -51,7 +51,9 @@ def plan_for(policy: SavedPolicy) -> Plan | None:
     if not (policy.torch and (own_class or algorithm_of(policy) in _INSTALLED)):
         return None
     # A custom model may have options of its own. RLlib's would ignore one that it has dropped.
-    if model.get("custom_preprocessor") or (unknown_options(model) and not model.get("custom_model")):
+    if model.get("custom_preprocessor") or (
+        unknown_options(model) and not model.get("custom_model")
+    ):
         return None
     check_config(policy.config)
     own_code = [
