@@ -6,14 +6,18 @@ from fnmatch import fnmatch
 import pytest
 
 import policyserve
-from legacy.recordings import case_names, env_for, load_quickly, replay
+from legacy.recordings import case_names, env_for, load_case, load_quickly, replay
 from policyserve import UnsupportedError
 
-CASES = case_names()
+NOISY = [f"{release}/old-torch-dqn_noisy" for release in ("2.5.1", "2.9.3", "2.61.0")]
+CASES = [name for name in case_names() if name not in NOISY]
 REFUSED = {
     "*-tf*-ppo_attention": "attention net",
     "1.*-ppo_attention": "attention net",
-    "*-dqn_noisy": "noisy layers",
+    "2.0.*-ppo_attention": "attention net",
+    "*-tf*-dqn_noisy": "noisy layers",
+    "1.*-dqn_noisy": "noisy layers",
+    "2.0.*-dqn_noisy": "noisy layers",
     "1.[01].*/*-ppo_nested": "did not encode MultiDiscrete",
     "1.[01].*/*-ppo_two_agents": "did not encode MultiDiscrete",
     "1.3.0/old-torch-dqn_atoms": "dueling distributional DQN",
@@ -75,6 +79,15 @@ def test_a_policy_folder_is_enough(recorded, tmp_path, name):
     case = recorded(f"2.9.3/{name}")
     alone = shutil.copytree(case / "checkpoint/policies/default_policy", tmp_path / "alone")
     assert "action" in replay(case, lambda *_: policyserve.load(alone))
+
+
+def test_noisy_layers_draw_by_the_seed(recorded):
+    policy = load_case(recorded(NOISY[1]))
+    seen = policy.observation_space.sample()
+    first, again, other = (
+        policy.act(seen, seed=seed, include=["q_values"]).q_values.tolist() for seed in (0, 0, 1)
+    )
+    assert first == again != other
 
 
 def test_a_policy_folder_picks_its_policy(recorded):

@@ -156,6 +156,15 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         return await redirect(request, policy_id, "/act_batch")
 
     @router.post(
+        "/{policy_id}/act_agents",
+        responses=schemas.gives(schemas.ActAgentsAnswer),
+        openapi_extra=schemas.takes(schemas.ActAgentsRequest),
+    )
+    async def act_agents(request: Request, policy_id: str) -> Response:
+        """Every agent's action for one env step, by the checkpoint's own mapping to modules."""
+        return await redirect(request, policy_id, "/act_agents")
+
+    @router.post(
         "/{policy_id}/rewards",
         status_code=202,
         responses=schemas.gives(schemas.RewardAnswer, 202),

@@ -1,7 +1,7 @@
 """A served policy, with a local one's methods."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -24,8 +24,9 @@ from policyserve.errors import (
     UnknownPolicyError,
 )
 from policyserve.nests import Array
+from policyserve.wire.observations import agent_keys
 from policyserve.wire.packing import pack
-from policyserve.wire.steps import INCLUDES, OMITTED, Omitted, Step, Steps
+from policyserve.wire.steps import INCLUDES, OMITTED, AgentsStep, Omitted, Step, Steps
 
 logger = logging.getLogger("policyserve")
 
@@ -135,13 +136,19 @@ class _Remote:
         return await _follow(self._batch_by_alias, self._alias, request)
 
     async def _act_by_alias(
-        self, holder: str | None, alias: AliasRoutes, request: Document, afresh: bool
+        self,
+        holder: str | None,
+        alias: AliasRoutes,
+        request: Document,
+        afresh: bool,
+        route: str = "act",
     ) -> Document:
         if holder is None or afresh:
             [holder] = await alias.choose(
                 [request.get("state")], [request.get("episode_id")], afresh
             )
-        route = "stream" if self._stream and holder != self.id else "act"
+        if route == "act" and self._stream and holder != self.id:
+            route = "stream"
         answer = await self._ask(policy_path(holder), route, request)
         return {**answer, "state": answer["state"] or mark(holder), "holder": holder}
 
@@ -237,8 +244,40 @@ class AsyncRemotePolicy(_Remote):
         fields: list[Any] = [list(value) if type(value) is tuple else value for value in values]
         return Steps(*fields)
 
+    async def act_agents(
+        self,
+        observations: Mapping[Any, Any],
+        *,
+        state: str | Omitted | None = OMITTED,
+        prev_rewards: Mapping[Any, float] | None = None,
+        done: Collection[Any] = (),
+        explore: bool = False,
+        seed: int | None = None,
+    ) -> AgentsStep:
+        """Every agent's action for one env step. The arguments are those of `Agents.act_agents`."""
+        if self._deadline is not None:
+            raise InputError("act_agents takes no deadline or fallback. Use the client's timeout.")
+        keys = agent_keys("observations", observations)
+        request = _given(explore, seed=seed)
+        request["observations"] = {name: observations[key] for name, key in keys.items()}
+        if prev_rewards is not None:
+            paid = agent_keys("prev_rewards", prev_rewards)
+            request["prev_rewards"] = {name: prev_rewards[key] for name, key in paid.items()}
+        request["done"] = list(map(str, done)) if isinstance(done, list | tuple | Set) else done
+        if state is not OMITTED:
+            request["state"] = state
+        if self._alias is None:
+            answer = await self._ask(self._path, "act_agents", request)
+        else:
+            answer = await _follow(
+                partial(self._act_by_alias, None, route="act_agents"), self._alias, request
+            )
+        actions = {keys[name]: action for name, action in answer["actions"].items()}
+        return AgentsStep(actions, answer["state"], answer["version"])
+
 
 class RemotePolicy(_Remote):
+    act_agents = blocking(AsyncRemotePolicy.act_agents)
     act = blocking(AsyncRemotePolicy.act)
     act_batch = blocking(AsyncRemotePolicy.act_batch)
 

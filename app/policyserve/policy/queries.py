@@ -98,7 +98,7 @@ def require_alone(function: PolicyFunction) -> None:
     if function.needs_all_agents:
         raise InputError(
             f"This module cannot act for one agent alone: {function.needs_all_agents}. Use "
-            "act_agents: from policyserve.load_agents(source), or serve it with no module_id."
+            "act_agents, of policyserve.load_agents(source) or of a server with no module_id."
         )
 
 

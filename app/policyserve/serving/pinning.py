@@ -29,14 +29,13 @@ _LARGEST_PICKLE = 64 * 2**20
 @dataclass(frozen=True)
 class PinnedSource:
     location: str
-    module_id: str
+    module_id: str | None
+    """None for all the modules of a multi-agent source."""
     options: dict[str, Any]
     version: str
 
     def build(self, device: str, runtime: str) -> "PolicyFunction":
-        function = _open(self.location, self.options).build(
-            self.module_id, device=device, runtime=runtime
-        )
+        function = _build(_open(self.location, self.options), self.module_id, device, runtime)
         _check_version(self.location, function, self.version)
         return function
 
@@ -65,11 +64,12 @@ def pin(args: PolicyArgs) -> PinnedPolicy:
         return pinned
     options = args.source_options().given()
     checkpoint = _open(args.source, options)
-    module_id = checkpoint.choose_module(args.module_id)
-    function = checkpoint.build(module_id, device="cpu", runtime=args.runtime)
+    whole = args.module_id is None and _plays_whole(checkpoint, args)
+    module_id = None if whole else checkpoint.choose_module(args.module_id)
+    function = _build(checkpoint, module_id, "cpu", args.runtime)
     location = str(checkpoint.location)
     _check_version(location, function, args.version or function.version)
-    players = checkpoint.fixed_agents() if checkpoint.multi_agent else None
+    players = checkpoint.fixed_agents() if checkpoint.multi_agent and not whole else None
     return PinnedPolicy(
         PinnedSource(location, module_id, options, function.version),
         function.network.runtime,
@@ -97,6 +97,35 @@ def _open(source: str, options: dict[str, Any]) -> "Checkpoint":
     from policyserve.checkpoints.sources import open_checkpoint
 
     return open_checkpoint(source, SourceOptions.of(options))
+
+
+def _plays_whole(checkpoint: "Checkpoint", args: PolicyArgs) -> bool:
+    """Whether to serve it as a team. A decision log is of one module, and so is a part of a run."""
+    if len(checkpoint.module_ids) > 1:
+        return args.log is None
+    return checkpoint.multi_agent and not (checkpoint.partial or checkpoint.unsaved_modules)
+
+
+def _build(
+    checkpoint: "Checkpoint", module_id: str | None, device: str, runtime: str
+) -> "PolicyFunction":
+    from policyserve.checkpoints.teams import build_team
+    from policyserve.policy.agents.served import TeamFunction
+    from policyserve.policy.queries import require_alone
+
+    if module_id is None:
+        try:
+            return TeamFunction(build_team(checkpoint, {}, device=device, runtime=runtime))
+        except CheckpointError as error:
+            if len(checkpoint.module_ids) == 1:
+                raise
+            raise type(error)(
+                f"{error}\nTo serve one module alone, give module_id (--module-id): one of "
+                f"{list(checkpoint.module_ids)}."
+            ) from error
+    function = checkpoint.build(module_id, device=device, runtime=runtime)
+    require_alone(function)
+    return function
 
 
 def _pickled(function: "PolicyFunction") -> bytes | None:

@@ -320,3 +320,19 @@ def _likely_slip(space: Space, value: Any) -> str:
     if isinstance(value, np.ndarray) and value.ndim == 3 and _fits(space, value.transpose(1, 2, 0)):
         return " The channels come first here; the policy takes them last."
     return ""
+
+
+def agent_keys(field: str, by_agent: Any) -> dict[str, Any]:
+    """Each key by its text, since JSON turns every key into a string."""
+    if not isinstance(by_agent, Mapping):
+        is_pair = isinstance(by_agent, tuple | list) and len(by_agent) == 2
+        hint = " If this is reset()'s (observations, infos), send only the first." * is_pair
+        raise InputError(
+            f"{field}: expected a dict by agent, received {describe_value(by_agent)}.{hint}"
+        )
+    keys = {str(key): key for key in by_agent}
+    if len(keys) < len(by_agent):
+        raise InputError(
+            f"{field}: expected each agent once, received one as a number and as text."
+        )
+    return keys

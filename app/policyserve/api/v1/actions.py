@@ -65,7 +65,7 @@ class Actions:
         if "observation" not in request or not _ACT.issuperset(request):
             raise _wrong_fields("act", request)
         if "seed" in request:
-            request["seed"] = _whole(request["seed"])
+            request["seed"] = whole(request["seed"])
         if self._function.memory is None and request.get("state") is not None:
             self._refuse_token("state", request["state"])
         return read_query(self._function, **request)
@@ -91,7 +91,7 @@ class Actions:
             raise _wrong_fields("act_batch", request)
         self._check_length(count_rows(self._function.observation_space, request["observations"]))
         if type(request.get("seeds")) is list:
-            request["seeds"] = [_whole(seed) for seed in request["seeds"]]
+            request["seeds"] = [whole(seed) for seed in request["seeds"]]
         batch = read_batch_query(self._function, **request)
         if self._function.memory is None and type(request.get("states")) is list:
             for row, state in enumerate(request["states"]):
@@ -140,7 +140,7 @@ def _rows(values: Any) -> Any:
     return values.tolist() if type(values) is np.ndarray and values.ndim == 1 else values
 
 
-def _whole(number: Any) -> Any:
+def whole(number: Any) -> Any:
     """Some languages write every number as 7.0. Past 2**53 digits may have been lost."""
     is_whole = type(number) is float and number.is_integer() and abs(number) < 2**53
     return int(number) if is_whole else number

@@ -20,6 +20,7 @@ from policyserve.api.limits import Limits
 from policyserve.api.v1.actions import Actions, Document
 from policyserve.api.v1.agents import AgentWatch
 from policyserve.api.v1.descriptions import describe
+from policyserve.api.v1.env_steps import EnvSteps, describe_team
 from policyserve.api.v1.rewards import Rewards
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
@@ -71,6 +72,7 @@ class PolicyApp(App):
         self._prefix = f"/v1/policies/{policy_id}"
         super().__init__(self._prefix, limits=limits, keys=keys)
         self.policy_description = describe(policy_id, function, self.limits)
+        self.policy_description |= describe_team(function)
         self.actions = actions = Actions(function, self.limits)
         self.posts: dict[str, Route] = {}
         self.watch_agents = watch_agents
@@ -89,8 +91,10 @@ class PolicyApp(App):
         budget, most = self.limits.budget, self.limits.budget(space, rows)
         self.add_post(Route("act", budget(space), actions.read_act, actions.write_acts))
         self.add_post(Route("act_batch", most, actions.read_act_batch, actions.write_act_batch))
-        rewards = Rewards(function.observation_space, log, self.limits)
         row = {"type": "Dict", "spaces": {"observation": space}}
+        steps = EnvSteps(function, self.limits, logged=log is not None)
+        self.add_post(Route("act_agents", budget(row, rows), steps.read, steps.write))
+        rewards = Rewards(function.observation_space, log, self.limits)
         self.add_post(Route("rewards", budget(row, rows), rewards.post, status=202))
         self.shortcuts["WS", f"{self._prefix}/stream"] = self._stream
 

@@ -56,6 +56,23 @@ class ActBatchRequest(_Query):
     steps: list[StepNumber | None] | None = None
 
 
+class ActAgentsRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    observations: dict[str, Any] = Field(description="By agent, as the env gives them.")
+    state: str | None = Field(None, description="As for `act`, but one for all the agents.")
+    prev_rewards: dict[str, float] | None = Field(None, description="The last step's, by agent.")
+    done: list[str | int] = Field([], description="The agents whose observation is their last.")
+    explore: bool = False
+    seed: Seed | None = None
+
+
+class ActAgentsAnswer(BaseModel):
+    actions: dict[str, Any] = Field(description="By agent, ready for `env.step`.")
+    state: str | None
+    version: str
+
+
 class Reward(BaseModel):
     """What `env.step` gave for the action of this episode and step."""
 
@@ -109,6 +126,8 @@ class PolicyDescription(BaseModel):
     limits: dict[str, int]
     example_request: dict[str, Any] = Field(description="A body that `act` accepts.")
     guards: dict[str, Any] | None = Field(None, description="The owner's limits, if any.")
+    modules: dict[str, Any] | None = Field(None, description="If it takes `act_agents`: spaces.")
+    agents: dict[str, str] | None = Field(None, description="Each agent's module, where fixed.")
 
 
 class LoadingPolicy(BaseModel):
@@ -169,7 +188,7 @@ def takes(model: type[BaseModel], binary_type: str = MSGPACK) -> dict[str, Any]:
 
 def gives(model: type[BaseModel], status: int = 200) -> dict[int | str, dict[str, Any]]:
     """A policy route's `responses`."""
-    packed: dict[str, Any] = {MSGPACK: {}} if issubclass(model, _Answer) else {}
+    packed: dict[str, Any] = {MSGPACK: {}} if issubclass(model, _Answer | ActAgentsAnswer) else {}
     return {
         status: {"model": model, "content": packed},
         307: {"model": AliasTable, "description": "The ID is an alias: repeat at `Location`."},

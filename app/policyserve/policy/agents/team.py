@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from policyserve.policy.batch import Batch
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds, mix, seeds_by_agent
-from policyserve.wire.observations import describe_value, read_observation
+from policyserve.wire.observations import agent_keys, describe_value, read_observation
 from policyserve.wire.steps import OMITTED, AgentsStep
 
 
@@ -66,7 +66,7 @@ class Team:
         explore: Any = False,
         seed: Any = None,
     ) -> Move:
-        keys = _keys("observations", observations)
+        keys = agent_keys("observations", observations)
         queries.check_options(explore, seed)
         places = self._places(state, seed)
         self._add_rewards(places, prev_rewards, started=isinstance(state, str))
@@ -150,7 +150,7 @@ class Team:
                 )
             return
         known = {*map(str, self.agent_ids), *places}
-        for agent, key in _keys("prev_rewards", rewards).items():
+        for agent, key in agent_keys("prev_rewards", rewards).items():
             field = f"prev_rewards.{agent[:80]}"
             queries.check_reward(field, rewards[key])
             if self.agent_ids and self.default is None and agent not in known:
@@ -161,22 +161,6 @@ class Team:
 
 def _episode_id(seed: int | None) -> str:
     return secrets.token_hex(16) if seed is None else fingerprint(seed) * 2
-
-
-def _keys(field: str, by_agent: Any) -> dict[str, Any]:
-    """JSON turns every key into a string."""
-    if not isinstance(by_agent, Mapping):
-        is_pair = isinstance(by_agent, tuple | list) and len(by_agent) == 2
-        hint = " If this is reset()'s (observations, infos), send only the first." * is_pair
-        raise InputError(
-            f"{field}: expected a dict by agent, received {describe_value(by_agent)}.{hint}"
-        )
-    keys = {str(key): key for key in by_agent}
-    if len(keys) < len(by_agent):
-        raise InputError(
-            f"{field}: expected each agent once, received one as a number and as text."
-        )
-    return keys
 
 
 def _batch(

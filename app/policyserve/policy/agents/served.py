@@ -1,0 +1,46 @@
+"""A team as a server holds it: a PolicyFunction, so that it has the same queue and limits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from policyserve.policy.agents.team import Move, Team
+from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.function import PolicyFunction
+from policyserve.policy.transforms import Turn
+
+
+@dataclass(slots=True)
+class EnvStep(Batch):
+    """One `act_agents` call, a row an agent. Its outcome's `actions` is the whole AgentsStep."""
+
+    move: Move | None = None
+
+    @property
+    def kind(self) -> Any:
+        return id(self)  # agents may depend on each other, so two steps are never joined
+
+
+class TeamFunction(PolicyFunction):
+    """It is also its first module. `act` can use that only if there is no other."""
+
+    def __init__(self, team: Team) -> None:
+        first, *others = team.functions.values()
+        vars(self).update(vars(first))
+        self.team = team
+        self.notes = list(dict.fromkeys(n for f in team.functions.values() for n in f.notes))
+        if others or team.default is None:
+            self.version, self.former_version = team.version, None
+            self.needs_all_agents = (
+                f"it is served with the other modules of its checkpoint, {list(team.functions)}, "
+                "and no module_id picks one"
+            )
+
+    def __call__(self, batch: Batch, turn: Turn | None = None) -> Outcome:
+        if isinstance(batch, EnvStep) and batch.move:
+            return Outcome(self.team(batch.move), None, None, {})
+        return super().__call__(batch, turn)
+
+    def drift(self, batch: Batch) -> int:
+        if isinstance(batch, EnvStep) and batch.move:
+            return sum(function.drift(rows) for function, rows in batch.move.acting)
+        return super().drift(batch)
