@@ -58,7 +58,7 @@ def test_a_policy_that_was_saved_again_still_matches(changed):
         ({"custom_preprocessor": "mine"}, "custom preprocessor mine"),
         ({"use_attention": True}, "do not fit the attention net"),
         ({"use_layer_norm": True}, "option use_layer_norm=True may change its actions"),
-        ({"fcnet_activation": "gelu"}, "activation 'gelu'"),
+        ({"fcnet_activation": "gelu"}, r"Unknown activation \(gelu\)"),
         ({"fcnet_hiddens": [4]}, "weights that its config does not explain: _hidden_layers.1"),
         ({"fcnet_hiddens": [4, 5]}, r"has the shape \(4, 4\).*call for \(5, 4\)"),
     ],
@@ -119,7 +119,7 @@ def test_the_mapping_of_an_early_module_is_not_run(recorded):
 
 def test_ray_1_needs_the_env_that_it_trained_on(recorded):
     source = recorded("1.3.0/old-tf-ppo") / "checkpoint"
-    with pytest.raises(UnsupportedError, match=r"stores no spaces.*--env"):
+    with pytest.raises(UnsupportedError, match=r"(?s)stores no spaces.*--env"):
         policyserve.load(source)
     other = {"observation": "single", "action": "discrete"}
     with pytest.raises(UnsupportedError, match="If you gave an env, check it"):

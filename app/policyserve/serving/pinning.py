@@ -64,7 +64,8 @@ def pin(args: PolicyArgs) -> PinnedPolicy:
         return pinned
     options = args.source_options().given()
     checkpoint = _open(args.source, options)
-    whole = args.module_id is None and _plays_whole(checkpoint, args)
+    # A decision log is of one module.
+    whole = args.module_id is None and args.log is None and len(checkpoint.module_ids) > 1
     module_id = None if whole else checkpoint.choose_module(args.module_id)
     function = _build(checkpoint, module_id, "cpu", args.runtime)
     location = str(checkpoint.location)
@@ -99,13 +100,6 @@ def _open(source: str, options: dict[str, Any]) -> "Checkpoint":
     return open_checkpoint(source, SourceOptions.of(options))
 
 
-def _plays_whole(checkpoint: "Checkpoint", args: PolicyArgs) -> bool:
-    """Whether to serve it as a team. A decision log is of one module, and so is a part of a run."""
-    if len(checkpoint.module_ids) > 1:
-        return args.log is None
-    return checkpoint.multi_agent and not (checkpoint.partial or checkpoint.unsaved_modules)
-
-
 def _build(
     checkpoint: "Checkpoint", module_id: str | None, device: str, runtime: str
 ) -> "PolicyFunction":
@@ -113,11 +107,14 @@ def _build(
     from policyserve.policy.agents.served import TeamFunction
     from policyserve.policy.queries import require_alone
 
-    if module_id is None:
+    sole = len(checkpoint.module_ids) == 1 and not (
+        checkpoint.partial or checkpoint.unsaved_modules
+    )
+    if module_id is None or (sole and checkpoint.multi_agent):
         try:
             return TeamFunction(build_team(checkpoint, {}, device=device, runtime=runtime))
         except CheckpointError as error:
-            if len(checkpoint.module_ids) == 1:
+            if sole:
                 raise
             raise type(error)(
                 f"{error}\nTo serve one module alone, give module_id (--module-id): one of "

@@ -65,7 +65,8 @@ class ServedSource(Stored):
     """Where a served policy came from, and the version that was being served."""
 
     location: str
-    module_id: str
+    module_id: str | None
+    """None where all the modules of a multi-agent checkpoint are served together."""
     options: dict[str, Any]
     version: str
 

@@ -83,12 +83,13 @@ def _policy(name: str, source: ServedSource | str, env: str | None, device: str)
         )
     options = SourceOptions.of(source.options)
     policy = LoadedPolicy.open(name, source.location, options, device=device)
-    assert isinstance(policy.lineup, Lineup)
-    found = policy.lineup.versions.get(source.module_id)
-    if not policy.lineup.has_version(source.module_id, source.version):
+    module, lineup = source.module_id, policy.lineup
+    assert isinstance(lineup, Lineup)
+    found = lineup.version if module is None else lineup.versions.get(module)
+    if found != source.version and not (module and lineup.has_version(module, source.version)):
         raise JobError(
             f"{source.location} now holds version {found} of the policy, and the job is for "
             f"{source.version}, which was being served. Restore the files, or deploy the new ones."
         )
-    lineup = replace(policy.lineup, solo=source.module_id)
+    lineup = replace(lineup, solo=module)
     return replace(policy, lineup=lineup, env=policy.env.overridden(env, None))

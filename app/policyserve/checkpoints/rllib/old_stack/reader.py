@@ -1,6 +1,7 @@
 """Read a checkpoint of the old API stack: into ONNX, with no Ray, or else through RLlib."""
 
 import pickle
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -126,6 +127,10 @@ class OldStackCheckpoint(Checkpoint):
             )
         except CheckpointError as error:
             raise CheckpointError(f"{error} {name_them}") from error
+
+    def playing_modules(self, without: Collection[str] = ()) -> tuple[str, ...]:
+        """This stack saves no agents. Whoever names some is taken to name them all."""
+        return () if without else self.module_ids
 
     def _build(self, module_id: str, device: str, runtime: str) -> PolicyFunction:
         from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork, choose_device
