@@ -3,12 +3,14 @@
 import httpx
 import numpy as np
 import pytest
+import yaml
 from ray.rllib.connectors.env_to_module import FlattenObservations, PrevActionsPrevRewards
 
 import policyserve
 from parity import toys, zoo
 from parity.training import algorithm_of
 from policyserve import InputError
+from policyserve.cli.main import main
 from policyserve.serving.arguments import PolicyArgs
 
 SEEN = {"bow": [1, 2, 3], "cox": [3, 2, 1]}
@@ -35,7 +37,7 @@ def play(agents):
             observations, state=state, prev_rewards=rewards, explore=seed % 2 == 1, seed=seed
         )
         observations, rewards, *_ = env.step(step.actions)
-        played.append(step)
+        played.append((step.actions, step.state, step.version))
         state = step.state
     return played
 
@@ -64,3 +66,9 @@ def test_a_whole_env_step_in_one_request(any_server, crew):
             ]:
                 refusal = http.post("/crew/act_agents", json=body)
                 assert (refusal.status_code, detail in refusal.json()["detail"]) == (422, True)
+
+
+def test_the_command_serves_each_module_and_the_whole(crew, capsys):
+    assert main(["serve", f"game={crew}", "--print-config"]) == 0
+    names = {app["name"] for app in yaml.safe_load(capsys.readouterr().out)["applications"]}
+    assert names >= {"game", "game.rower", "game.cox"}

@@ -49,6 +49,32 @@ def build_team(
     )
 
 
+def plays_whole(checkpoint: Checkpoint) -> bool:
+    """Whether the source has every module that played, and a mapping that runs here."""
+    if checkpoint.partial or checkpoint.unsaved_modules:
+        return False
+    if len(checkpoint.module_ids) == 1:
+        return True
+    if fixed := checkpoint.fixed_agents():
+        return set(fixed.values()) <= set(checkpoint.module_ids)
+    return _has_mapping(checkpoint, required=False)
+
+
+def acting_modules(checkpoint: Checkpoint) -> list[str]:
+    """All but the likes of a shared critic, which no agent plays and which cannot act."""
+    playing = checkpoint.playing_modules()
+
+    def acts(module: str) -> bool:
+        try:
+            if module not in playing and checkpoint.summarize(module).rllib_runs:
+                checkpoint.build(module, device="cpu", runtime="torch")
+        except CheckpointError:
+            return False
+        return True
+
+    return list(filter(acts, checkpoint.module_ids))
+
+
 def _has_mapping(checkpoint: Checkpoint, *, required: bool) -> bool:
     try:
         checkpoint.agent_mapping()

@@ -85,6 +85,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":
     from policyserve.checkpoints.sources import open_checkpoint
+    from policyserve.checkpoints.teams import acting_modules, plays_whole
     from policyserve.serving.arguments import PolicyArgs
 
     shared: dict[str, Any] = options.source_arguments(args)
@@ -104,7 +105,9 @@ def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":
         if args.module_id is not None:
             modules = {name: checkpoint.choose_module(args.module_id)}
         elif checkpoint.multi_agent:
-            modules = {f"{name}.{module}": module for module in checkpoint.module_ids}
+            modules = {f"{name}.{module}": module for module in acting_modules(checkpoint)}
+            if args.log is None and plays_whole(checkpoint):
+                modules[name] = None
         for policy_id, module in modules.items():
             if policy_id in policies:
                 raise InputError(

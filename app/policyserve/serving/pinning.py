@@ -105,7 +105,6 @@ def _build(
 ) -> "PolicyFunction":
     from policyserve.checkpoints.teams import build_team
     from policyserve.policy.agents.served import TeamFunction
-    from policyserve.policy.queries import require_alone
 
     sole = len(checkpoint.module_ids) == 1 and not (
         checkpoint.partial or checkpoint.unsaved_modules
@@ -120,9 +119,7 @@ def _build(
                 f"{error}\nTo serve one module alone, give module_id (--module-id): one of "
                 f"{list(checkpoint.module_ids)}."
             ) from error
-    function = checkpoint.build(module_id, device=device, runtime=runtime)
-    require_alone(function)
-    return function
+    return checkpoint.build(module_id, device=device, runtime=runtime)
 
 
 def _pickled(function: "PolicyFunction") -> bytes | None:

@@ -57,7 +57,7 @@ def _print_policies(server: LocalServer) -> None:
     lines = [f"Ready at {server.url} (API docs: {server.url}/docs)"]
     lines += [
         f"  {name:<{width}}  version {it.pinned.source.version}  "
-        f"POST {server.url}/v1/policies/{name}/act"
+        f"POST {server.url}/v1/policies/{name}/act{'_agents' * (it.pinned.source.module_id is None)}"
         for name, it in server.policies.items()
     ]
     print("\n".join(lines), flush=True)

@@ -69,19 +69,28 @@ def build(plan: Plan, algorithm: str, env: EnvSpec, device: str, runtime: str) -
 
 def _past_inputs(saved: SavedPolicy, policy: Any, action_space: Space) -> list[Transform]:
     feeds = list[Transform]()
-    sign, limit = pipeline.reward_clipping(saved)
-    flat = not saved.config.get("_disable_action_flattening")
+    actions = spaces.structure(action_space)
+    nested = isinstance(actions, dict | tuple)
+    width = sum(int(np.prod(part.shape)) for part in nests.leaves(actions))
+    forms: dict[str, Any] = {"rewards": ((), np.float32)}
+    if not (nested and saved.config.get("_disable_action_flattening")):
+        forms["actions"] = ((width,), np.float32) if nested else (actions.shape, actions.dtype)
+    if policy.observation_space.shape is not None:
+        forms[OBSERVATIONS] = policy.observation_space.shape, policy.observation_space.dtype
     for name, (source, shifts) in views_of(policy).items():
         if name.startswith("state_in_") or (name, shifts) == (OBSERVATIONS, (0,)):
             continue
-        if source not in FeedPast.sources or max(shifts) > (0 if source == OBSERVATIONS else -1):
+        if source not in forms or max(shifts) > (0 if source == OBSERVATIONS else -1):
             raise UnsupportedError(
-                f"its model reads {name} from RLlib's sampler, and a caller has no such value. "
-                "Put it in the observation."
+                f"its model reads {name} from RLlib's sampler, which is not reproduced here. Put "
+                "it in the observation."
             )
         if saved.connectors is not None and f"prev_{source}" in policy.view_requirements:
             shifts = _as_sampled(shifts, policy.view_requirements)
-        feeds.append(FeedPast(name, source, shifts, action_space, flat, sign, limit))
+        shape, dtype = forms[source]
+        blank = np.zeros((len(shifts), *shape) if len(shifts) > 1 else shape, dtype)
+        clipping = pipeline.reward_clipping(saved) if source == "rewards" else (False, None)
+        feeds.append(FeedPast(name, source, tuple(-shift for shift in shifts), blank, *clipping))
     return feeds
 
 
