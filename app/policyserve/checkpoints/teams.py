@@ -21,7 +21,9 @@ def build_team(
             )
     mapping = default = replaced = None
     fixed = dict(assigned)
-    if len(known) == 1 and not checkpoint.unsaved_modules:
+    # One module of several must not answer for the others' agents, where we know which they are.
+    has_sides = checkpoint.unsaved_modules or (checkpoint.partial and checkpoint.fixed_agents())
+    if len(known) == 1 and not has_sides:
         default = known[0]
         functions = {default: checkpoint.build(default, device=device, runtime=runtime)}
     elif checkpoint.fixed_agents() or _has_mapping(checkpoint, required=not assigned):
@@ -51,13 +53,13 @@ def build_team(
 
 def plays_whole(checkpoint: Checkpoint) -> bool:
     """Whether the source has every module that played, and a mapping that runs here."""
-    if checkpoint.partial or checkpoint.unsaved_modules:
+    if not checkpoint.multi_agent or checkpoint.unsaved_modules:
         return False
-    if len(checkpoint.module_ids) == 1:
+    if len(checkpoint.module_ids) == 1 and not checkpoint.partial:
         return True
     if fixed := checkpoint.fixed_agents():
         return set(fixed.values()) <= set(checkpoint.module_ids)
-    return _has_mapping(checkpoint, required=False)
+    return not checkpoint.partial and _has_mapping(checkpoint, required=False)
 
 
 def acting_modules(checkpoint: Checkpoint) -> list[str]:

@@ -103,13 +103,11 @@ def _open(source: str, options: dict[str, Any]) -> "Checkpoint":
 def _build(
     checkpoint: "Checkpoint", module_id: str | None, device: str, runtime: str
 ) -> "PolicyFunction":
-    from policyserve.checkpoints.teams import build_team
+    from policyserve.checkpoints.teams import build_team, plays_whole
     from policyserve.policy.agents.served import TeamFunction
 
-    sole = len(checkpoint.module_ids) == 1 and not (
-        checkpoint.partial or checkpoint.unsaved_modules
-    )
-    if module_id is None or (sole and checkpoint.multi_agent):
+    sole = len(checkpoint.module_ids) == 1
+    if module_id is None or (sole and plays_whole(checkpoint)):
         try:
             return TeamFunction(build_team(checkpoint, {}, device=device, runtime=runtime))
         except CheckpointError as error:

@@ -28,7 +28,7 @@ class TeamFunction(PolicyFunction):
         vars(self).update(vars(first))
         self.team = team
         self.notes = list(dict.fromkeys(n for f in team.functions.values() for n in f.notes))
-        if others or team.default is None:
+        if others:
             self.version, self.former_version = team.version, None
             self.needs_all_agents = (
                 f"it is served with the other modules of its checkpoint, {list(team.functions)}, "

@@ -132,7 +132,7 @@ class Team:
         if module is None:
             raise InputError(
                 f"observations: expected a dict by agent, keyed by {list(known or self.fixed)}, "
-                f"received the key {describe_value(agent)}."
+                f"received the key {str(agent)[:80]!r}."
             )
         if module not in self.functions:
             raise InputError(

@@ -57,7 +57,8 @@ def _print_policies(server: LocalServer) -> None:
     lines = [f"Ready at {server.url} (API docs: {server.url}/docs)"]
     lines += [
         f"  {name:<{width}}  version {it.pinned.source.version}  "
-        f"POST {server.url}/v1/policies/{name}/act{'_agents' * (it.pinned.source.module_id is None)}"
+        f"POST {server.url}/v1/policies/{name}/"
+        + ("act" if it.pinned.source.module_id else "act_agents")
         for name, it in server.policies.items()
     ]
     print("\n".join(lines), flush=True)
