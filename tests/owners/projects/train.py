@@ -32,7 +32,7 @@ OLD_STACK = {
     "torch_scaled": ("scaled", "torch", {"custom_model": "torch_Plain"}, {**FILTER, **SCALING}),
     "torch_nested": ("nested", "torch", {"custom_model": "torch_Flat"}, FILTER),
     "torch_masked": ("masked", "torch", {"custom_model": "torch_Masked"}, {}),
-    "torch_lstm": ("plain", "torch", {"custom_model": "torch_Plain", **LSTM}, {}),
+    "torch_lstm": ("scaled", "torch", {"custom_model": "torch_Plain", **LSTM}, {}),
     "torch_attention": ("plain", "torch", ATTENTION, {}),
     "torch_looking": ("plain", "torch", {"custom_model": "torch_Looking"}, {}),
     "torch_branching": ("plain", "torch", {"custom_model": "torch_Branching"}, {}),
@@ -83,8 +83,9 @@ def old_stack(case):
         **dict.fromkeys(("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2"), 0),
         "disable_env_checking": True,
         "hiddens": [8],
+        "synchronize_filters": RELEASE >= (2, 3),  # earlier ones would need a cluster for it
     }
-    defaults = getattr(cls, "_default_config", None) or cls.get_default_config()
+    defaults = cls.get_default_config() if RELEASE >= (1, 9) else cls._default_config
     known = defaults if isinstance(defaults, dict) else defaults.to_dict()
     config.update({key: value for key, value in small.items() if key in known})
     if kind == "turns":

@@ -173,8 +173,7 @@ def _likeliest_trainer(config: dict[str, Any], hints: list[str]) -> tuple[str, A
     ranked = []
     for name in ALGORITHMS:
         try:
-            cls = ALGORITHMS[name]()[0]
-            defaults = getattr(cls, "_default_config", None) or cls.get_default_config()
+            cls, defaults = ALGORITHMS[name]()
         except Exception:  # it needs a package that the owner never installed
             continue
         hinted = any(hint.upper().startswith(name) for hint in hints)

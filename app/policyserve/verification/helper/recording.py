@@ -43,7 +43,9 @@ def record(request: Request, env_by_name: Callable[[str, Any], Any] | None = Non
     try:
         return _record(request, _open_run(request, pickles), env_by_name)
     except Exception as error:
-        why = explain(error)
+        why = explain(error).rstrip(".")
+        if re.search(r"unknown opcode|code\(\) |code expected", why):
+            why += ". It holds code that another minor version of Python pickled"
         if pickles.missing and not isinstance(error, EnvFailure):
             why += f". It names {', '.join(sorted(set(pickles.missing))[:3])}, not found here"
         raise (type(error) if isinstance(error, Refusal) else Refusal)(why) from error

@@ -96,7 +96,9 @@ class RolloutWorkerRun(Run):
             **dict.fromkeys(("policy_class", "default_policy_class"), policy_class),
             **dict.fromkeys(("trainer_config", "config"), config),
         }
-        group = self._group_class(**{k: v for k, v in arguments.items() if k in self._takes})
+        # Even adding no remote workers would ask for a cluster.
+        alone = type("Alone", (self._group_class,), {"add_workers": lambda *_, **__: None})
+        group = alone(**{k: v for k, v in arguments.items() if k in self._takes})
         self.worker = getattr(group, "_local_env_runner", None) or group.local_worker()
         # Atari's wrappers change the observations, and the policy belongs inside them.
         own, wrapped = (getattr(e, "observation_space", None) for e in (env, self.worker.env))

@@ -67,7 +67,9 @@ def from_graph(
 
 class _Listing:
     def __init__(self, session: Any, inputs: dict[str, Any], fixed: dict[Any, Any]) -> None:
-        self._session, self._fixed = session, fixed
+        # A constant may still wait for an input, through a control dependency.
+        zeros = {t: np.zeros([n or 1 for n in t.shape.as_list()]) for t in inputs.values()}
+        self._session, self._fixed = session, {**fixed, **zeros}
         session.graph._unfetchable_ops.clear()  # those inside a tf.cond, whose side we know
         self._names = {tensor.name: name for name, tensor in inputs.items()}
         self._varies: dict[str, bool] = {tensor.op.name: True for tensor in inputs.values()}
@@ -123,8 +125,9 @@ class _Listing:
     def _is_alive(self, tensor: Any) -> bool:
         """Of `tf.cond`, only the side that greedy acting takes is kept."""
         op = tensor.op
+        if op.type == "Exit":  # of a loop, such as that of an exploration's schedule
+            return True
         if tensor.name not in self._alive:
-            self._alive[tensor.name] = True  # in case of a loop
             before = [*op.inputs, *(c.outputs[0] for c in op.control_inputs if c.outputs)]
             alive = (any if op.type == "Merge" else all)(map(self._is_alive, before))
             if alive and op.type in ("Switch", "RefSwitch"):

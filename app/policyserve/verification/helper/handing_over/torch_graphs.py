@@ -13,6 +13,7 @@ import io
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import reduce
 from typing import Any
 
 import torch
@@ -128,7 +129,6 @@ class _Traced(torch.nn.Module):
 
     def _onnx(self, rows: list[int]) -> bytes:
         tick()
-        release = tuple(map(int, torch.__version__.split(".")[:2]))
         opsets = (((1, 13), 17), ((1, 10), 14), ((1, 8), 13), ((0,), 11))
         takes_dynamo = "dynamo" in inspect.signature(torch.onnx.export).parameters
         file, names = io.BytesIO(), [*self._pass.rows, *self._outputs]
@@ -139,7 +139,7 @@ class _Traced(torch.nn.Module):
             input_names=list(self._pass.rows),
             output_names=self._outputs,
             dynamic_axes={name: {0: "batch"} for name in names} if len(rows) > 1 else None,
-            opset_version=next(opset for since, opset in opsets if release >= since),
+            opset_version=next(opset for since, opset in opsets if _release() >= since),
             **({"dynamo": False} if takes_dynamo else {}),  # type: ignore[arg-type]
         )
         return file.getvalue()
@@ -161,12 +161,44 @@ def _depends_on_inputs(tensor: Any) -> bool:
     return False
 
 
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, torch.__version__.split(".")[:2]))
+
+
+def _nanmean(values: Any, *axes: Any, **keywords: Any) -> Any:
+    """DQN's dueling head uses it, and the exporter lacks it."""
+    counted = ~values.isnan()
+    total = torch.where(counted, values, torch.zeros_like(values)).sum(*axes, **keywords)
+    return total / counted.to(values.dtype).sum(*axes, **keywords)
+
+
+def _spelt_out() -> dict[str, Any]:
+    """Operations of RLlib's own models that early exporters lack, or get wrong."""
+    cat, tensordot = torch.cat, torch.tensordot
+
+    def promoting(tensors: Any, *arguments: Any, **keywords: Any) -> Any:
+        common = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+        return cat([tensor.to(common) for tensor in tensors], *arguments, **keywords)
+
+    def broadcast(*tensors: Any) -> Any:
+        zeros = sum(map(torch.zeros_like, tensors), torch.tensor(0))
+        return [tensor + zeros.to(tensor.dtype) for tensor in tensors]
+
+    def outer(a: Any, b: Any, dims: Any = 2) -> Any:
+        return a[(..., *[None] * b.dim())] * b if dims == 0 else tensordot(a, b, dims)
+
+    return {"cat": promoting, "broadcast_tensors": broadcast, "tensordot": outer}
+
+
 @contextmanager
 def _exportable() -> Iterator[None]:
     torch.distributions.Distribution.set_default_validate_args(False)
     if hasattr(torch.backends, "mha"):  # its fused kernels have no ONNX form
         torch.backends.mha.set_fastpath_enabled(False)
     with ExitStack() as stack:
+        stack.enter_context(replaced(torch.Tensor, nanmean=_nanmean))
+        if _release() < (1, 12):
+            stack.enter_context(replaced(torch, **_spelt_out()))
         # From torch 2.0 the exporter ends by importing onnx, for functions that we do not use.
         for name in ("torchscript_exporter.onnx_proto_utils", "onnx_proto_utils"):
             with suppress(ImportError):
