@@ -25,6 +25,7 @@ from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.playing import make_alike
 
 _MOST_STEPS = 1000
+_STEPS_OF_A_KNOWN_ENV = 20
 _MOST_RESETS = 16
 
 
@@ -85,14 +86,18 @@ def probe(
         play_with(lineup, indices=range(count), max_steps=steps, width=1, on_episode=played.append)
 
     played: list[Episode] = []
-    longest = min(max_steps or _MOST_STEPS, _MOST_STEPS)
+
+    def steps_for(lineup: Lineup, least: int) -> int:
+        """A rule can go wrong at any step, where a network that fits the env does not."""
+        has_rule = any(side.algorithm == RULE for side in (lineup, *lineup.opponents.values()))
+        return min(max_steps or _MOST_STEPS, _MOST_STEPS if has_rule else least)
+
     has_twin = not only_one_env and _add_twin(pool)
     for lineup in lineups[1:]:
-        # A rule can go wrong at any step, where a network that fits the env does not.
-        sides = (lineup, *lineup.opponents.values())
-        play(lineup, 1, longest if any(side.algorithm == RULE for side in sides) else 1)
+        play(lineup, 1, steps_for(lineup, 1))
     tapes = pool.tapes = []
-    play(lineups[0], min(2, len(seeds)), longest)
+    taped = _STEPS_OF_A_KNOWN_ENV if envs.forgets_at_reset(first) else _MOST_STEPS
+    play(lineups[0], min(2, len(seeds)), steps_for(lineups[0], taped))
     pool.tapes = None
     if lineups[0].opponents:
         lineups[0].check_sides(first, {agent for it in played for agent in it.agent_returns or ()})

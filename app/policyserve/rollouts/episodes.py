@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -134,9 +134,10 @@ class Play:
             seeds, steps = np.array([place(row) for row in range(batch.size)]).T
             batch.greedy_seeds = draw_seeds(seeds, steps, batch.agents)
         if self.logs is not None:
-            batch.include = tuple(name for name in _COLUMN_OF_INCLUDE if name in actor.includes)
+            batch.include = _recorded(actor.includes)
             # A user's connector may write into its input, and the log wants it raw.
-            batch.observations = nests.map_leaves(np.ndarray.copy, batch.observations)
+            if getattr(actor, "input_transforms", True):
+                batch.observations = nests.map_leaves(np.ndarray.copy, batch.observations)
 
     def log(self, module: str) -> StepLog:
         assert self.logs is not None
@@ -166,7 +167,9 @@ def decision_columns(actor: Actor, outcome: Outcome) -> dict[str, Nest]:
     columns = {"actions": outcome.module_actions}
     if getattr(actor, "action_transforms", None) or outcome.own_actions is not None:
         columns["actions_for_env"] = outcome.actions
-    return columns | {_COLUMN_OF_INCLUDE[name]: v for name, v in outcome.included.items()}
+    for name, values in outcome.included.items():
+        columns[_COLUMN_OF_INCLUDE[name]] = values
+    return columns
 
 
 def actions_for_envs(outcome: Outcome, count: int) -> list[Any]:
@@ -176,6 +179,11 @@ def actions_for_envs(outcome: Outcome, count: int) -> list[Any]:
         return actions.tolist() if actions.ndim == 1 else list(actions.copy())
     actions = nests.map_leaves(np.array, actions)
     return [row_of(actions, row) for row in range(count)]
+
+
+@cache
+def _recorded(includes: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in _COLUMN_OF_INCLUDE if name in includes)
 
 
 def _check_masks(batch: Batch, place: Place) -> None:

@@ -32,6 +32,8 @@ class SingleAgentPlayer:
         self._indices = np.array(play.indices[:count], np.int64)
         self._seeds = self._indices + play.first_seed
         self._steps = np.zeros(count, np.int64)
+        self._steps_to_cap = play.max_steps
+        self._none = np.zeros(count, bool)
         self._returns = np.zeros(count)
         self._rewards = np.zeros(count)
         self._memory = self._actor.memory.initial(count) if self._actor.memory else None
@@ -54,8 +56,12 @@ class SingleAgentPlayer:
 
         observations = stack_observations(actor.observation_space, raw, self._place)
         self._rewards = stack_rewards(rewards, self._place)
-        terminated, truncated = _flags(ended), _flags(cut)
-        capped = (self._steps >= play.max_steps - 1) & ~terminated
+        self._steps_to_cap -= 1
+        finishing = self._steps_to_cap <= 0 or any(ended) or any(cut)
+        terminated = truncated = stopped = self._none
+        if finishing:
+            terminated, truncated = _flags(ended), _flags(cut)
+            stopped = truncated | ((self._steps >= play.max_steps - 1) & ~terminated)
         if play.logs is not None:
             play.log(self._module).append(
                 {
@@ -67,18 +73,19 @@ class SingleAgentPlayer:
                     "rewards": self._rewards,
                     "new_obs": observations,
                     "terminateds": terminated,
-                    "truncateds": truncated | capped,
+                    "truncateds": stopped,
                 }
             )
         self._observations, self._memory = observations, outcome.memory
         self._steps += 1
         self._returns += self._rewards
-        finished = (terminated | truncated | capped).nonzero()[0].tolist()
-        for row in finished:
-            ending: Ending = "truncated" if truncated[row] else "max_steps"
-            self._report(row, "terminated" if terminated[row] else ending)
-        if finished:
+        if finishing:
+            finished = (terminated | stopped).nonzero()[0].tolist()
+            for row in finished:
+                ending: Ending = "truncated" if truncated[row] else "max_steps"
+                self._report(row, "terminated" if terminated[row] else ending)
             self._replace(finished)
+            self._steps_to_cap = play.max_steps - int(self._steps.max(initial=0))
 
     def _report(self, row: int, ending: Ending) -> None:
         index, seed, length = (int(a[row]) for a in (self._indices, self._seeds, self._steps))
@@ -107,6 +114,7 @@ class SingleAgentPlayer:
 
     def _keep(self, rows: Array) -> None:
         self._envs = [self._envs[row] for row in rows]
+        self._none = self._none[rows]
         self._indices, self._seeds = self._indices[rows], self._seeds[rows]
         self._steps, self._returns = self._steps[rows], self._returns[rows]
         self._rewards, self._observations = (

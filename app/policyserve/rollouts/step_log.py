@@ -28,16 +28,19 @@ class StepLog:
         self._layout: dict[str, tuple[Nest, list[str]]] = {}
         self._buffer: Array = np.empty(0)
         self._views: list[Array] = []
+        self._nested = False
         self._used = 0
         self._spill: IO[bytes] | None = None
         self._pieces: dict[tuple[int, int], list[tuple[int, int, int]]] = defaultdict(list)
 
     def append(self, columns: dict[str, Nest], agents: Sequence[str] | None = None) -> None:
         """Every call gives the same columns, `eps_id` among them. They are copied."""
-        leaves = [leaf for nest in columns.values() for leaf in nests.leaves(nest)]
-        count = len(leaves[0])
         if not self._layout:
             self._lay_out(columns)
+        leaves = list(columns.values())
+        if self._nested:
+            leaves = nests.leaves(leaves)
+        count = len(leaves[0])
         if self._used + count > len(self._buffer):
             self._make_room(count)
         rows = slice(self._used, self._used + count)
@@ -78,6 +81,7 @@ class StepLog:
             leaves = nests.leaves(nest)
             names = [name] if len(leaves) == 1 else [f"{name}.{i}" for i in range(len(leaves))]
             self._layout[name] = nest, names
+            self._nested |= leaves[0] is not nest
             fields += [(n, v.dtype, v.shape[1:]) for n, v in zip(names, leaves, strict=True)]
         self._buffer = np.empty(0, [*fields, (_AGENT, np.int32)])
 

@@ -4,6 +4,7 @@ import base64
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import jinja2
 import numpy as np
@@ -88,7 +89,8 @@ class Strip:
         return start + "".join(f"V{y:.3g}H{x:.4g}" for y, x in zip(heights, ends, strict=True))
 
 
-def render_report(spec: JobSpec, summary: Summary, traces: list[Trace | None], clips: Clips) -> str:
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("policyserve.jobs.report", "."),
         autoescape=True,
@@ -98,19 +100,25 @@ def render_report(spec: JobSpec, summary: Summary, traces: list[Trace | None], c
     )
     for name in ("number", "signed", "interval", "percent", "verdict", "conditions", "settling"):
         environment.filters[name] = getattr(wording, name)
+    environment.filters["short"] = jinja2.pass_context(lambda page, name: page["shorts"][name])
+    environment.filters["label"] = jinja2.pass_context(lambda page, name: page["labels"][name])
+    return environment.get_template("report.html.jinja")
+
+
+def render_report(spec: JobSpec, summary: Summary, traces: list[Trace | None], clips: Clips) -> str:
     groups, comparisons = by_conditions(summary["results"]), summary["comparisons"]
     results = [result for group in groups for result in ranked(group)]
     names = standing(summary)
-    environment.filters["short"] = wording.short_names(names).__getitem__
-    environment.filters["label"] = wording.labels(names).__getitem__
     means = [x for r in results for x in r["confidence_interval"] or [r["mean_return"]]]
     gaps = [x for c in comparisons for x in c["confidence_interval"] or [c["difference"]]]
     trace_of = {id(result): it for result, it in zip(summary["results"], traces, strict=True) if it}
-    return environment.get_template("report.html.jinja").render(
+    return _template().render(
         spec=spec,
         summary=summary,
         answer=answer(summary),
         names=names,
+        shorts=wording.short_names(names),
+        labels=wording.labels(names),
         groups=[{result["policy"]: result for result in group} for group in groups],
         verdicts={(v["policy"], wording.conditions(v)): v for v in summary.get("verdicts", ())},
         results=results,

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Dict, Tuple
+from gymnasium.spaces import Box, Dict, Tuple
 
-from policyserve import envs
+from policyserve import envs, nests
 from policyserve.errors import EnvError, InputError, JobError, summarize
 from policyserve.nests import Array, Nest
 from policyserve.spaces import Space
@@ -124,9 +124,11 @@ class EnvPool:
             raise EnvFault.raised(seed, step, error) from error
         finally:
             self._doing = None
-        with suppress(TypeError, ValueError):
+        try:
             if len(columns := list(zip(*results, strict=True))) == 5:
                 return columns
+        except (TypeError, ValueError):
+            pass
         raise EnvError(
             f"The env's step returned {describe_value(results[0])}, not (observation, reward, "
             f"terminated, truncated, info). {_OLD_GYM}"
@@ -170,10 +172,12 @@ def stack_observations(space: Space, values: Sequence[Any], place: Place) -> Nes
 
 
 def stack_rewards(values: Sequence[Any], place: Place) -> Array:
-    with suppress(TypeError, ValueError):
-        rewards = np.array(values, np.float64).reshape(len(values))
-        if np.isfinite(rewards).all():
+    try:
+        rewards = np.array(values, np.float64)
+        if rewards.ndim == 1 and nests.all_true(np.isfinite(rewards)):
             return rewards
+    except (TypeError, ValueError):  # `suppress` costs a microsecond a step
+        pass
     return np.array([read_reward(value, *place(row)) for row, value in enumerate(values)])
 
 
@@ -184,7 +188,20 @@ def read_reward(value: Any, seed: int, step: int | None) -> float:
     raise EnvFault.at(seed, step, f"the env gave the reward {value!r}, not a finite number.")
 
 
+def _stack_exact(space: Box, values: Sequence[Any]) -> Array | None:
+    """What nearly every env gives, at a third of the cost of reading it as a caller's input."""
+    try:
+        array = np.array(values)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    if array.dtype != space.dtype or array.shape[1:] != space.shape or array.itemsize > 4:
+        return None
+    return array if array.dtype.kind != "f" or nests.all_true(np.isfinite(array)) else None
+
+
 def _stack(space: Space, values: Sequence[Any]) -> Nest:
+    if type(space) is Box and (stacked := _stack_exact(space, values)) is not None:
+        return stacked
     if isinstance(space, Dict):
         return {key: _stack(part, [v[key] for v in values]) for key, part in space.spaces.items()}
     if isinstance(space, Tuple):
