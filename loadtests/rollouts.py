@@ -1,6 +1,6 @@
 """How fast `policyserve rollout` records, how it scales to two workers, and how much it holds.
 
-python loadtests/rollouts.py [speed|workers|memory] [--source CHECKPOINT]
+python loadtests/rollouts.py [overhead|speed|workers|memory] [--source CHECKPOINT]
 """
 
 import argparse
@@ -125,6 +125,20 @@ def rates(
     return {name: statistics.median(values) for name, values in seen.items()}
 
 
+def overhead(source: str, rounds: int) -> None:
+    """The env runs just before and after each job, since the machine's speed drifts."""
+    policy = LoadedPolicy.open(None, source, SourceOptions())
+    alone = bare_env(policy, 100)
+    for episodes in (1024, 100):
+        turn = {"before": alone, "job": recorder(policy, episodes), "after": alone}
+        found = [rates(turn, time.process_time, 1).values() for _ in range(rounds)]
+        ratios = sorted(2 * job / (before + after) for before, job, after in found)
+        print(
+            f"rollout, {episodes} episodes: {statistics.median(ratios):.2f} x the env alone "
+            f"({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        )
+
+
 def speed(source: str, rounds: int) -> None:
     policy = LoadedPolicy.open(None, source, SourceOptions())
     ours = {f"rollout, {n} episodes": recorder(policy, n) for n in (1024, 100)}
@@ -133,13 +147,12 @@ def speed(source: str, rounds: int) -> None:
         for mode in ("sync", "vector_entry_point")
         for size in VECTOR_SIZES
     }
-    found = rates({"env alone": bare_env(policy, 200), **ours, **theirs}, time.process_time, rounds)
+    found = rates(ours | theirs, time.process_time, rounds)
     for name, rate in found.items():
         print(f"{name:42}{rate:9,.0f} steps per CPU-second")
     best = max(found[name] for name in theirs)
     for name in ours:
-        alone = found[name] / found["env alone"]
-        print(f"{name}: {found[name] / best:.2f} x the best EnvRunner, {alone:.2f} x the env alone")
+        print(f"{name}: {found[name] / best:.2f} x the best EnvRunner")
 
 
 def workers(source: str, rounds: int) -> None:
@@ -212,9 +225,9 @@ def peak_mebibytes(arguments: list[Any]) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, workers, memory)}
+    parts = {part.__name__: part for part in (overhead, speed, workers, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=parts, help="default: all three")
+    parser.add_argument("part", nargs="?", choices=parts, help="default: all four")
     parser.add_argument("--source", default=HERE.parent / "examples" / "cartpole", type=Path)
     parser.add_argument("--rounds", default=3, type=int)
     args = parser.parse_args()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from policyserve import envs, nests
 from policyserve.errors import EnvError, InputError, JobError, summarize
@@ -82,6 +83,8 @@ class EnvPool:
                     "The env factory returned the same env object twice, so episodes would "
                     "overwrite each other's state. Make it build a new env at every call."
                 )
+            if type(env) is TimeLimit and type(env.env) is OrderEnforcing:
+                env.env = env.env.env  # we always reset first, and the check is 7% of a light step
             self.envs.append(env)
             self._cores[id(core)] = core
 
