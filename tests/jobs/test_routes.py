@@ -50,6 +50,7 @@ def test_a_job_gives_what_the_command_gives(start, tmp_path):
         assert job["results"] == local["results"]
         assert job["progress"] == {"episodes_done": 20, "episodes": 20}
         assert data_of(job["uri"]) == data_of(tmp_path / "local")
+        assert not {"verdicts", "cross_play", "scenarios"} & {*job, *job["request"]}
         assert "<h2>Ranking" in jobs.report(job)
         assert jobs.cancel(job) == job == jobs.get(job["id"])
         assert (
@@ -160,6 +161,7 @@ def test_bad_requests_are_refused_and_leave_nothing(start, tmp_path):
         ({"info": ["cost:median"]}, 422, "sum|mean"),
         ({"baseline": "b"}, 422, "['a']"),
         ({"max_regression": 1}, 422, "baseline"),
+        ({"policies": list(map(str, range(17))), "cross_play": True}, 422, "256 results"),
         ({"cross_play": True}, 422, "two sources"),
         ({"policies": ["loading"]}, 503, "not loaded"),
     ]

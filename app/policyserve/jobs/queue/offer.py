@@ -13,6 +13,7 @@ Served = Mapping[str, ServedSource | None]
 """By policy ID; None while a policy is loading."""
 
 _MOST_PLAYED = 32 * MOST_EPISODES
+_MOST_RESULTS = 256
 _MOST_VALUES = 1000
 _DEEPEST = 8
 
@@ -32,6 +33,11 @@ class Offer:
             )
         if len(set(request.policies)) < len(request.policies):
             raise InputError(f"policies: expected each ID once, received {request.policies}.")
+        if request.matches > _MOST_RESULTS:
+            raise InputError(
+                f"policies: expected up to {_MOST_RESULTS} results, one for each policy, scenario "
+                f"and opponent in cross-play, received {request.matches}."
+            )
         if (played := request.episodes * request.matches) > _MOST_PLAYED:
             raise InputError(
                 f"episodes: expected up to {_MOST_PLAYED:,} for all policies and scenarios "
