@@ -17,12 +17,18 @@ from serving.servers import ON_RAY, application, wait_until
 pytestmark = ON_RAY
 
 SLOW = "jobs.toy_envs:Slow"
+RULE = "jobs.toy_rules:lean"
+SCENARIOS = {"short": {"max_episode_steps": 90}}
 
 
 @pytest.fixture(scope="module")
 def server(server, tmp_path_factory):
     jobs = JobsArgs(
-        storage=str(tmp_path_factory.mktemp("jobs")), envs={"slow": SLOW}, max_workers=2
+        storage=str(tmp_path_factory.mktemp("jobs")),
+        envs={"slow": SLOW},
+        baselines={"rule": RULE},
+        scenarios=SCENARIOS,
+        max_workers=2,
     )
     config = build_config({"demo": PolicyArgs(source="demo")}, jobs=jobs)
     with server.serving(demo=application(config, "demo"), _jobs=application(config, "_jobs")):
@@ -73,16 +79,18 @@ def test_workers_go_from_zero_up_and_back_while_queries_succeed(server):
     assert not processes(server, "RolloutWorker")
     with steady_queries(server) as statuses:
         endless = jobs.submit("demo", episodes=100_000, env="slow")
-        short = jobs.submit("demo", episodes=4)
+        short = jobs.submit(["demo", "rule"], episodes=4, scenarios=["short"], baseline="rule")
         wait_until(lambda: len(processes(server, "RolloutWorker")) == 2, 180, "two workers")
         assert metric(server, "job_backlog_shards") > 256
         assert jobs.cancel(endless)["status"] == "cancelled"
-        (result,) = jobs.wait(short, timeout=120)["results"]
+        done = jobs.wait(short, timeout=120)
         wait_until(lambda: not processes(server, "RolloutWorker"), 120, "no workers")
     assert set(statuses) == {200}
-    assert result == policyserve.evaluate("demo", episodes=4)["results"][0]
+    sources = {"demo": "demo", "rule": RULE}
+    local = policyserve.evaluate(sources, episodes=4, scenarios=SCENARIOS, baseline="rule")
+    assert (done["results"], done["verdicts"]) == (local["results"], local["verdicts"])
     assert metric(server, "job_backlog_shards") == 0
-    assert metric(server, "job_steps_total") >= result["steps"]
+    assert metric(server, "job_steps_total") >= done["results"][0]["steps"]
     assert metric(server, "job_bytes_total") > 0
 
 

@@ -7,7 +7,8 @@ import ray
 from ray import serve
 from starlette.types import ASGIApp
 
-from policyserve.errors import InputError, ServerError
+from policyserve.errors import ServerError
+from policyserve.serving.apps.gpu_share import choose_device
 from policyserve.serving.apps.replica_lane import ReplicaLane
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
 from policyserve.serving.arguments import PolicyArgs
@@ -35,7 +36,7 @@ class Policy:
         self._meter = start_reporting(policy=context.app_name)
         cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
         self._policy = HostedPolicy(
-            context.app_name, args, pinned, self._meter, _choose_device(args.device), cpus
+            context.app_name, args, pinned, self._meter, choose_device(args.device), cpus
         )
         self._lane.follow_settings(self._policy)
         self._introduction = Introduction(
@@ -64,14 +65,3 @@ class Policy:
             await self._policy.close()
         with suppress(Exception):
             await self._meter.flush()
-
-
-def _choose_device(asked: str) -> str:
-    """A replica that holds a GPU never falls back to the CPU: that would only look slow."""
-    has_gpu = bool(ray.get_runtime_context().get_accelerator_ids().get("GPU"))
-    if asked == "cuda" and not has_gpu:
-        raise InputError(
-            "device: cuda needs a share of a GPU. Set num_gpus in the deployment's "
-            "ray_actor_options."
-        )
-    return "cuda" if has_gpu and asked != "cpu" else "cpu"
