@@ -1,0 +1,69 @@
+"""Each private name of Ray's that serving/ray_private.py uses. A failure here names what moved.
+
+Those that only exist in a running replica are checked by test_replica_lane.py.
+"""
+
+import ast
+import inspect
+import pkgutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from policyserve.serving import ray_private
+from policyserve.serving.apps.replica_lane import ReplicaLane
+
+SERVE = "ray.serve._private"
+NAMES = {
+    f"{SERVE}.client:ServeControllerClient": "deploy_apps wait_for_proxies_serving http_config",
+    f"{SERVE}.controller:ServeController": (
+        "get_routing_config_version get_serve_instance_details _all_running_replicas"
+    ),
+    f"{SERVE}.replica": "start_asgi_http_server",
+    f"{SERVE}.replica:Replica": "max_ongoing_requests max_queued_requests get_num_ongoing_requests",
+    f"{SERVE}.common": "RUNNING_REQUESTS_KEY",
+    f"{SERVE}.constants": (
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH RAY_SERVE_ENABLE_DIRECT_INGRESS"
+    ),
+    f"{SERVE}.tracing_utils": "is_tracing_enabled",
+    "ray._private.worker": "_worker_logs_enabled _global_node global_worker",
+    "ray._private.node:Node": "get_logs_dir_path",
+    "ray.experimental.internal_kv": (
+        "_internal_kv_put _internal_kv_get _internal_kv_del _internal_kv_list"
+    ),
+}
+
+
+@pytest.mark.parametrize("owner", NAMES)
+def test_ray_still_has(owner):
+    found = pkgutil.resolve_name(owner)
+    assert [name for name in NAMES[owner].split() if not hasattr(found, name)] == []
+
+
+def test_no_other_file_of_the_layer_reaches_into_ray():
+    for path in Path(ray_private.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom | ast.Attribute) and path.name != "ray_private.py":
+                text = ast.unparse(node).removeprefix("from ")
+                assert not (text.startswith("ray.") and ("._" in text or " _" in text)), path
+
+
+def test_serve_still_starts_its_http_server_through_the_function_that_we_wrap():
+    replica = pkgutil.resolve_name(f"{SERVE}.replica")
+    assert "await start_asgi_http_server(" in inspect.getsource(replica)
+
+
+def test_if_ray_moves_that_function_nothing_is_wrapped(monkeypatch):
+    monkeypatch.delattr(f"{SERVE}.replica.start_asgi_http_server")
+    assert not ray_private.on_http_server(print)
+
+
+def test_if_ray_moves_a_replicas_insides_the_lane_closes_and_says_so_once(monkeypatch, caplog):
+    worker = pkgutil.resolve_name("ray._private.worker:global_worker")
+    monkeypatch.setattr(worker, "actors", {"id": object()}, raising=False)
+    lane = ReplicaLane("a", deadline_s=5)
+    for _ in range(3):
+        lane.follow_settings(SimpleNamespace(lane=object()))
+    assert (lane.find("a"), lane.load()) == (None, {})
+    assert caplog.text.count("this Ray has moved") == 1
