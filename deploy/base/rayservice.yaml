@@ -67,6 +67,8 @@ spec:
                   value: policyserve.serving.apps.proxies:middlewares
                 - { name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "536870912" }
                 - { name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1" }
+                - { name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "2000" }
+                - { name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S, value: "0.3" }
                 - { name: RAY_SERVE_HAPROXY_NBTHREAD, value: "1" }
                 # A dead proxy is soon replaced, and a slow one is left to start.
                 - { name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "1" }

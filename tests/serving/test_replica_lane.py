@@ -49,7 +49,7 @@ def test_the_lane_is_on_and_answers_as_serve_does(server):
     assert takes_the_lane(server, "cartpole")
     past_the_lane = {"x-request-timeout-seconds": "60"}
     assert not takes_the_lane(server, "cartpole", headers=past_the_lane)
-    bodies = [GOOD, {"observation": [0]}, {"obs": 1}, GOOD | {"seed": [0] * 60_000}]
+    bodies = [GOOD, {"observation": [0]}, {"obs": 1}, GOOD | {"seed": [0] * 80_000}]
     statuses = []
     for body in bodies:
         answers = [

@@ -17,6 +17,10 @@ FAST_MODES = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(512 * 2**20),
     # Access logs are off, and the few other lines should not wait in a buffer.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
+    # By default each replica wakes ten times a second for metrics that leave it every 10 s.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    # The controller's loop, at 0.1 s, is the largest part of an idle server's CPU time.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
     # Serve's Python proxy takes requests while a policy has no replica, or if there is no HAProxy.
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "policyserve.serving.apps.proxies:middlewares",
 }
@@ -61,6 +65,10 @@ def local_flags(scratch: Path) -> dict[str, str]:
         # Idle workers that nothing would use cost seconds at the start.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # These feed the dashboard, which is off, and cost CPU in every idle process.
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_event_stats": "0",
+        "REPORTER_UPDATE_INTERVAL_MS": "30000",
         # At Ray's default of 15, any other busy process on the machine starves the replicas.
         "RAY_worker_niceness": "0",
         # Many replicas that start at once on few cores would be killed, and started again.

@@ -4,14 +4,20 @@ import json
 from pathlib import Path
 
 _FIELDS = ("asctime", "event", "request_id", "path", "status", "code", "exception", "stack")
+_NOTICE = "fast lane"  # a replica says once that it has none
 
 
 class LogFollower:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._offsets = {path: path.stat().st_size for path in folder.glob("replica_*.log")}
+        self._offsets: dict[Path, int] = {}
+        self._notices = [line for line in self._read() if '"event": "note"' in line]
 
     def new_lines(self) -> list[str]:
+        notices, self._notices = self._notices, []
+        return [_shortened(line) for line in notices + self._read()]
+
+    def _read(self) -> list[str]:
         lines = []
         for path in self._folder.glob("replica_*.log"):
             try:
@@ -24,8 +30,8 @@ class LogFollower:
                     self._offsets[path] = file.tell() - len(unfinished)
             except OSError:
                 continue
-            lines += [line for line in whole.splitlines() if b'"event": "request_failed"' in line]
-        return [_shortened(line.decode(errors="replace")) for line in lines]
+            lines += whole.decode(errors="replace").split("\n")
+        return [line for line in lines if '"event": "request_failed"' in line or _NOTICE in line]
 
 
 def _shortened(line: str) -> str:
@@ -33,4 +39,6 @@ def _shortened(line: str) -> str:
         record = json.loads(line)
     except ValueError:
         return line
+    if record.get("event") == "note":
+        return f"{record.get('application')}: {record.get('message')}"
     return json.dumps({field: record[field] for field in _FIELDS if field in record})
