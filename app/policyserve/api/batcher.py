@@ -130,7 +130,7 @@ class Batcher:
         one, many = (best_time(self._function, rows, perf_counter) for rows in (1, _WARM_UP_ROWS))
         if self._function.network.device != "cpu" or one > _INLINE_LIMIT_S:
             return 0
-        per_row = max((many - one) / (_WARM_UP_ROWS - 1), 2e-6)
+        per_row = max((many - one) / (_WARM_UP_ROWS - 1), 1e-6)
         return 1 + (_INLINE_LIMIT_S - one) / per_row
 
     def _next_pass(self) -> None:
