@@ -28,7 +28,7 @@ NAMES = {
     ),
     f"{SERVE}.tracing_utils": "is_tracing_enabled",
     "ray._private.worker": "_worker_logs_enabled _global_node global_worker",
-    "ray._private.node:Node": "get_logs_dir_path",
+    "ray._private.node:Node": "get_logs_dir_path kill_log_monitor",
     "ray.experimental.internal_kv": (
         "_internal_kv_put _internal_kv_get _internal_kv_del _internal_kv_list"
     ),

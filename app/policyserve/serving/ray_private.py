@@ -106,6 +106,11 @@ def silence_cluster_messages() -> None:
     ray._private.worker._worker_logs_enabled = False
 
 
+def stop_log_monitor() -> None:
+    """It polls every log file, so as to send lines to a driver that we have told not to listen."""
+    ray._private.worker._global_node.kill_log_monitor(check_alive=False)
+
+
 def log_folder() -> str:
     return str(ray._private.worker._global_node.get_logs_dir_path())
 

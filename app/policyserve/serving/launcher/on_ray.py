@@ -218,6 +218,7 @@ def _start_ray(config: Config, node_address: str | None) -> None:
         raise ServerError(f"Ray did not start: {summarize(error)}") from error
     finally:
         signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own in
+    ray_private.stop_log_monitor()
     with _explaining_serve():
         ray_private.start_serve(config)
 
