@@ -11,6 +11,7 @@ import pytest
 
 from api.toy_policies import Site, linear
 from policyserve import PolicyServeError
+from policyserve.api.front.door import StalledError
 from policyserve.api.limits import Limits
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -63,7 +64,8 @@ def test_the_stated_codes_and_limits_are_the_real_ones():
     text, limits = (DOCS / "http.md").read_text(), Limits()
     stated = re.findall(r"^\| (\d{3}) \| `(\w+)`", text, re.MULTILINE)
     real = {(str(kind.http_status), kind.code) for kind in family(PolicyServeError)}
-    assert stated and set(stated) <= real
+    assert (str(StalledError.http_status), StalledError.code) in stated
+    assert set(stated) <= real
     for limit in (
         f"{limits.max_body_bytes >> 20} MiB",
         f"{limits.max_observations:,}",

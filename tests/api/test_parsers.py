@@ -18,6 +18,7 @@ from api.toy_policies import Site
 from policyserve import InputError, PolicyServeError, nests
 from policyserve.api.limits import Limits
 from policyserve.api.v2 import tensors
+from policyserve.policy.agents import seating
 from policyserve.policy.state import tokens
 from policyserve.wire.json_reader import read_json
 from policyserve.wire.packing import pack, unpack
@@ -132,3 +133,13 @@ async def costly_refusals(size):
 @pytest.mark.parametrize("size", [90_000, pytest.param(8_000_000, marks=pytest.mark.slow)])
 def test_a_refusal_takes_little_memory(size):
     assert asyncio.run(costly_refusals(size)) == {}
+
+
+def test_a_forged_token_of_act_agents_is_never_unpickled(monkeypatch):
+    """RLlib patches msgpack like this, for the whole process, when it reads some checkpoints."""
+    monkeypatch.setattr("msgpack.unpackb", msgpack_numpy.unpackb)
+    monkeypatch.setattr("pickle.loads", lambda data: pytest.fail("unpickled"))
+    version = "0" * 16
+    forged = msgpack_numpy.packb({"agent": np.array([None], object)})
+    with pytest.raises(InputError, match="a token of another kind"):
+        seating.from_token(tokens.encode(version, forged), version, {})

@@ -23,9 +23,9 @@ _MOST_DIGITS = 400
 
 def read_json(body: bytes, budget: Budget) -> Any:
     """A long array of numbers may come back as a NumPy array."""
-    if body[:2] != b'{"' or body[2:3] == b"\0":
+    if (encoding := json.detect_encoding(body)) != "utf-8":
         with suppress(UnicodeError):  # Windows tools write a byte order mark, or UTF-16
-            body = body.decode(json.detect_encoding(body)).encode()
+            body = body.decode(encoding).encode()
     arrays: Mapping[str, Array] = {}
     if len(body) > _WORTH_LIFTING and _count_values(body) <= budget.values:
         body, arrays = lift_arrays(body, budget)

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import msgpack
-
 from policyserve.errors import InputError
 from policyserve.policy.state import tokens
+from policyserve.wire.budgets import Budget
+from policyserve.wire.packing import pack, unpack
+
+_BUDGET = Budget(depth=4, values=2**18, loose_values=2**18, longest=2**16)
 
 
 @dataclass(slots=True)
@@ -20,17 +22,18 @@ class Place:
 
 def to_token(version: str, places: dict[str, Place]) -> str:
     rows = {agent: (p.module, p.memory, p.reward) for agent, p in places.items()}
-    return tokens.encode(version, msgpack.packb(rows))
+    return tokens.encode(version, pack(rows))
 
 
 def from_token(token: Any, version: str, sizes: dict[str, int]) -> dict[str, Place]:
     """`sizes` gives the bytes of each module's memory."""
     record = tokens.decode(token, version, None, "state")
     try:
-        places = {agent: Place(*row) for agent, row in msgpack.unpackb(record).items()}
+        rows = unpack(record, budget=_BUDGET)  # a caller can forge a token
+        places = {agent: Place(*row) for agent, row in rows.items()}
         if all(_fits(place, sizes[place.module]) for place in places.values()):
             return places
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, InputError, KeyError, TypeError, ValueError):
         pass
     raise InputError(
         "state: expected the state of the previous act_agents, received a token of another kind. "
