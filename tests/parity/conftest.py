@@ -6,17 +6,30 @@ from pathlib import Path
 import pytest
 
 import policyserve
+from parity.zoo import NEEDS_RAY, train
+
+
+class Zoo:
+    """`zoo / name` is a checkpoint, trained when it is first wanted."""
+
+    def __init__(self, folder, run_python):
+        self.folder, self._run_python = folder, run_python
+
+    def __truediv__(self, name):
+        if name in NEEDS_RAY and not (self.folder / name).exists():
+            done = self._run_python("-m", "parity.zoo", self.folder)
+            assert done.returncode == 0, done.stdout[-300:] + done.stderr[-3000:]
+        elif not (self.folder / name).exists():
+            train(name, self.folder)
+        return self.folder / name
 
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory, run_python):
-    """A folder of freshly trained checkpoints. POLICYSERVE_TEST_ZOO keeps it between runs."""
+    """POLICYSERVE_TEST_ZOO names a folder that keeps the checkpoints between runs."""
     folder = Path(os.environ.get("POLICYSERVE_TEST_ZOO") or tmp_path_factory.mktemp("zoo"))
     folder.mkdir(exist_ok=True)
-    if not any(folder.iterdir()):
-        done = run_python("-m", "parity.zoo", folder)
-        assert done.returncode == 0, done.stdout[-300:] + done.stderr[-3000:]
-    return folder
+    return Zoo(folder, run_python)
 
 
 @pytest.fixture(scope="session")

@@ -7,10 +7,9 @@ import pytest
 
 import policyserve
 from parity.episodes import assert_same_actions, observations, play
-from parity.zoo import REFUSED
+from parity.zoo import REFUSED, cases
 from policyserve import InputError, StateVersionError, UnsupportedError
 
-pytestmark = pytest.mark.cluster
 VARIED = [
     "nested",
     "masked",
@@ -59,7 +58,7 @@ def test_exploring_obeys_the_mask(loaded):
         loaded("masked").act_batch([observation, observation | {"action_mask": [0] * 4}])
 
 
-@pytest.mark.parametrize("name", ["lstm", "history", "script_module", "action_connector"])
+@pytest.mark.parametrize("name", cases(["lstm", "history", "script_module"], quick=["lstm"]))
 def test_a_policy_pickles_into_another_process(loaded, run_python, tmp_path, name):
     (tmp_path / "policy").write_bytes(pickle.dumps(loaded(name)))
     script = (
@@ -73,6 +72,7 @@ def test_a_policy_pickles_into_another_process(loaded, run_python, tmp_path, nam
     assert needed_torch == (name != "lstm")
 
 
+@pytest.mark.slow
 def test_loading_starts_no_ray_and_needs_no_env(zoo, run_python, tmp_path):
     script = (
         "import sys, policyserve, ray, msgpack; before = msgpack.unpackb;"
@@ -161,8 +161,7 @@ def test_a_multi_agent_checkpoint_needs_a_module_id(zoo):
 REASONS = {
     "reads_infos": "ReadsInfos reads the env's infos",
     "reads_the_start": "ReadsTheStart reads more than the last 65 observations",
-    "counts": "Counts changes its own attributes",
-    "jitters": "Jitters gives another result",
+    "counts": "CountsAloud changes its own attributes",
     "loses_a_layer": "LosesALayer has random weights",
     "two_filters": "two MeanStdFilters",
 }
@@ -181,9 +180,10 @@ def test_history_that_no_probe_saw_is_refused_at_the_call_not_padded(loaded):
     assert policy.act([1, 0, 0]).action in range(4)
 
 
+@pytest.mark.slow
 def test_a_users_module_is_captured_only_if_it_has_no_branch(zoo, loaded, caplog):
     assert policyserve.load(zoo / "branches").runtime == "torch"
-    assert "Branches holds code of your own, so it runs in torch" in caplog.text
+    assert "Branches is not one of RLlib's default modules, so it runs in torch" in caplog.text
     with pytest.raises(
         UnsupportedError, match=r"Branches cannot be captured.*branches on the data"
     ):

@@ -8,15 +8,15 @@ from scipy import stats
 
 import policyserve
 from parity.episodes import observations
-from parity.zoo import OFFLINE, STOCK, USER_CODE
+from parity.zoo import OFFLINE, STOCK, USER_CODE, cases
 from policyserve.cli.main import main
 from policyserve.policy import transforms
 
-pytestmark = pytest.mark.cluster
+QUICK = ["filter", "nested", "masked", "frames", "lstm", "dqn", "sac", "crew"]
 MODULE = "learner_group/learner/rl_module/default_policy"
 
 
-@pytest.mark.parametrize("name", [*STOCK, *OFFLINE])
+@pytest.mark.parametrize("name", cases([*STOCK, *OFFLINE], quick=QUICK))
 def test_rllibs_own_networks_agree_in_onnx(zoo, name):
     result = policyserve.verify(zoo / name)
     assert result.disagreement is None
@@ -24,7 +24,9 @@ def test_rllibs_own_networks_agree_in_onnx(zoo, name):
     assert set(result.runtimes.values()) == {"onnx"}
 
 
-@pytest.mark.parametrize("name", ["nested", "lstm", "masked", "dqn", "sac", "crew_in_turns"])
+@pytest.mark.parametrize(
+    "name", cases(["nested", "lstm", "masked", "dqn", "sac", "crew_in_turns"], ["lstm"])
+)
 def test_they_agree_in_torch(zoo, name):
     result = policyserve.verify(zoo / name, runtime="torch")
     assert result.disagreement is None
@@ -38,7 +40,9 @@ def test_they_agree_on_cuda(zoo, name):
     assert policyserve.verify(zoo / name, device="cuda").disagreement is None
 
 
-@pytest.mark.parametrize("name", USER_CODE)
+@pytest.mark.parametrize(
+    "name", cases(USER_CODE, quick=["history", "action_connector", "switches"])
+)
 def test_the_users_own_code_agrees(zoo, name):
     result = policyserve.verify(zoo / name)
     assert result.disagreement is None

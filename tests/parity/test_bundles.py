@@ -6,13 +6,17 @@ import pytest
 
 import policyserve
 from parity.episodes import assert_same_actions, play
-from parity.zoo import STOCK
+from parity.zoo import cases
 from policyserve.checkpoints.sources import open_checkpoint
 
-pytestmark = pytest.mark.cluster
+# One for each transform, rule and kind of state that a bundle stores.
+BUNDLED = [
+    *("filter", "lstm", "nested", "clipped", "masked", "filter_then_frames", "previous", "dqn"),
+    *("sac", "crew", "crew_in_turns", "script_module"),
+]
 
 
-@pytest.mark.parametrize("name", [*STOCK, "bc", "cql", "script_module"])
+@pytest.mark.parametrize("name", cases(BUNDLED, quick=["filter", "lstm"]))
 def test_a_bundle_acts_as_its_source(zoo, loaded, tmp_path, name):
     bundle = policyserve.export(zoo / name, out=tmp_path / "bundle")
     for module_id in open_checkpoint(zoo / name).module_ids:
@@ -49,10 +53,10 @@ def test_code_that_cannot_be_captured_is_refused_by_name(zoo, tmp_path, name, cu
     assert not (tmp_path / "bundle").exists()
 
 
-@pytest.mark.parametrize("name", ["filter", "script_module"])
+@pytest.mark.parametrize("name", cases(["filter", "script_module"], ["filter"]))
 def test_a_bundle_holds_no_path_of_its_machine(zoo, tmp_path, name):
     policyserve.export(zoo / name, out=tmp_path)
     for file in tmp_path.iterdir():
         assert b"site-packages" not in file.read_bytes()
-        assert str(zoo).encode() not in file.read_bytes()
+        assert str(zoo.folder).encode() not in file.read_bytes()
     assert json.loads((tmp_path / "manifest.json").read_text())["origin"]["checkpoint"] == name

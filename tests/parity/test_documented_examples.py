@@ -20,6 +20,7 @@ def clone(tmp_path):
     "page",
     ["README.md", "docs/policies.md", pytest.param("docs/migrating.md", marks=pytest.mark.cluster)],
 )
+@pytest.mark.slow
 def test_python_examples(run_python, clone, page):
     examples = blocks(ROOT / page, "python")
     assert examples
@@ -28,6 +29,7 @@ def test_python_examples(run_python, clone, page):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/bundles.md"])
+@pytest.mark.slow
 def test_commands(run_python, clone, page):
     script = "".join(blocks(ROOT / page, "sh"))
     lines = [shlex.split(line, comments=True) for line in script.splitlines()]

@@ -16,6 +16,7 @@ import policyserve
 from parity import old_toys, toys
 from parity.episodes import play
 from parity.training import algorithm_of
+from parity.zoo import cases
 from policyserve import UnsupportedError, nests
 from policyserve.cli.main import main
 
@@ -122,7 +123,9 @@ def assert_replays(policy, steps):
         state = step.state
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", cases(CASES, quick=["mask", "looks_back", "attention_past", "autoregressive"])
+)
 def test_it_acts_as_rllibs_sampler(sampled, name):
     folder, steps = sampled(name)
     assert_replays(pickle.loads(pickle.dumps(policyserve.load(folder))), steps)

@@ -34,6 +34,7 @@ warnings.warn("still heard")
 """
 
 
+@pytest.mark.slow
 def test_threads_load_at_once_in_a_new_process(run_python, example_checkpoint):
     done = run_python("-c", LOADS_IN_THREADS, example_checkpoint)
     assert done.returncode == 0, done.stderr[-2000:]

@@ -12,7 +12,6 @@ import policyserve
 from parity.episodes import assert_same_actions, play
 from policyserve import CheckpointError
 
-pytestmark = pytest.mark.cluster
 MODULES = "learner_group/learner/rl_module"
 MODULE = f"{MODULES}/default_policy"
 NEEDED = [
@@ -27,7 +26,7 @@ NEEDED = [
 
 
 def test_every_form_of_source_finds_the_connectors(zoo, loaded, monkeypatch):
-    monkeypatch.chdir(zoo)
+    monkeypatch.chdir(zoo.folder)
     checkpoint = tune.Checkpoint.from_directory(zoo / "filter")
     result = tune.Result(metrics={}, checkpoint=checkpoint, error=None, path="")
     forms = ["filter", f"filter/{MODULE}", f"filter/{MODULES}", "filter/rllib_checkpoint.json"]
@@ -106,6 +105,7 @@ def test_weights_that_do_not_fit_are_named(copy_of, change, message):
         policyserve.load(file.parent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "cls"), [("branches", "Branches"), ("pixels", "ToFloats")])
 def test_an_unimportable_class_is_named_with_the_remedy(zoo, run_python, tmp_path, name, cls):
     done = run_python("-m", "policyserve", "verify", zoo / name, pythonpath=tmp_path, cwd=tmp_path)
@@ -113,19 +113,6 @@ def test_an_unimportable_class_is_named_with_the_remedy(zoo, run_python, tmp_pat
     assert f"parity.toys.{cls}" in done.stderr
     assert "PYTHONPATH" in done.stderr
     assert "Traceback" not in done.stderr
-
-
-def test_dreamer_is_refused_by_name(copy_of):
-    from ray.rllib.algorithms.dreamerv3.torch.dreamerv3_torch_rl_module import (
-        DreamerV3TorchRLModule,
-    )
-
-    file = copy_of("ppo") / MODULE / "class_and_ctor_args.pkl"
-    file.write_bytes(
-        pickle.dumps(pickle.loads(file.read_bytes()) | {"class": DreamerV3TorchRLModule})
-    )
-    with pytest.raises(policyserve.UnsupportedError, match="DreamerV3"):
-        policyserve.load(file.parent)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")

@@ -164,6 +164,11 @@ class Counts(Preprocessor):
         return observation
 
 
+class CountsAloud(Counts):
+    def preprocess(self, observation, episode):
+        return super().preprocess(observation, episode) + np.float32(self.calls / 100)
+
+
 class Jitters(Preprocessor):
     def preprocess(self, observation, episode):
         return observation + np.float32(np.random.normal())

@@ -1,6 +1,6 @@
 """Build an Algorithm in this process. With no remote workers, it needs no cluster."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import ray
@@ -9,7 +9,7 @@ import ray
 @contextmanager
 def algorithm_of(config):
     # The one thing that it asks of Ray is to store the config for workers that it never starts.
-    with mock.patch.object(ray, "put"):
+    with nullcontext() if ray.is_initialized() else mock.patch.object(ray, "put"):
         algorithm = config.build_algo()
         try:
             yield algorithm

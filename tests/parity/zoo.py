@@ -1,12 +1,12 @@
-"""One tiny training run for each kind of checkpoint. `python zoo.py FOLDER` trains them all."""
+"""One tiny training run for each kind of checkpoint. As a script, it trains those that need Ray."""
 
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import ray
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.bc import BCConfig
@@ -29,6 +29,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
 
 from parity import toys
+from parity.training import algorithm_of
 
 CONVOLUTIONS = {"conv_filters": [[4, 3, 2], [4, 3, 2]]}
 LSTM = {"use_lstm": True, "lstm_cell_size": 6, "max_seq_len": 5}
@@ -197,32 +198,43 @@ USER_CODE = {
     "script_module": script_module,
     "branches": lambda: ppo(module=toys.Branches),
     "centres_the_batch": lambda: ppo(module=toys.CentresTheBatch),
+    "jitters": lambda: ppo(connectors=toys.Jitters),
+    "takes_notes": lambda: ppo(connectors=toys.Counts),
     "switches": lambda: ppo(actions="binary", module=toys.Switches),
 }
 REFUSED = {
     "reads_infos": lambda: ppo(connectors=toys.ReadsInfos),
     "reads_the_start": lambda: ppo(connectors=toys.ReadsTheStart),
-    "counts": lambda: ppo(connectors=toys.Counts),
-    "jitters": lambda: ppo(connectors=toys.Jitters),
+    "counts": lambda: ppo(connectors=toys.CountsAloud),
     "loses_a_layer": lambda: ppo(module=toys.LosesALayer),
     "two_filters": lambda: ppo(connectors=lambda: [MeanStdFilter(), MeanStdFilter()]),
 }
 
 
-def train_all(folder, only):
-    gym.logger.min_level = gym.logger.ERROR
-    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False)
-    for name, make in (STOCK | USER_CODE | REFUSED | OFFLINE).items():
-        if only and name not in only:
-            continue
-        print("training", name, flush=True)
-        config = make(folder / f"{name}.parquet") if name in OFFLINE else make()
-        algorithm = config.build_algo()
+NEEDS_RAY = (*OFFLINE, "appo", "impala")
+
+
+def cases(names, quick=()):
+    """For `parametrize`: all but `quick` are left to `make test-all`."""
+
+    def marks(name):
+        return [pytest.mark.slow] * (name not in quick) + [pytest.mark.cluster] * (
+            name in NEEDS_RAY
+        )
+
+    return [pytest.param(name, marks=marks(name)) for name in names]
+
+
+def train(name, folder):
+    make = (STOCK | USER_CODE | REFUSED | OFFLINE)[name]
+    config = make(folder / f"{name}.parquet") if name in OFFLINE else make()
+    with algorithm_of(config) as algorithm:
         if name not in OFFLINE:  # Ray Data would take a minute, and only change the numbers
             algorithm.train()
         algorithm.save_checkpoint(str(folder / name))
-        algorithm.stop()
 
 
 if __name__ == "__main__":
-    train_all(Path(sys.argv[1]).resolve(), sys.argv[2:])
+    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False)
+    for case in NEEDS_RAY:
+        train(case, Path(sys.argv[1]).resolve())

@@ -1,14 +1,48 @@
 """Every private API of RLlib that we touch. A test fails when a release changes one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import torch
+from ray.rllib.core.models.torch.heads import TorchFreeLogStdMLPHead
 from ray.tune.registry import RLLIB_ACTION_DIST, RLLIB_MODEL, _global_registry
 
 from policyserve.checkpoints.rllib.unpickling import require_present
 from policyserve.errors import CheckpointError
 
 _KINDS = {"custom_model": RLLIB_MODEL, "custom_action_dist": RLLIB_ACTION_DIST}
+
+
+def freeze_filter(connector: Any) -> None:
+    """A restored MeanStdFilter goes on learning, whatever `explore` is."""
+    connector._update_stats = False
+
+
+def parts_of(distribution: Any) -> list[Any]:
+    """Of a TorchMultiDistribution, in sorted key order."""
+    return list(distribution._flat_child_distributions)
+
+
+@contextmanager
+def batch_size_left_open(module: Any) -> Iterator[None]:
+    """RLlib's free-log-std head calls `len()` on the batch, which would fix its size."""
+    heads = [part for part in module.modules() if type(part) is TorchFreeLogStdMLPHead]
+    for head in heads:
+
+        def broadcast(inputs: torch.Tensor, head: Any = head, **_: Any) -> torch.Tensor:
+            mean, log_std = head.net(inputs), head.log_std
+            if head.clip_log_std:
+                limit = head.log_std_clip_param_const
+                log_std = log_std.clamp(-limit, limit)
+            return torch.cat([mean, log_std.expand_as(mean)], dim=1)
+
+        head._forward = broadcast
+    try:
+        yield
+    finally:
+        for head in heads:
+            del head._forward
 
 
 def registered(config: Mapping[str, Any]) -> dict[tuple[str, str], Any]:

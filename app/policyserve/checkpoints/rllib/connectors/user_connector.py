@@ -26,6 +26,7 @@ from policyserve.checkpoints.rllib.connectors.rebuilding import identify_attribu
 from policyserve.checkpoints.rllib.modules.device_arrays import close
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
 from policyserve.checkpoints.rllib.process_state import hushed, seeded
+from policyserve.checkpoints.rllib.rllib_private import freeze_filter
 from policyserve.checkpoints.rllib.saved import SavedState
 from policyserve.checkpoints.rllib.unpickling import open_state
 from policyserve.errors import ActionError, CheckpointError, UnsupportedError, summarize
@@ -294,7 +295,7 @@ class UserConnector(Transform):
     def _restore(self, state: SavedState | None) -> None:
         connector = self._connector
         if isinstance(connector, MeanStdFilter):
-            connector._update_stats = False
+            freeze_filter(connector)
         if state is None or not (state.content or connector.get_state()):
             return
         if state.content is None:

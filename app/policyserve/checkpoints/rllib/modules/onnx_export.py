@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from ray.rllib.core.models.torch.heads import TorchFreeLogStdMLPHead
 from torch.overrides import TorchFunctionMode
 
 from policyserve import nests
@@ -16,6 +15,7 @@ from policyserve.checkpoints.rllib.modules.device_arrays import close, to_tensor
 from policyserve.checkpoints.rllib.modules.probes import Examples, explores_with_other_logits
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
 from policyserve.checkpoints.rllib.process_state import hushed
+from policyserve.checkpoints.rllib.rllib_private import batch_size_left_open
 from policyserve.nests import Nest
 from policyserve.policy.distributions import ReadActions
 from policyserve.policy.networks.network import ACTIONS, LOGITS, Q_VALUES, STATE_OUT, VALUE
@@ -116,7 +116,7 @@ class _Flat(torch.nn.Module):
 def _trace(flat: _Flat, outputs: list[str]) -> bytes:
     """Takes a fraction of a second, but would freeze a branch on the data without a word."""
     buffer = io.BytesIO()
-    with _batch_size_left_open(flat.module):
+    with batch_size_left_open(flat.module):
         torch.onnx.export(
             flat,
             flat.arguments,
@@ -134,7 +134,7 @@ def _capture(flat: _Flat, outputs: list[str]) -> bytes:
     """Takes seconds, and fails on a branch on the data or on the batch size."""
     batch = torch.export.Dim("batch", min=1, max=2**16)
     shapes = (tuple({0: batch} for _ in flat.arguments),)
-    with contextlib.redirect_stderr(io.StringIO()), _batch_size_left_open(flat.module):
+    with contextlib.redirect_stderr(io.StringIO()), batch_size_left_open(flat.module):
         program = torch.export.export(flat, flat.arguments, dynamic_shapes=shapes)
         exported = torch.onnx.export(
             program, input_names=flat.names, output_names=outputs, verbose=False
@@ -158,27 +158,6 @@ class _ExportableOperations(TorchFunctionMode):
             )
             return total / counted.to(values.dtype).sum(*rest, **kwargs or {})
         return func(*args, **kwargs or {})
-
-
-@contextlib.contextmanager
-def _batch_size_left_open(module: Any) -> Iterator[None]:
-    """RLlib's free-log-std head calls `len()` on the batch, which would fix its size."""
-    heads = [part for part in module.modules() if type(part) is TorchFreeLogStdMLPHead]
-    for head in heads:
-
-        def broadcast(inputs: torch.Tensor, head: Any = head, **_: Any) -> torch.Tensor:
-            mean, log_std = head.net(inputs), head.log_std
-            if head.clip_log_std:
-                limit = head.log_std_clip_param_const
-                log_std = log_std.clamp(-limit, limit)
-            return torch.cat([mean, log_std.expand_as(mean)], dim=1)
-
-        head._forward = broadcast
-    try:
-        yield
-    finally:
-        for head in heads:
-            del head._forward
 
 
 def _compare(exported: OnnxNetwork, original: TorchNetwork, examples: Examples) -> None:

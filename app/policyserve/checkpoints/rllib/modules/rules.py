@@ -9,6 +9,7 @@ from ray.rllib.core.distribution.torch import torch_distribution as rllib
 
 from policyserve import nests, spaces
 from policyserve.checkpoints.rllib.modules.device_arrays import to_arrays, to_tensors
+from policyserve.checkpoints.rllib.rllib_private import parts_of
 from policyserve.nests import Array
 from policyserve.policy import distributions as ours
 from policyserve.policy.noise import Noise
@@ -55,7 +56,7 @@ def _rule_for(distribution: Any, space: Space) -> ours.Distribution | None:
         return ours.MultiCategorical(tuple(space.nvec.tolist()))
     if cls is rllib.TorchMultiDistribution and isinstance(space, Dict | Tuple):
         leaves = nests.leaves(spaces.structure(space))
-        children = distribution._flat_child_distributions
+        children = parts_of(distribution)
         parts = [_rule_for(child, leaf) for child, leaf in zip(children, leaves, strict=True)]
         known = tuple(part for part in parts if part is not None)
         if len(known) < len(parts):

@@ -1,0 +1,83 @@
+"""Envs, modules and connectors for which there is no fast path."""
+
+import numpy as np
+import torch
+from gymnasium.spaces import Sequence
+from ray.rllib.connectors.env_to_module.observation_preprocessor import (
+    MultiAgentObservationPreprocessor,
+)
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
+from ray.rllib.utils.spaces.repeated import Repeated
+from ray.rllib.utils.spaces.simplex import Simplex
+
+from parity import toys
+
+
+class Shares(toys.Noise):
+    def __init__(self, config):
+        super().__init__(config)
+        self.action_space = Simplex((3,))
+
+
+class Crowd(toys.Noise):
+    """It shows from one to four vectors."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.as_list = config.get("repeated", False)
+        self.observation_space = Repeated(toys.VECTOR, 4) if self.as_list else Sequence(toys.VECTOR)
+
+    def _observe(self):
+        rows = self.np_random.uniform(-3, 7, (self.np_random.integers(1, 5), 3)).astype(np.float32)
+        return list(rows) if self.as_list else tuple(rows)
+
+
+class Pools(toys.Preprocessor):
+    def recompute_output_observation_space(self, input_observation_space, input_action_space):
+        return toys.VECTOR
+
+    def preprocess(self, observation, episode):
+        return np.mean(observation, axis=0)
+
+
+class Oars(toys.Crew):
+    """All move at once, with the same spaces."""
+
+    def __init__(self, config):
+        super().__init__({"in_turns": True})
+        self.in_turns = False
+
+
+class LooksAtTheCox(MultiAgentObservationPreprocessor):
+    def preprocess(self, observations, episode):
+        return {agent: own - observations["cox"] / 2 for agent, own in observations.items()}
+
+
+class Critic(toys.Linear):
+    def _forward(self, batch, **kwargs):
+        return {}
+
+
+class Huddle(MultiRLModule):
+    """Each module sees the mean of every agent's observation."""
+
+    def _forward(self, batch, **kwargs):
+        mean = torch.cat([own["obs"] for own in batch.values()]).mean(0)
+        return {
+            name: self[name]._forward({"obs": own["obs"] - mean}) for name, own in batch.items()
+        }
+
+    _forward_inference = _forward_exploration = _forward
+
+
+class TakesLogarithms(toys.Linear):
+    """It fails on most of its space, and on nothing that its env shows."""
+
+    def features(self, observations):
+        assert (observations >= 0).all()
+        return observations.log1p()
+
+
+class Positive(toys.Noise):
+    def _observe(self):
+        return np.abs(super()._observe())

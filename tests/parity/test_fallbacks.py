@@ -1,0 +1,97 @@
+"""Where there is no fast path RLlib's own code runs, and agrees with RLlib's EnvRunner."""
+
+import functools
+
+import numpy as np
+import pytest
+from ray.rllib.algorithms.dreamerv3 import DreamerV3Config
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
+
+import policyserve
+from parity import odd_toys, toys, zoo
+from parity.training import algorithm_of
+from policyserve import InputError, UnsupportedError
+from policyserve.checkpoints.sources import open_checkpoint
+from policyserve.checkpoints.teams import acting_modules
+
+SPACES = {"observation_space": toys.VECTOR, "action_space": toys.ACTIONS["discrete"]}
+
+
+def oars(connectors=None, container=None, **modules):
+    specs = {"rower": None, "cox": None} | modules
+    specs = {name: RLModuleSpec(module_class=cls, **SPACES) for name, cls in specs.items()}
+    own = {"multi_rl_module_class": container} if container else {}
+    return (
+        zoo.crew(connectors)
+        .environment(odd_toys.Oars)
+        .multi_agent(policies=set(specs), policies_to_train=["rower"])
+        .rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=specs, **own))
+    )
+
+
+CASES = {
+    "random_opponent": lambda: oars(cox=RandomRLModule),
+    "idle_critic": lambda: oars(critic=odd_toys.Critic),
+    "one_forward_pass": lambda: oars(container=odd_toys.Huddle, rower=toys.Linear, cox=toys.Linear),
+    "reads_other_agents": lambda: oars(odd_toys.LooksAtTheCox),
+    "simplex": lambda: zoo.ppo().environment(odd_toys.Shares, normalize_actions=False),
+    "sequence": lambda: zoo.ppo(connectors=odd_toys.Pools).environment(odd_toys.Crowd),
+    "repeated": lambda: zoo.ppo(connectors=odd_toys.Pools).environment(
+        odd_toys.Crowd, env_config={"repeated": True}
+    ),
+    "picky": lambda: zoo.ppo(module=odd_toys.TakesLogarithms).environment(odd_toys.Positive),
+    "dreamer": lambda: DreamerV3Config().environment("CartPole-v1").training(model_size="nano"),
+}
+SLOW = ("dreamer", "repeated")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        with algorithm_of(CASES[name]().debugging(seed=1, log_sys_usage=False)) as algorithm:
+            algorithm.save_checkpoint(str(folder))
+        return folder
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES]
+)
+def test_it_agrees_with_rllib_and_repeats_by_the_seed(saved, name):
+    result = policyserve.verify(saved(name), episodes=1, max_steps=12)
+    assert result and result.actions >= 8
+    first, again = (
+        policyserve.evaluate(saved(name), episodes=1, max_steps=12)["results"][0]["returns"]
+        for _ in range(2)
+    )
+    assert first == again
+
+
+@pytest.mark.parametrize("name", ["one_forward_pass", "reads_other_agents"])
+def test_modules_that_need_each_other_act_only_together(saved, name):
+    with pytest.raises(InputError, match="act_agents"):
+        policyserve.load(saved(name), module_id="rower")
+    crew = policyserve.load_agents(saved(name))
+    seen = np.random.default_rng(0).normal(0, 20, (30, 3))
+    steps = [crew.act_agents({"bow": [0, 0, 0], "stern": [1, 1, 1], "cox": cox}) for cox in seen]
+    assert len({step.actions["bow"] for step in steps}) > 1
+
+
+def test_a_module_that_never_acts_is_not_built(saved):
+    assert repr(policyserve.load_agents(saved("idle_critic"))).endswith("modules cox, rower>")
+    assert acting_modules(open_checkpoint(saved("idle_critic"))) == ["cox", "rower"]
+    with pytest.raises(UnsupportedError, match="Critic never acts"):
+        policyserve.load(saved("idle_critic"), module_id="critic")
+
+
+def test_inspect_names_what_rllib_runs(saved):
+    modules = policyserve.inspect(saved("random_opponent"))["modules"]
+    assert (modules["rower"]["path"], modules["cox"]["path"]) == ("fast", "rllib")
+    assert modules["cox"]["rllib_runs"] == ["the module RandomRLModule"]
+    [module] = policyserve.inspect(saved("sequence"))["modules"].values()
+    assert module["rllib_runs"] == ["the connector Pools"]
