@@ -95,3 +95,11 @@ def test_inspect_names_what_rllib_runs(saved):
     assert modules["cox"]["rllib_runs"] == ["the module RandomRLModule"]
     [module] = policyserve.inspect(saved("sequence"))["modules"].values()
     assert module["rllib_runs"] == ["the connector Pools"]
+
+
+def test_a_bundle_leaves_a_random_opponent_out_and_never_plays_for_it(saved, tmp_path, caplog):
+    crew = policyserve.load_agents(policyserve.export(saved("random_opponent"), out=tmp_path))
+    assert "cox has no weights, and is left out" in caplog.text
+    assert crew.act_agents({"bow": [1, 2, 3]}).actions["bow"] in range(4)
+    with pytest.raises(InputError, match="received the key 'cox'"):
+        crew.act_agents({"cox": [1, 2, 3]})

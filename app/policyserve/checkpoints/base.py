@@ -34,6 +34,8 @@ class ModuleSummary:
     transforms: list[str]
     rllib_runs: tuple[str, ...] = ()
     """The parts for which there is no fast path, so that RLlib's or the user's code runs."""
+    scripted: bool = False
+    """It has no weights, like a random opponent."""
 
 
 @dataclass(frozen=True)

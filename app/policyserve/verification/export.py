@@ -16,7 +16,13 @@ from policyserve.checkpoints.source_options import (
     spelling_out_options,
 )
 from policyserve.checkpoints.sources import open_checkpoint
-from policyserve.errors import CheckpointError, EnvError, InputError, PolicyServeError
+from policyserve.errors import (
+    CheckpointError,
+    EnvError,
+    InputError,
+    PolicyServeError,
+    UnsupportedError,
+)
 from policyserve.storage import Location
 from policyserve.verification import proofs
 from policyserve.verification.comparison import Verification, compare
@@ -88,8 +94,25 @@ def _from_here(
         except (CheckpointError, EnvError) as error:
             if has_release(checkpoint):
                 logger.warning(str(error))
-    draft = draft or draft_bundle(checkpoint, recording.module_ids if recording else module_ids)
+    if draft is None:
+        module_ids = _without_scripts(checkpoint, recording.module_ids if recording else module_ids)
+        draft = draft_bundle(checkpoint, module_ids)
+        recording = recording and recording.only(module_ids)
     return _proved(draft, recording or proofs.own_steps(draft.sources))
+
+
+def _without_scripts(checkpoint: Checkpoint, module_ids: Collection[str]) -> list[str]:
+    """An opponent that learnt nothing, and that no graph can hold, must not hold up the rest."""
+    kept = list(module_ids)
+    scripted = [name for name in kept if checkpoint.summarize(name).scripted]
+    for name in scripted if len(scripted) < len(kept) else ():
+        try:
+            draft_bundle(checkpoint, [name])
+        except UnsupportedError as error:
+            kept.remove(name)
+            why = str(error).partition("\n")[0]
+            logger.warning("%s has no weights, and is left out. %s", name, why)
+    return kept
 
 
 def _from_there(visit: Visit) -> tuple[Draft, Recording, Verification]:

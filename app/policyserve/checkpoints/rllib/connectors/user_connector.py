@@ -223,7 +223,7 @@ class UserConnector(Transform):
             return OneAgent(self._needs, first)
         everyone = self._connector.input_observation_space.spaces
         if not real:
-            episodes = {a: self._made_up(a, first.known_step) for a in everyone} | episodes
+            episodes = {a: self._made_up(a, first) for a in everyone} | episodes
         return Company(self._needs, episodes, len(everyone))
 
     def _result(self, batch: dict[str, Any], agent: Any, episode: WindowEpisode) -> dict[str, Nest]:
@@ -263,8 +263,11 @@ class UserConnector(Transform):
             known=bool(turn.agents) or len(self._agents) == 1,
         )
 
-    def _made_up(self, agent: Any, step: int | None) -> WindowEpisode:
-        items = made_up_past(self._connector, agent)
+    def _made_up(self, agent: Any, real: WindowEpisode) -> WindowEpisode:
+        items, step = made_up_past(self._connector, agent), real.known_step
+        if real.observation_space == self._connector.input_observation_space[agent]:
+            # A connector may take only what its env gives, and this is the one such at hand.
+            items["current"] = copy.deepcopy(real.observations.data.latest[-1])
         return self._window_episode(
             self._needs, agent, step, items["current"], lambda what, _: items[what], known=True
         )

@@ -95,6 +95,7 @@ class OldStackCheckpoint(Checkpoint):
                 action_space=plan.action_space,
                 transforms=[transform.describe() for transform in steps],
                 rllib_runs=plan.own_code or (plan.name,),
+                scripted=not plan.policy.weights,
             )
         return ModuleSummary(
             network=f"{plan.actor.model.kind} ({plan.policy.config['framework']})",
