@@ -16,6 +16,7 @@ from policyserve.checkpoints.source_options import (
     spelling_out_options,
 )
 from policyserve.checkpoints.sources import open_checkpoint
+from policyserve.checkpoints.teams import acting_modules
 from policyserve.errors import (
     CheckpointError,
     EnvError,
@@ -95,7 +96,8 @@ def _from_here(
             if has_release(checkpoint):
                 logger.warning(str(error))
     if draft is None:
-        module_ids = _without_scripts(checkpoint, recording.module_ids if recording else module_ids)
+        acting = recording.module_ids if recording else acting_modules(checkpoint)
+        module_ids = _without_scripts(checkpoint, acting)
         draft = draft_bundle(checkpoint, module_ids)
         recording = recording and recording.only(module_ids)
     return _proved(draft, recording or proofs.own_steps(draft.sources))

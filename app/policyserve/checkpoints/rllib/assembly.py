@@ -14,6 +14,7 @@ from policyserve.checkpoints.rllib.modules.device_arrays import choose_device
 from policyserve.checkpoints.rllib.modules.members import MemberRecipe
 from policyserve.checkpoints.rllib.modules.restoring import Recipe
 from policyserve.checkpoints.rllib.modules.torch_network import Habits, TorchNetwork
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.envs import EnvSpec
 from policyserve.errors import (
     ActionError,
@@ -172,7 +173,8 @@ def _choose_runtime(
     except Exception as error:
         why = _export_failure(error)
         if runtime == "onnx":
-            raise UnsupportedError(
+            lasting = module.habits.draws_when_greedy or function.needs_all_agents
+            raise (IncurableError if lasting else UnsupportedError)(
                 f"{name} cannot be captured as an ONNX graph: {why}. It can run in torch."
             ) from error
         function.notes = [f"{name} runs in torch, not ONNX Runtime: {why}.", *function.notes]

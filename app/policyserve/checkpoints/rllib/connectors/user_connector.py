@@ -29,6 +29,7 @@ from policyserve.checkpoints.rllib.process_state import hushed, seeded
 from policyserve.checkpoints.rllib.rllib_private import freeze_filter
 from policyserve.checkpoints.rllib.saved import SavedState
 from policyserve.checkpoints.rllib.unpickling import open_state
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.errors import ActionError, CheckpointError, UnsupportedError, summarize
 from policyserve.nests import Nest
 from policyserve.policy.fingerprint import Revised
@@ -150,7 +151,7 @@ class UserConnector(Transform):
         if _same(first, self._run([seat])):
             return
         if not _same(self._run([seat], seed=0), self._run([seat], seed=0)):
-            raise UnsupportedError(
+            raise IncurableError(
                 f"The connector {self.class_name} gives another result for the same input and "
                 "seed. Let it keep nothing between calls, and draw from NumPy's global generator."
             )
@@ -316,7 +317,7 @@ class UserConnector(Transform):
             ) from error
 
     def _refusal(self, what: str) -> UnsupportedError:
-        return UnsupportedError(
+        return IncurableError(
             f"The connector {self.class_name} {what}. A served connector can use the last "
             f"{LONGEST_HISTORY} observations, actions and rewards, the step number, and what "
             "other agents observe. Move the rest into an env wrapper, and so into the observation."

@@ -12,6 +12,7 @@ from policyserve.checkpoints.rllib.modules.forward import acts_as_dqn
 from policyserve.checkpoints.rllib.modules.purity import require_pure
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
 from policyserve.checkpoints.rllib.old_stack.live.policy_module import PolicyModule
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.errors import UnsupportedError, summarize
 from policyserve.nests import Nest
 from policyserve.policy.distributions import Distribution
@@ -76,7 +77,7 @@ def _first_outputs(network: TorchNetwork, inputs: dict[str, Nest]) -> dict[str, 
         network.learn(mixes_rows=True)
         outputs = network.repeatably(inputs)
     if ACTIONS not in outputs and LOGITS not in outputs:
-        raise UnsupportedError(
+        raise IncurableError(
             f"{network.recipe.name} never acts: like a critic or an encoder, it gives neither "
             f"{ACTIONS} nor {LOGITS}. Choose a module that an agent plays."
         )

@@ -10,6 +10,7 @@ from typing import Any
 from policyserve import nests
 from policyserve.checkpoints.rllib.modules.attributes import Attribute
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork, Witness, keeps_memory
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.errors import UnsupportedError
 from policyserve.nests import Nest
 
@@ -31,7 +32,7 @@ def require_pure(network: TorchNetwork, examples: Callable[[int], dict[str, Nest
             if not witness.holds_for(used):
                 raise keeps_memory(network)
     if not witness.holds_for(network.rebuilt(seed=1)):
-        raise UnsupportedError(
+        raise IncurableError(
             f"{network.recipe.name} has random weights that its checkpoint does not hold, "
             "so they cannot be restored. Register every layer and tensor (nn.ModuleList, "
             "register_buffer) and train again."

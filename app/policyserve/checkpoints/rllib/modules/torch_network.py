@@ -16,6 +16,7 @@ from policyserve.checkpoints.rllib.modules.device_arrays import close, to_arrays
 from policyserve.checkpoints.rllib.modules.members import Member
 from policyserve.checkpoints.rllib.modules.restoring import Recipe
 from policyserve.checkpoints.rllib.process_state import full_precision, seeded
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.errors import UnsupportedError
 from policyserve.nests import Array, Nest
 from policyserve.policy.networks.network import GREEDY_SEEDS, VALUE
@@ -213,7 +214,7 @@ def _count(inputs: dict[str, Nest]) -> int:
 
 def keeps_memory(network: TorchNetwork, attribute: str | None = None) -> UnsupportedError:
     how = f"changes itself ({attribute}) as it acts" if attribute else "changes as it acts"
-    return UnsupportedError(
+    return IncurableError(
         f"{network.recipe.name} gives another output for the same input: it {how}. "
         "That memory would be shared by every episode. Carry it in STATE_OUT."
     )
