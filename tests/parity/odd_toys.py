@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from gymnasium.spaces import Sequence
+from gymnasium.spaces import Dict, Sequence
 from ray.rllib.connectors.env_to_module.observation_preprocessor import (
     MultiAgentObservationPreprocessor,
 )
@@ -19,33 +19,46 @@ class Shares(toys.Noise):
         self.action_space = Simplex((3,))
 
 
-class Crowd(toys.Noise):
-    """It shows from one to four vectors."""
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.as_list = config.get("repeated", False)
-        self.observation_space = Repeated(toys.VECTOR, 4) if self.as_list else Sequence(toys.VECTOR)
-
-    def _observe(self):
-        rows = self.np_random.uniform(-3, 7, (self.np_random.integers(1, 5), 3)).astype(np.float32)
-        return list(rows) if self.as_list else tuple(rows)
-
-
-class Pools(toys.Preprocessor):
-    def recompute_output_observation_space(self, input_observation_space, input_action_space):
-        return toys.VECTOR
-
-    def preprocess(self, observation, episode):
-        return np.mean(observation, axis=0)
-
-
 class Oars(toys.Crew):
     """All move at once, with the same spaces."""
 
     def __init__(self, config):
         super().__init__({"in_turns": True})
         self.in_turns = False
+
+
+class Crowd(Oars):
+    """Each agent sees from one to four vectors."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.kind = list if config.get("repeated") else tuple
+        space = Repeated(toys.VECTOR, 4) if self.kind is list else Sequence(toys.VECTOR)
+        self.observation_spaces = dict.fromkeys(self.agents, space)
+
+    def _observe(self):
+        rng = self.np_random
+        return {a: self.kind(rng.random((rng.integers(1, 5), 3), np.float32)) for a in self.agents}
+
+
+class Pools(MultiAgentObservationPreprocessor):
+    def recompute_output_observation_space(self, input_observation_space, input_action_space):
+        return Dict(dict.fromkeys(input_observation_space.spaces, toys.VECTOR))
+
+    def preprocess(self, observations, episode):
+        return {agent: np.mean(own, axis=0) for agent, own in observations.items()}
+
+
+class Divides(toys.Linear):
+    outputs = 3
+
+    def _forward(self, batch, **kwargs):
+        return {"actions": self.pi(batch["obs"]).softmax(1)}
+
+
+class CountsItsRows(toys.Linear):
+    def features(self, observations):
+        return observations if len(observations) else None
 
 
 class LooksAtTheCox(MultiAgentObservationPreprocessor):

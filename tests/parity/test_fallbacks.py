@@ -11,6 +11,7 @@ from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
 
 import policyserve
 from parity import odd_toys, toys, zoo
+from parity.episodes import assert_same_actions, play
 from parity.training import algorithm_of
 from policyserve import InputError, UnsupportedError
 from policyserve.checkpoints.sources import open_checkpoint
@@ -36,9 +37,9 @@ CASES = {
     "idle_critic": lambda: oars(critic=odd_toys.Critic),
     "one_forward_pass": lambda: oars(container=odd_toys.Huddle, rower=toys.Linear, cox=toys.Linear),
     "reads_other_agents": lambda: oars(odd_toys.LooksAtTheCox),
-    "simplex": lambda: zoo.ppo().environment(odd_toys.Shares, normalize_actions=False),
-    "sequence": lambda: zoo.ppo(connectors=odd_toys.Pools).environment(odd_toys.Crowd),
-    "repeated": lambda: zoo.ppo(connectors=odd_toys.Pools).environment(
+    "simplex": lambda: zoo.ppo(module=odd_toys.Divides).environment(odd_toys.Shares),
+    "sequence": lambda: oars(odd_toys.Pools).environment(odd_toys.Crowd),
+    "repeated": lambda: oars(odd_toys.Pools).environment(
         odd_toys.Crowd, env_config={"repeated": True}
     ),
     "picky": lambda: zoo.ppo(module=odd_toys.TakesLogarithms).environment(odd_toys.Positive),
@@ -93,7 +94,7 @@ def test_inspect_names_what_rllib_runs(saved):
     modules = policyserve.inspect(saved("random_opponent"))["modules"]
     assert (modules["rower"]["path"], modules["cox"]["path"]) == ("fast", "rllib")
     assert modules["cox"]["rllib_runs"] == ["the module RandomRLModule"]
-    [module] = policyserve.inspect(saved("sequence"))["modules"].values()
+    module = policyserve.inspect(saved("sequence"))["modules"]["rower"]
     assert module["rllib_runs"] == ["the connector Pools"]
 
 
@@ -103,3 +104,13 @@ def test_a_bundle_leaves_a_random_opponent_out_and_never_plays_for_it(saved, tmp
     assert crew.act_agents({"bow": [1, 2, 3]}).actions["bow"] in range(4)
     with pytest.raises(InputError, match="received the key 'cox'"):
         crew.act_agents({"cox": [1, 2, 3]})
+
+
+@pytest.mark.slow
+def test_a_module_that_measures_its_batch_is_exported(tmp_path):
+    odd_toys.CountsItsRows(**SPACES).save_to_path(tmp_path)
+    graph, own = (
+        policyserve.load(tmp_path, assume_default_connectors=True, runtime=runtime)
+        for runtime in ("onnx", "torch")
+    )
+    assert_same_actions(play(graph, 30), play(own, 30))

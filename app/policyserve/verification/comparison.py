@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from policyserve import nests
+from policyserve.policy.agents.team import Team
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.policy import Policy
-from policyserve.verification.recordings import Recording
+from policyserve.verification.recordings import PlayedEpisode, Recording
+from policyserve.wire.steps import Step
 
 TOLERANCE = 1e-4
 _TIE = 1e-5
@@ -74,6 +77,7 @@ def compare(recording: Recording, functions: Mapping[str, PolicyFunction]) -> Ve
     for count, episode in enumerate(recording.episodes, 1):
         states: dict[Any, str | None] = {}
         parted = set()  # agents whose memory now holds the other of two tied actions
+        together = _act_together(episode, functions)
         for played in episode.steps:
             if played.agent in parted:
                 continue
@@ -86,13 +90,14 @@ def compare(recording: Recording, functions: Mapping[str, PolicyFunction]) -> Ve
                 agent_id=played.agent,
                 seed=played.seed,
             )
-            step = act()
+            step = together.get((played.step, played.agent)) or act()
             states[played.agent], runtimes[played.module_id] = step.state, policy.runtime
             difference = _difference(step.action, played.action)
             if difference <= TOLERANCE:
                 agreed, largest = agreed + 1, max(largest, difference)
             elif (
                 ties < agreed // _ACTIONS_A_TIE
+                and not together
                 and "probabilities" in functions[played.module_id].includes
                 and _is_tie(act(include=["probabilities"]).probabilities, played.action)
             ):
@@ -110,6 +115,27 @@ def compare(recording: Recording, functions: Mapping[str, PolicyFunction]) -> Ve
                 )
                 return result(count, disagreement)
     return result(len(recording.episodes), None)
+
+
+def _act_together(
+    episode: PlayedEpisode, functions: Mapping[str, PolicyFunction]
+) -> dict[tuple[int, Any], Step]:
+    """By env step and agent. Empty unless some module needs all of a step's agents at once."""
+    if not any(function.joint for function in functions.values()):
+        return {}
+    fixed = {str(played.agent): played.module_id for played in episode.steps}
+    team = Team(
+        functions=dict(functions), agent_ids=(), fixed=fixed, mapping=None, version="0" * 16
+    )
+    steps, state = {}, None
+    for number, group in groupby(episode.steps, lambda played: played.step):
+        acting = list(group)
+        observations = {played.agent: played.observation for played in acting}
+        rewards = {played.agent: played.prev_reward for played in acting}
+        answer = team(team.read(observations, state=state, prev_rewards=rewards))
+        steps |= {(number, a): Step(action, None, "") for a, action in answer.actions.items()}
+        state = answer.state
+    return steps
 
 
 def _is_tie(probabilities: Any, theirs: Any) -> bool:

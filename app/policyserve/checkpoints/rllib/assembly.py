@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from gymnasium.spaces import Dict
 
 from policyserve import spaces
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.connectors.connector_probe import settle_connectors
 from policyserve.checkpoints.rllib.connectors.user_connector import UserConnector
 from policyserve.checkpoints.rllib.examples import Examples
@@ -14,7 +15,6 @@ from policyserve.checkpoints.rllib.modules.device_arrays import choose_device
 from policyserve.checkpoints.rllib.modules.members import MemberRecipe
 from policyserve.checkpoints.rllib.modules.restoring import Recipe
 from policyserve.checkpoints.rllib.modules.torch_network import Habits, TorchNetwork
-from policyserve.checkpoints.remedies import IncurableError
 from policyserve.envs import EnvSpec
 from policyserve.errors import (
     ActionError,

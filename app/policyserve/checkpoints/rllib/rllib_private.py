@@ -28,6 +28,7 @@ def parts_of(distribution: Any) -> list[Any]:
 def batch_size_left_open(module: Any) -> Iterator[None]:
     """RLlib's free-log-std head calls `len()` on the batch, which would fix its size."""
     heads = [part for part in module.modules() if type(part) is TorchFreeLogStdMLPHead]
+    heads = [head for head in heads if "_forward" not in vars(head)]  # this may be nested
     for head in heads:
 
         def broadcast(inputs: torch.Tensor, head: Any = head, **_: Any) -> torch.Tensor:

@@ -114,7 +114,8 @@ class EnvRunnerRun(Run):
             agents = [agent for agent in agents if module_id in self.modules_of(agent)] or [
                 agent
                 for agent in agents
-                if prepared[agent] == getattr(module, "observation_space", None)
+                if getattr(prepared, "spaces", {}).get(agent)
+                == getattr(module, "observation_space", None)
                 and self.pipelines[0].action_space[agent] == getattr(module, "action_space", None)
             ]
         return {agent: raw[agent] for agent in agents}

@@ -13,6 +13,7 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.columns import Columns
 
 from policyserve import nests
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.code_identity import identify_class
 from policyserve.checkpoints.rllib.connectors.company import Company, OneAgent, made_up_past
 from policyserve.checkpoints.rllib.connectors.episode_window import (
@@ -29,7 +30,6 @@ from policyserve.checkpoints.rllib.process_state import hushed, seeded
 from policyserve.checkpoints.rllib.rllib_private import freeze_filter
 from policyserve.checkpoints.rllib.saved import SavedState
 from policyserve.checkpoints.rllib.unpickling import open_state
-from policyserve.checkpoints.remedies import IncurableError
 from policyserve.errors import ActionError, CheckpointError, UnsupportedError, summarize
 from policyserve.nests import Nest
 from policyserve.policy.fingerprint import Revised

@@ -131,11 +131,17 @@ def _trace(flat: _Flat, outputs: list[str]) -> bytes:
 
 
 def _capture(flat: _Flat, outputs: list[str]) -> bytes:
-    """Takes seconds, and fails on a branch on the data or on the batch size."""
+    """Takes seconds, and fails on a branch on the data."""
     batch = torch.export.Dim("batch", min=1, max=2**16)
     shapes = (tuple({0: batch} for _ in flat.arguments),)
     with contextlib.redirect_stderr(io.StringIO()), batch_size_left_open(flat.module):
-        program = torch.export.export(flat, flat.arguments, dynamic_shapes=shapes)
+        try:
+            program = torch.export.export(flat, flat.arguments, dynamic_shapes=shapes)
+        except Exception as error:
+            if "Constraints violated (batch)" not in str(error):
+                raise
+            # It met no branch on the data, only a `len(batch)`. `_compare` shows if that mattered.
+            return _trace(flat, outputs)
         exported = torch.onnx.export(
             program, input_names=flat.names, output_names=outputs, verbose=False
         )

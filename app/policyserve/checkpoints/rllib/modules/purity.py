@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from policyserve import nests
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.modules.attributes import Attribute
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork, Witness, keeps_memory
-from policyserve.checkpoints.remedies import IncurableError
-from policyserve.errors import UnsupportedError
 from policyserve.nests import Nest
 
 _ROUNDS = 24

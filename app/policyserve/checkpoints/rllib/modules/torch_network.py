@@ -10,13 +10,13 @@ import torch
 import tree
 
 from policyserve import nests
+from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.modules import forward
 from policyserve.checkpoints.rllib.modules.attributes import Attributes
 from policyserve.checkpoints.rllib.modules.device_arrays import close, to_arrays, to_tensors
 from policyserve.checkpoints.rllib.modules.members import Member
 from policyserve.checkpoints.rllib.modules.restoring import Recipe
 from policyserve.checkpoints.rllib.process_state import full_precision, seeded
-from policyserve.checkpoints.remedies import IncurableError
 from policyserve.errors import UnsupportedError
 from policyserve.nests import Array, Nest
 from policyserve.policy.networks.network import GREEDY_SEEDS, VALUE

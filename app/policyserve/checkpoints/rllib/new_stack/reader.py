@@ -97,7 +97,7 @@ class CurrentCheckpoint(Checkpoint):
             action_space=chain.action_space,
             transforms=[t.describe() for t in steps],
             rllib_runs=tuple(own_code),
-            scripted=not (module.weights or module.pickled_state),
+            scripted=not module.weights,
         )
 
     def outline(self, module_id: str) -> Outline:
