@@ -176,7 +176,8 @@ class EnvRunnerRun(Run):
 
 def _weights(module: Any) -> list[Any]:
     parameters = module.parameters() if hasattr(module, "parameters") else ()
-    return [weight.data for weight in parameters if weight.is_floating_point()]
+    # A frozen scalar is a statistic. DreamerV3 has two that are NaN until it has learnt.
+    return [w.data for w in parameters if w.is_floating_point() and (w.requires_grad or w.dim())]
 
 
 def _has_nan(module: Any) -> bool:

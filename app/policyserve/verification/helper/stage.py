@@ -82,6 +82,7 @@ class Stage:
             self._finish()
         self._playing = self.scene or self._playing
         self._rewards: dict[Any, float] = {}
+        self._ended: set[Any] = set()
         seed, drawn = self._playing.seed, self._playing.drawn
         random.seed(seed)
         np.random.seed([seed % 2**32, seed >> 32])
@@ -130,6 +131,12 @@ class Stage:
         self._observations.update(self._inward(observations))
         self._note_rewards(self._inward(rewards))
         self._time += 1
+        if self._multi_agent:
+            self._ended.update(agent for flags in endings for agent in flags if flags[agent])
+        if self._time >= limit and self._multi_agent:
+            # RLlib wants a last observation for each agent that is cut off, also between its turns.
+            waiting = {a: o for a, o in self._observations.items() if a not in self._ended}
+            observations = {**copy.deepcopy(waiting), **observations}
         if self._time >= limit:
             endings[-1] = {**endings[-1], "__all__": True} if self._multi_agent else True
         if any(flag.get("__all__") if self._multi_agent else flag for flag in endings):

@@ -64,6 +64,10 @@ def finish(
 ) -> dict[str, Nest]:
     if choose and ACTIONS not in outputs:
         _choose(module, outputs, explore=explore)
+    axes = 2 if module.is_stateful() else 1
+    if not explore and getattr(outputs.get(LOG_PROB), "ndim", axes) > axes:
+        # RLlib's greedy distributions give zeros shaped like the action, which a sum broadcasts.
+        outputs[LOG_PROB] = torch.zeros(outputs[LOG_PROB].shape[:axes])
     return {
         column: value if column == STATE_OUT else _without_time(module, value)
         for column, value in outputs.items()
