@@ -146,10 +146,11 @@ def test_a_large_file_is_stored_whole_or_not_at_all(proxy, open_uploads, monkeyp
 
 def test_a_file_that_vanishes_during_the_job_is_written_again(s3, proxy, undisturbed):
     lost = [f"{BUCKET}/vanishing/steps/00000.parquet"]
+    filesystem = s3.filesystem  # making one waits for the request that the proxy is holding
 
     def lose_it(kind, key):
         if key.endswith("steps/00007.parquet") and lost:
-            s3.filesystem.delete_file(lost.pop())
+            filesystem.delete_file(lost.pop())
 
     proxy.fault = lose_it
     run(f"s3://{BUCKET}/vanishing", **RECORDING)
