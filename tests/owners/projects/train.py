@@ -88,6 +88,8 @@ def old_stack(case):
     defaults = cls.get_default_config() if RELEASE >= (1, 9) else cls._default_config
     known = defaults if isinstance(defaults, dict) else defaults.to_dict()
     config.update({key: value for key, value in small.items() if key in known})
+    if not known["exploration_config"]:  # the new stack's default
+        config["exploration_config"] = {"type": "StochasticSampling"}
     if kind == "turns":
         policies = dict.fromkeys(("cat", "dog"), (None, *own_envs.SPACES["plain"], {}))
         config["multiagent"] = {"policies": policies, "policy_mapping_fn": by_name}

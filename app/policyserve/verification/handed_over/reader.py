@@ -158,22 +158,22 @@ class HandedOverCheckpoint(Checkpoint):
         self, module_id: str, candidates: list[PolicyFunction], expected: Array
     ) -> PolicyFunction:
         """By the network's outputs: equal actions prove little, if it seldom changes its action."""
-        differing = []
-        for function in candidates:
+        recording = self._recording.only([module_id])
+
+        def share_matched(function: PolicyFunction) -> float:
             assert isinstance(function.network, OnnxNetwork)
             listener = _Listener(function.network.graphs, function.network.initial_state)
-            listening = {module_id: replace(function, network=listener)}
-            if not compare(self._recording.only([module_id]), listening):
-                differing.append(function)
-                continue
+            if not compare(recording, {module_id: replace(function, network=listener)}):
+                return -1  # the caller's comparison shows where it differs
             heard = np.concatenate(listener.heard)
             found = [is_close(heard, np.broadcast_to(row, heard.shape)).any() for row in expected]
-            # RLlib also calls the network for an agent that then leaves without acting.
-            if np.mean(found) >= 0.9:
-                return function
-        if not differing:
+            return float(np.mean(found))
+
+        shares = list(map(share_matched, candidates))
+        # RLlib also calls the network for an agent that then leaves without acting.
+        if 0 <= max(shares) < 0.9:
             raise UnsupportedError("something that is not handed over changes its network's input")
-        return differing[0]  # the caller's comparison then shows where it differs
+        return candidates[shares.index(max(shares))]
 
 
 class _Listener(OnnxNetwork):
@@ -190,14 +190,16 @@ class _Listener(OnnxNetwork):
 
 
 def _with_each_lag(steps: list[t.Transform]) -> Iterator[list[t.Transform]]:
-    """In some releases, RLlib's windows of actions and rewards end a step earlier than asked."""
-    choices = [
-        [step, replace(step, ages=tuple(age + 1 for age in step.ages))]
-        if isinstance(step, FeedPast) and step.source != t.OBSERVATIONS
-        else [step]
-        for step in steps
-    ]
-    return map(list, product(*choices))
+    """RLlib's connectors read past actions and rewards a step too early, in a ring buffer."""
+
+    def readings(step: t.Transform) -> list[t.Transform]:
+        if not isinstance(step, FeedPast) or step.source == t.OBSERVATIONS:
+            return [step]
+        early = tuple(age + 1 for age in step.ages)
+        wrapped = tuple(age % max(step.ages) + 1 for age in step.ages)
+        return [replace(step, ages=ages) for ages in dict.fromkeys([step.ages, early, wrapped])]
+
+    return map(list, product(*map(readings, steps)))
 
 
 def _transforms(step: dict[str, Any], space: Space, actions: Space) -> Iterator[t.Transform]:

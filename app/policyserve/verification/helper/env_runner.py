@@ -93,6 +93,10 @@ class EnvRunnerRun(Run):
         self.modules = {DEFAULT_MODULE: runner.module}
         if self.multi_agent:
             self.modules = {name: runner.module[name] for name in runner.module.keys()}  # noqa: SIM118
+        for module in self.modules.values():
+            for name in ("observation_space", "action_space"):
+                if not hasattr(module, name):  # before Ray 2.38
+                    setattr(module, name, getattr(module.config, name))
         self.pipelines = runner._env_to_module, runner._module_to_env
         with msgpack_unpatched():
             self._restore_weights()

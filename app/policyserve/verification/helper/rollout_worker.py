@@ -6,12 +6,15 @@ import copy
 import importlib
 import inspect
 import re
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import tree
 
 from .failures import Refusal
+from .handing_over.passes import replaced
 from .policy_files import PolicyFiles, default_policy_class, spec_fields
 from .runs import Calls, Run, freeze, unrestored
 from .stage import DEFAULT_MODULE, Stage
@@ -96,9 +99,9 @@ class RolloutWorkerRun(Run):
             **dict.fromkeys(("policy_class", "default_policy_class"), policy_class),
             **dict.fromkeys(("trainer_config", "config"), config),
         }
-        # Even adding no remote workers would ask for a cluster.
-        alone = type("Alone", (self._group_class,), {"add_workers": lambda *_, **__: None})
-        group = alone(**{k: v for k, v in arguments.items() if k in self._takes})
+        group = _without_cluster(
+            self._group_class, {k: v for k, v in arguments.items() if k in self._takes}
+        )
         self.worker = getattr(group, "_local_env_runner", None) or group.local_worker()
         # Atari's wrappers change the observations, and the policy belongs inside them.
         own, wrapped = (getattr(e, "observation_space", None) for e in (env, self.worker.env))
@@ -202,6 +205,16 @@ def _worker_group_class() -> Any:
         return importlib.import_module("ray.rllib.env.env_runner_group").EnvRunnerGroup
     except ImportError:
         return importlib.import_module("ray.rllib.evaluation.worker_set").WorkerSet
+
+
+def _without_cluster(cls: Any, arguments: dict[str, Any]) -> Any:
+    """Even with no remote workers, a group would store its config for them and wait for them."""
+    import ray
+
+    alone = type("Alone", (cls,), {"add_workers": lambda *_, **__: None})
+    local_ray = SimpleNamespace(**{**vars(ray), "put": lambda value: value})
+    with replaced(sys.modules[cls.__module__], ray=local_ray):
+        return alone(**arguments)
 
 
 def _settings(config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
