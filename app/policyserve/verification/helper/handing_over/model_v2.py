@@ -155,7 +155,7 @@ def _feed(key: str, view: Any, column: Any, connectors: Any) -> list[dict[str, A
 
 
 def _why_not_explore(policy: Any) -> str | None:
-    exploration = policy.exploration
+    exploration = policy.exploration or policy.model
     if type(exploration).__name__ in ("Curiosity", "RE3"):  # these only add to the rewards
         exploration = exploration.exploration_submodule
     kind = type(exploration).__name__

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import tree
@@ -35,7 +36,8 @@ class PolicyPasses:
         def greedy(*, action_distribution: Any, **_: Any) -> tuple[Any, Any]:
             return action_distribution.deterministic_sample(), None
 
-        with replaced(policy.exploration, get_exploration_action=greedy):
+        # A Policy around an RLModule has no exploration, and is greedy by itself.
+        with replaced(policy.exploration or SimpleNamespace(), get_exploration_action=greedy):
             if policy.config["framework"] == "torch":
                 from . import torch_graphs
 
