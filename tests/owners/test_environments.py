@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 CASES = {
     "here": "torch_lstm torch_branching module_gru",
     "1.3": "torch_scaled torch_lstm torch_turns keras_scaled keras_eager keras_gru",
-    "1.13": "torch_scaled torch_nested torch_lstm torch_attention torch_turns keras_scaled "
+    "1.13": "torch_scaled torch_nested torch_lstm torch_attention torch_sharing keras_scaled "
     "keras_eager keras_gru",
     "2.9": "torch_scaled torch_nested torch_masked torch_lstm torch_attention torch_looking "
     "torch_branching torch_contrary torch_turns torch_dqn keras_scaled keras_eager keras_picture "

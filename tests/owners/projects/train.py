@@ -38,6 +38,7 @@ OLD_STACK = {
     "torch_branching": ("plain", "torch", {"custom_model": "torch_Branching"}, {}),
     "torch_contrary": ("plain", "torch", {"custom_action_dist": "contrary"}, {}),
     "torch_turns": ("turns", "torch", {"custom_model": "torch_Plain"}, {}),
+    "torch_sharing": ("turns", "torch", {"custom_model": "torch_Plain"}, FILTER),
     "torch_dqn": ("plain", "torch", {"custom_model": "torch_Plain"}, {}),
     "torch_numpy": ("plain", "torch", {"custom_model": "torch_ThroughNumpy"}, {}),
     "torch_counting": ("plain", "torch", {"custom_model": "torch_Counting"}, {}),
@@ -83,14 +84,13 @@ def old_stack(case):
         **dict.fromkeys(("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2"), 0),
         "disable_env_checking": True,
         "hiddens": [8],
-        "synchronize_filters": RELEASE >= (2, 3),  # earlier ones would need a cluster for it
     }
     defaults = cls.get_default_config() if RELEASE >= (1, 9) else cls._default_config
     known = defaults if isinstance(defaults, dict) else defaults.to_dict()
     config.update({key: value for key, value in small.items() if key in known})
     if not known["exploration_config"]:  # the new stack's default
         config["exploration_config"] = {"type": "StochasticSampling"}
-    if kind == "turns":
+    if case.endswith("turns"):
         policies = dict.fromkeys(("cat", "dog"), (None, *own_envs.SPACES["plain"], {}))
         config["multiagent"] = {"policies": policies, "policy_mapping_fn": by_name}
     given = config if isinstance(defaults, dict) else defaults.update_from_dict(config)
@@ -133,6 +133,7 @@ def live_steps(algorithm, kind):
 
 
 def train(folder, case):
+    ray.get = lambda references, **_: references  # of no workers, which would start a cluster
     algorithm, config = (old_stack if case in OLD_STACK else new_stack)(case)
     algorithm.train()
     os.makedirs(folder)

@@ -71,6 +71,7 @@ def _record(request: Request, run: Run, env_by_name: Any) -> dict[str, Any]:
     agents: list[Any] = []
     try:
         env = make_env(env_name, env_config, env_by_name)
+        run.meet(env)
         agents = list(getattr(env, "possible_agents", None) or getattr(env, "_agent_ids", ()))
         try:
             report = _play(request, run, env, blank=False)
@@ -80,6 +81,7 @@ def _record(request: Request, run: Run, env_by_name: Any) -> dict[str, Any]:
     except EnvFailure as failure:
         if request.needs_env:
             raise
+        run.meet(None)
         try:
             env = blank_env(run.saved_spaces(), run.multi_agent)
         except Refusal as refusal:

@@ -14,6 +14,7 @@ import numpy as np
 import tree
 
 from .failures import Refusal
+from .gym_spaces import is_a
 from .handing_over.passes import replaced
 from .policy_files import PolicyFiles, default_policy_class, spec_fields
 from .runs import Calls, Run, freeze, unrestored
@@ -54,7 +55,7 @@ class RolloutWorkerRun(Run):
         self._config = config
         settings, multi = _settings(config)
         self.module_ids = sorted(files.states)
-        self.multi_agent = self.module_ids != [DEFAULT_MODULE]
+        self.multi_agent = self._has_several = self.module_ids != [DEFAULT_MODULE]
         self.env, self.env_config = settings.get("env"), settings.get("env_config")
         mappings = (files.mapping, multi.get("policy_mapping_fn"))
         self.mapping = next((mapping for mapping in mappings if callable(mapping)), None)
@@ -67,6 +68,10 @@ class RolloutWorkerRun(Run):
         if any(space is None for pair in pairs.values() for space in pair):
             raise Refusal("it holds no spaces to draw observations from")
         return pairs
+
+    def meet(self, env: Any) -> None:
+        """The agents of a MultiAgentEnv share the default policy, if the config names no other."""
+        self.multi_agent = self._has_several or is_a(env, "MultiAgentEnv")
 
     def restore(self, env: Any, stage: Stage, *, blank: bool) -> None:
         files, config = self._files, self._config
@@ -81,13 +86,14 @@ class RolloutWorkerRun(Run):
         if files.algorithm_class and (policy_class is None or _is_eager_wrapper(policy_class)):
             policy_class = default_policy_class(files.algorithm_class, config) or policy_class
         multi["policies_to_train"] = None
-        if self.multi_agent:
+        if self._has_several:
             mapping = self.mapping or (lambda *_, **__: self._only_module())
             multi["policy_mapping_fn"] = stage.mapping(mapping)
             playing = self.module_ids if blank else specs
             multi["policies"] = {name: _policy_spec(specs[name]) for name in playing}
         else:
-            multi["policy_mapping_fn"] = lambda *_, **__: DEFAULT_MODULE
+            self.mapping = lambda *_, **__: DEFAULT_MODULE
+            multi["policy_mapping_fn"] = stage.mapping(self.mapping)
             overrides = specs[DEFAULT_MODULE][3]
             spec = [policy_class, None, None, overrides]
             needs_spec = overrides or not isinstance(config, dict)
@@ -140,10 +146,10 @@ class RolloutWorkerRun(Run):
         settings, multi = _settings(self._config)
         listed = multi.get("policies") or {}
         specs = {}
-        for name in sorted({*listed, *self.module_ids} if self.multi_agent else self.module_ids):
+        for name in sorted({*listed, *self.module_ids} if self._has_several else self.module_ids):
             own = spec_fields(listed.get(name) if isinstance(listed, dict) else None)
             saved = self._files.specs.get(name, own)
-            overrides = dict(own[3] if name in listed or not self.multi_agent else saved[3])
+            overrides = dict(own[3] if name in listed or not self._has_several else saved[3])
             _localize(overrides)
             spaces = [
                 next((s for s in (own[i], saved[i], settings.get(key)) if s is not None), None)

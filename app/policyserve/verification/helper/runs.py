@@ -33,6 +33,9 @@ class Run(ABC):
     def saved_spaces(self) -> dict[Any, tuple[Any, Any]]:
         """By agent, for when there is no env."""
 
+    def meet(self, env: Any) -> None:  # noqa: B027
+        """Learn from the env what the checkpoint does not tell."""
+
     @abstractmethod
     def restore(self, env: Any, stage: Stage, *, blank: bool) -> None: ...
 

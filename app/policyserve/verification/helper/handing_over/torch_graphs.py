@@ -184,10 +184,10 @@ def _spelt_out() -> dict[str, Any]:
         zeros = sum(map(torch.zeros_like, tensors), torch.tensor(0))
         return [tensor + zeros.to(tensor.dtype) for tensor in tensors]
 
-    def outer(a: Any, b: Any, dims: Any = 2) -> Any:
-        return a[(..., *[None] * b.dim())] * b if dims == 0 else tensordot(a, b, dims)
+    def product(a: Any, b: Any, dims: Any = 2) -> Any:
+        return a @ b if dims == 1 and b.dim() == 2 else tensordot(a, b, dims)
 
-    return {"cat": promoting, "broadcast_tensors": broadcast, "tensordot": outer}
+    return {"cat": promoting, "broadcast_tensors": broadcast, "tensordot": product}
 
 
 @contextmanager
