@@ -12,7 +12,7 @@ from .failures import Refusal
 from .gym_spaces import is_a
 from .owners_code import Pickles
 from .random_modules import seed_when_random, unwatch
-from .runs import Calls, Run, freeze, msgpack_unpatched, unrestored
+from .runs import UNRESTORED, Calls, Run, freeze, msgpack_unpatched, unrestored
 from .stage import DEFAULT_MODULE, Stage
 
 CONSTRUCTOR = "class_and_ctor_args.pkl"
@@ -148,14 +148,14 @@ class EnvRunnerRun(Run):
         saved = {name: self.modules[name] for name in self.module_ids if name in self.modules}
         for module in saved.values():
             for weight in _weights(module):
-                weight.fill_(float("nan"))
+                weight.fill_(UNRESTORED)
         for name, module in saved.items():
             if not self._early:
                 module.restore_from_path(str(self._modules / name))
         for name, module in saved.items():
-            if self._early or _has_nan(module):
+            if self._early or _has_unrestored(module):
                 self._restore_through_learner(name, module)
-            if _has_nan(module):
+            if _has_unrestored(module):
                 raise unrestored(name)
 
     def _restore_through_learner(self, name: str, module: Any) -> None:
@@ -184,5 +184,5 @@ def _weights(module: Any) -> list[Any]:
     return [w.data for w in parameters if w.is_floating_point() and (w.requires_grad or w.dim())]
 
 
-def _has_nan(module: Any) -> bool:
-    return any(weight.isnan().any() for weight in _weights(module))
+def _has_unrestored(module: Any) -> bool:
+    return any((weight == UNRESTORED).any() for weight in _weights(module))

@@ -17,7 +17,7 @@ from .failures import Refusal
 from .gym_spaces import is_a
 from .handing_over.passes import replaced
 from .policy_files import PolicyFiles, default_policy_class, spec_fields
-from .runs import Calls, Run, freeze, unrestored
+from .runs import UNRESTORED, Calls, Run, freeze, unrestored
 from .stage import DEFAULT_MODULE, Stage
 
 # Under each name that a setting has had, as a key or as an attribute.
@@ -164,9 +164,9 @@ class RolloutWorkerRun(Run):
             state = dict(self._files.states[name] or {})
             state.pop("_optimizer_variables", None)
             if _floats(policy.get_weights()):
-                policy.set_weights(tree.map_structure(_as_nan, policy.get_weights()))
+                policy.set_weights(tree.map_structure(_as_unrestored, policy.get_weights()))
             policy.set_state(state)
-            if any(np.isnan(weight).any() for weight in _floats(policy.get_weights())):
+            if any((weight == UNRESTORED).any() for weight in _floats(policy.get_weights())):
                 raise unrestored(name)
             self._restore_filter(name, policy)
         policy.config["explore"] = False
@@ -263,5 +263,5 @@ def _floats(weights: Any) -> list[Any]:
     return [leaf for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"]
 
 
-def _as_nan(weight: Any) -> Any:
-    return np.full_like(weight, np.nan) if _floats(weight) else weight
+def _as_unrestored(weight: Any) -> Any:
+    return np.full_like(weight, UNRESTORED) if _floats(weight) else weight

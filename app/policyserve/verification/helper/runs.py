@@ -13,6 +13,8 @@ import numpy as np
 from .failures import Refusal
 from .stage import Stage
 
+UNRESTORED = -24576.0
+"""RLlib skips weights that it does not find, so all get this value before it restores them."""
 _MAPPING_TRIALS = 200
 _KEPT_CALLS = 150
 
@@ -84,9 +86,8 @@ class Calls:
 
 
 def unrestored(module_id: str) -> Refusal:
-    """RLlib skips weights that it does not find, so all are set to NaN before it restores them."""
     return Refusal(
-        f"the saved weights of {module_id} are NaN, or do not cover the network that its config "
+        f"the saved weights of {module_id} do not cover the network that its config "
         "builds. Check the config, and that your model's code is as it was in training"
     )
 
