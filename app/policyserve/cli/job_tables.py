@@ -15,7 +15,7 @@ Names = Mapping[str, str]
 def print_summary(summary: Summary) -> None:
     results = [result for group in by_conditions(summary["results"]) for result in ranked(group)]
     first, last_seed = results[0], summary["seed"] + results[0]["episodes"] - 1
-    names = standing(summary)
+    names, fixed_opponent = standing(summary), "opponent" in first and "cross_play" not in summary
     short, label = wording.short_names(names), wording.labels(names)
     if len(names) > 1 and label != short:
         short = {name: f"#{rank} {short[name]}" for rank, name in enumerate(names, 1)}
@@ -23,6 +23,7 @@ def print_summary(summary: Summary) -> None:
         f"{summary['env']}, seeds {summary['seed']} to {last_seed}, "
         f"{'sampled' if first['explore'] else 'greedy'} actions, "
         f"at most {summary['max_steps']} steps"
+        + (f", against {first['opponent']}" if fixed_opponent else "")
     )
     for matrices in summary.get("cross_play", ()):
         _print_cross_play(matrices, short, label)
@@ -56,7 +57,8 @@ def _print_scores(results: list[Result], short: Names, worst: Names) -> None:
     print_rows(
         {
             "policy": short[r["policy"]],
-            "": conditions(r) + " (worst)" * (several and worst[r["policy"]] == r["scenario"]),
+            "": r.get("scenario", "")
+            + " (worst)" * (several and worst[r["policy"]] == r["scenario"]),
             "mean": number(r["mean_return"]),
             "95% interval": interval(r["confidence_interval"]),
             "IQM": number(r["interquartile_mean"]),
@@ -75,7 +77,7 @@ def _print_agents(results: list[Result], label: Names) -> None:
     print_rows(
         {
             "agent": f"{label[r['policy']]}: {agent}" if len(label) > 1 else agent,
-            "": conditions(r),
+            "": r.get("scenario", ""),
             "mean": number(mean),
         }
         for r in results
@@ -117,7 +119,7 @@ def _print_comparisons(summary: Summary, label: Names) -> None:
     print_rows(
         {
             pairing: f"{label[c['policy']]} vs {label[c['baseline']]}",
-            "": conditions(c),
+            "": c.get("scenario", ""),
             "difference": number(c["difference"]),
             coverage: interval(c["confidence_interval"]),
             "P(improvement)": percent(c["probability_of_improvement"]),

@@ -17,7 +17,7 @@ from policyserve.jobs.report import caveats
 from policyserve.jobs.settings import JobSettings
 from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
 from policyserve.policy.fingerprint import fingerprint, former_fingerprint
-from policyserve.rollouts.players.baselines import Baseline
+from policyserve.rollouts.players.baselines import RULE, Baseline
 from policyserve.rollouts.players.lineup import Lineup
 
 
@@ -128,6 +128,14 @@ class LoadedJob:
             return [ours.against(dict.fromkeys(rest, theirs or ours)) for ours, theirs in pairs]
         theirs = {agent: policy.seated(env) for agent, policy in self.opponents.items()}
         return [lineup.against(theirs) for lineup in own] if theirs else own
+
+    def shared_states(self) -> dict[str, str]:
+        """Of each rule, by its name."""
+        return {
+            it.name: it.lineup.shared_state()
+            for it in (*self.policies, *self.opponents.values())
+            if isinstance(it.lineup, Baseline) and it.lineup.algorithm == RULE
+        }
 
     def notes(self, multi_agent: bool) -> list[str]:
         notes: list[str] = []

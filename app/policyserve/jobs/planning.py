@@ -32,7 +32,7 @@ _SEARCH_S = 20.0
 
 def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> JobSpec:
     settings, keys = job.settings, InfoKeys(job.settings.measures)
-    on_env = partial(_on_env, job, should_stop)
+    on_env, before = partial(_on_env, job, should_stop), job.shared_states()
     found = {
         name: on_env(name, partial(_probe, job, keys)) for name in job.requested.scenario_names
     }
@@ -41,8 +41,15 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
         name: settings.max_steps or each.own_step_limit or DEFAULT_MAX_STEPS
         for name, (each, _) in found.items()
     }
+    # A step later too, since a state that goes round may be back where it began.
+    states = (
+        [job.shared_states(), on_env(next(iter(found)), partial(_step, job, keys))]
+        if before
+        else []
+    )
+    sharing = [name for name in before if any(it[name] != before[name] for it in states)]
     width = 1
-    if all(each.side_by_side for each, _ in found.values()):
+    if not sharing and all(each.side_by_side for each, _ in found.values()):
         width = int(settings.envs_per_worker or _width_for(lineup))
     for name in step_caps:
         if keys.missing:
@@ -55,6 +62,7 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
     scenarios = [
         it.model_copy(update={"step_cap": step_caps[it.name]}) for it in job.requested.scenarios
     ]
+    notes = job.notes(findings.multi_agent) + [caveats.WHOLE_GAMES] * findings.whole_games
     return JobSpec(
         **dict(job.requested) | {"scenarios": scenarios},
         format_version=job.requested.least_format_version,
@@ -64,7 +72,7 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
         side_by_side=width,
         shards=plan_shards(int(settings.episodes), width) * len(found),
         minari=minari,
-        notes=job.notes(findings.multi_agent) + [caveats.WHOLE_GAMES] * findings.whole_games,
+        notes=notes + list(map(caveats.shared_state, sharing)),
     )
 
 
@@ -114,6 +122,14 @@ def _probe(
         only_one_env=settings.envs_per_worker == 1,
     )
     return findings, lineups[0]
+
+
+def _step(
+    job: LoadedJob, keys: InfoKeys, pool: TapingPool, lineups: list[Lineup]
+) -> dict[str, str]:
+    for lineup in lineups:
+        _play(job, keys, pool, lineup, indices=range(1), max_steps=1, width=1)
+    return job.shared_states()
 
 
 def _search(

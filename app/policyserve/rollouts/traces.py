@@ -75,7 +75,7 @@ class Tracer:
         if self._counts is None:
             return {"action": value}
         by_agent = value.items() if isinstance(value, Mapping) else ()
-        return {str(agent): part for agent, part in by_agent if self._counts(agent)}
+        return {f"action of {agent}": part for agent, part in by_agent if self._counts(agent)}
 
 
 def _stride(values: Sequence[Any]) -> int:

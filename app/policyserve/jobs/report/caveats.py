@@ -74,6 +74,13 @@ def varying_sides(name: str, modules: list[str]) -> str:
     )
 
 
+def shared_state(name: str) -> str:
+    return (
+        f"{name} changes a global or a closure as it plays, so one episode may sway the next, and "
+        "the score may depend on --workers. Give a class, of which each episode gets its own."
+    )
+
+
 def describe(value: Any) -> str:
     """For what JSON cannot hold. Most objects' own text would have an address in it."""
     if isinstance(value, PurePath | date | Enum | Decimal):

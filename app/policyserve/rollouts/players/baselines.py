@@ -31,6 +31,7 @@ RULE = "rule"
 
 Rule = Callable[[Any], Any]
 
+_PLAIN = (int, float, str, tuple, list, dict, np.ndarray, np.generic)
 _SCHEMES = ("s3:", "gs:", "gcs:")
 _IMPORT_PATH = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 
@@ -66,10 +67,11 @@ class Baseline:
         if isinstance(source, str) and source == RANDOM:
             return cls(RANDOM, fingerprint(RANDOM), None)
         target = _imported(source) if isinstance(source, str) else source
-        code = inspect.unwrap(getattr(target, "func", target))  # a partial's, or a decorator's
-        code = code if hasattr(code, "__qualname__") else type(code)
+        code = _code_of(target)
         name = f"{getattr(code, '__module__', None)}:{code.__qualname__}"
-        identity = [target, envs.hash_source(name), _settings_of(code)]
+        # Plain values may be loaded from a file, or set later. Other objects vary by process.
+        settings = {k: v for k, v in _read_by(code).items() if isinstance(v, _PLAIN)}
+        identity = [target, envs.hash_source(name), settings]
         # What cannot be read is like nothing else, so that its job is never taken for another.
         version = fingerprint(identity, unreadable=uuid.uuid4().hex)
         return cls(source if isinstance(source, str) else name, version, target)
@@ -85,6 +87,10 @@ class Baseline:
     @property
     def versions(self) -> dict[str, str]:
         return {DEFAULT_MODULE: self.version}
+
+    def shared_state(self) -> str:
+        """Changes if playing alters something of which episodes get no copy of their own."""
+        return fingerprint([self.target, _read_by(_code_of(self.target))])
 
     def seated(self, name: str, env: Any) -> Lineup:
         """Agents that have the same spaces are one module, which is named for the first of them."""
@@ -220,16 +226,20 @@ def _imported(source: str) -> Any:
     return target
 
 
-def _settings_of(code: Any) -> dict[str, Any]:
-    """The plain values that it reads from its module: they may be loaded, or set later."""
+def _code_of(target: Any) -> Any:
+    code = inspect.unwrap(getattr(target, "func", target))  # a partial's, or a decorator's
+    return code if hasattr(code, "__qualname__") else type(code)
+
+
+def _read_by(code: Any) -> dict[str, Any]:
+    """A class's attributes, and what its methods or a function take from their module."""
     members = vars(code) if isinstance(code, type) else {"": code}
     found = {name: value for name, value in members.items() if not name.startswith("_")}
     for member in members.values():
         if isinstance(member, FunctionType):
             found |= {name: member.__globals__.get(name) for name in names_in(member.__code__)}
             found[f"{member.__name__} defaults"] = member.__defaults__
-    plain = int | float | str | tuple | list | dict | np.ndarray | np.generic
-    return {name: value for name, value in found.items() if isinstance(value, plain)}
+    return found
 
 
 def _within(space: Space, leaf: Array) -> bool:
