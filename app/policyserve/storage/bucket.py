@@ -3,6 +3,7 @@
 import os
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 from urllib.parse import parse_qsl, urlencode
@@ -79,7 +80,7 @@ def _upload_in_parts(path: str, content: pa.Buffer, options: dict[str, Any]) -> 
     """boto3 aborts an upload that fails. pyarrow cannot, and its parts would be billed for ever."""
     import boto3
     from boto3.s3.transfer import TransferConfig
-    from botocore import UNSIGNED, config, exceptions
+    from botocore import UNSIGNED, config, exceptions, session
 
     endpoint = options["endpoint_override"] or None
     if endpoint and "://" not in endpoint:
@@ -91,7 +92,9 @@ def _upload_in_parts(path: str, content: pa.Buffer, options: dict[str, Any]) -> 
     )
     keys = options["access_key"], options["secret_key"], options["session_token"]
     try:
-        client = boto3.Session(*keys).client(
+        core = session.get_session()
+        core.register_component("data_loader", _service_models())
+        client = boto3.Session(*keys, botocore_session=core).client(
             "s3",
             options["region"],
             endpoint_url=endpoint,
@@ -103,6 +106,14 @@ def _upload_in_parts(path: str, content: pa.Buffer, options: dict[str, Any]) -> 
             client.upload_fileobj(pa.BufferReader(content), *path.split("/", 1), Config=parts)
     except (exceptions.BotoCoreError, exceptions.ClientError) as error:
         raise OSError(str(error)) from error
+
+
+@cache
+def _service_models() -> Any:
+    """Each session would parse megabytes of JSON again."""
+    from botocore.loaders import create_loader
+
+    return create_loader()
 
 
 def _options_of(filesystem: fs.S3FileSystem) -> dict[str, Any]:
