@@ -2,7 +2,7 @@
 
 import http.client
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -57,7 +57,8 @@ class _Handler(BaseHTTPRequestHandler):
         for header in headers:
             self.send_header(*header)
         self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else answer)
+        with suppress(BrokenPipeError):  # a client need not read a refusal
+            self.wfile.write(b"" if self.command == "HEAD" else answer)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 

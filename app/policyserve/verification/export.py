@@ -155,7 +155,7 @@ def _write(folder: Location, files: dict[str, bytes], proof: bytes) -> None:
     in_the_way += [
         file
         for file in found
-        if not (keeps_proof and file.name == proofs.FILE)
+        if file.name != proofs.FILE
         and (file.name not in files or file.read_bytes() != files[file.name])
     ]
     if in_the_way:
@@ -163,5 +163,6 @@ def _write(folder: Location, files: dict[str, bytes], proof: bytes) -> None:
             f"out (--out): expected a new or empty folder, but {in_the_way[0]} is in the way. "
             "Nothing was written."
         )
-    for name, data in (files if keeps_proof else files | {proofs.FILE: proof}).items():
+    # The manifest stays last, since it is what makes the folder a bundle.
+    for name, data in (files if keeps_proof else {proofs.FILE: proof} | files).items():
         (folder / name).write_bytes(data)
