@@ -52,7 +52,8 @@ def ratios(results: Results, comparisons: Sequence[Comparison]) -> str:
 def fill(page: Path, name: str, text: str) -> None:
     """Replace what the page has between `<!-- NAME -->` and the next `<!-- end -->`."""
     place = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(place.sub(lambda _: f"\n{text}\n\n", page.read_text("utf-8")), "utf-8")
+    filled = place.sub(lambda _: f"\n{text}\n\n", page.read_text("utf-8"), count=1)
+    page.write_text(filled, "utf-8")
 
 
 def plot(results: Results, names: Sequence[str], path: Path) -> None:
