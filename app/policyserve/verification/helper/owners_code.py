@@ -6,6 +6,7 @@ import importlib
 import inspect
 import io
 import pickle
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,6 +15,9 @@ from types import ModuleType
 from typing import Any
 
 from .failures import EnvFailure, Refusal, explain
+
+_EAGER = re.compile(rb"\x8c\x03tf[2e]\x94")
+"""The name of an eager framework, as a pickle holds it."""
 
 
 class _BeginsTraining(BaseException):
@@ -74,6 +78,8 @@ class Pickles:
         return self.parse(file.read_bytes())
 
     def parse(self, data: bytes) -> Any:
+        if _EAGER.search(data):  # its optimizer's variables would begin a graph
+            prepare_tensorflow("tf2")
         stand_in = self._stand_in
         # Before Python 3.8, Ray wrote protocol 5 with a backport that it ships.
         base: Any = pickle if pickle.HIGHEST_PROTOCOL >= 5 else importlib.import_module("pickle5")
@@ -94,6 +100,15 @@ class Pickles:
             raise Refusal(f"{name} cannot be imported: {error}")
 
         return type(name.rpartition(".")[2], (), {"__init__": refuse})
+
+
+def prepare_tensorflow(framework: str | None) -> None:
+    if framework in ("tf", "tf2", "tfe"):
+        tf1 = importlib.import_module("tensorflow").compat.v1
+        if framework == "tf":
+            tf1.disable_control_flow_v2()  # a tf.cond then lies open, and can be handed over
+        elif not tf1.executing_eagerly():
+            tf1.enable_eager_execution()
 
 
 def gym_module() -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 from .failures import Refusal
 from .gym_spaces import is_a
-from .owners_code import Pickles
+from .owners_code import Pickles, prepare_tensorflow
 from .stage import DEFAULT_MODULE
 
 SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
@@ -75,20 +75,21 @@ def read_single_file(file: Path, training_config: str | None, pickles: Pickles) 
     """Up to Ray 2.0. The config lies around the file, and nothing names the algorithm."""
     from ray.tune.utils import merge_dicts
 
-    saved = pickles.read(file)
-    if "worker" not in saved:
-        raise Refusal(f"{file} holds no RolloutWorker, so it is not of an algorithm that samples")
-    worker = pickles.parse(saved["worker"])
-    specs = {name: spec_fields(spec) for name, spec in (worker.get("policy_specs") or {}).items()}
     places = [
         *(file.parents[up] / name for name in ("result.json", "params.json") for up in (1, 0)),
         *sorted(file.parent.glob("*.tune_metadata")),
         *(file.parents[up] / "params.pkl" for up in (1, 0)),
     ]
     layers = [_read_config(place, pickles) for place in places if place.is_file()]
-    layers.append(worker.get("policy_config") or {})
-    if training_config:
-        layers.append(_read_config(Path(training_config), pickles))
+    given = [_read_config(Path(training_config), pickles)] if training_config else []
+    for layer in (*layers, *given):
+        prepare_tensorflow(layer.get("framework"))
+    saved = pickles.read(file)
+    if "worker" not in saved:
+        raise Refusal(f"{file} holds no RolloutWorker, so it is not of an algorithm that samples")
+    worker = pickles.parse(saved["worker"])
+    specs = {name: spec_fields(spec) for name, spec in (worker.get("policy_specs") or {}).items()}
+    layers += [worker.get("policy_config") or {}, *given]
     config: dict[str, Any] = {}
     for layer in layers:
         config = merge_dicts(config, _without_leftovers(layer))

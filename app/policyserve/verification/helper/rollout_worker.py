@@ -16,6 +16,7 @@ import tree
 from .failures import Refusal
 from .gym_spaces import is_a
 from .handing_over.passes import replaced
+from .owners_code import prepare_tensorflow
 from .policy_files import PolicyFiles, default_policy_class, spec_fields
 from .runs import UNRESTORED, Calls, Run, freeze, unrestored
 from .stage import DEFAULT_MODULE, Stage
@@ -79,7 +80,7 @@ class RolloutWorkerRun(Run):
         settings, multi = _settings(config)
         stage.max_steps = min(stage.max_steps, settings.get("horizon") or stage.max_steps)
         _localize(settings)
-        _prepare_tensorflow(settings.get("framework", settings.get("framework_str")))
+        prepare_tensorflow(settings.get("framework", settings.get("framework_str")))
         specs = self._specs()
         policy_class = specs[self.module_ids[0]][0]
         # A saved class may be RLlib's eager wrapper around the real one, pickled by value.
@@ -209,16 +210,6 @@ def _worker_group_class() -> Any:
         return importlib.import_module("ray.rllib.env.env_runner_group").EnvRunnerGroup
     except ImportError:
         return importlib.import_module("ray.rllib.evaluation.worker_set").WorkerSet
-
-
-def _prepare_tensorflow(framework: str | None) -> None:
-    if framework in ("tf", "tf2", "tfe"):
-        tf1 = importlib.import_module("tensorflow").compat.v1
-        if framework == "tf":
-            tf1.disable_control_flow_v2()  # a tf.cond then lies open, and can be handed over
-        elif not tf1.executing_eagerly():
-            tf1.reset_default_graph()  # unpickling an optimizer has begun one
-            tf1.enable_eager_execution()
 
 
 def _without_cluster(cls: Any, arguments: dict[str, Any]) -> Any:
