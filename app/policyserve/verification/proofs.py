@@ -80,7 +80,7 @@ def own_steps(functions: Mapping[str, PolicyFunction]) -> Recording:
     """For a source that no RLlib at hand can play."""
     episodes = []
     for module_id, function in functions.items():
-        observations = spaces.examples(function.observation_space, _OWN_STEPS)
+        observations = spaces.examples(function.observation_space, _OWN_STEPS, 0, function.samples)
         for agent in function.agents or [None]:
             steps, state = [], None
             for time in range(_OWN_STEPS):

@@ -35,6 +35,8 @@ def _encode(value: Any) -> Any:
         return [_encode(item) for item in value]
     if isinstance(value, tuple):
         return {"$": "tuple", "items": _encode(list(value))}
+    if hasattr(value, "__array__"):  # such as the LazyFrames of a frame stack
+        return _encode(np.asarray(value))
     if not isinstance(value, Mapping):
         raise TypeError(f"a {type(value).__name__} is not plain data")
     if all(isinstance(key, str) and key != "$" for key in value):
