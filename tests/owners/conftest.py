@@ -35,7 +35,8 @@ def trained(tmp_path_factory, python_of):
         report, python = root / release / f"{case}.json", python_of(release)
         if not report.is_file():
             command = [python, "-B", PROJECT / "train.py", root / release, case]
-            done = subprocess.run(command, capture_output=True, text=True, cwd=root, check=False)
+            env = os.environ | {"HOME": str(root)}  # for ray_results
+            done = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
             assert report.is_file(), done.stderr[-3000:]
         return json.loads(report.read_text())
 

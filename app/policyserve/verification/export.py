@@ -72,7 +72,8 @@ def export(
     for name, why in recording.idle.items():
         logger.warning("%s is left out, since it does not act in RLlib: %s.", name, why)
     for note in (*(n for f in draft.sources.values() for n in f.notes), *result.notes):
-        logger.warning(note)
+        if python is None or "--python" not in note:
+            logger.warning(note)
     logger.info("It reproduces all %s actions of %s.", f"{result.actions:,}", result.reference)
     return str(folder)
 

@@ -14,7 +14,7 @@ import traceback
 import numpy as np
 import own_envs
 import ray
-from ray.tune.logger import NoopLogger
+from ray.tune import logger
 
 RELEASE = tuple(map(int, ray.__version__.split(".")[:2]))
 FILTER = {"observation_filter": "MeanStdFilter"}
@@ -94,7 +94,9 @@ def old_stack(case):
         policies = dict.fromkeys(("cat", "dog"), (None, *own_envs.SPACES["plain"], {}))
         config["multiagent"] = {"policies": policies, "policy_mapping_fn": by_name}
     given = config if isinstance(defaults, dict) else defaults.update_from_dict(config)
-    return cls(config=given, logger_creator=lambda c: NoopLogger(c, ".")), config
+    if hasattr(logger, "NoopLogger"):
+        return cls(config=given, logger_creator=lambda c: logger.NoopLogger(c, ".")), config
+    return cls(config=given), config
 
 
 def new_stack(case):

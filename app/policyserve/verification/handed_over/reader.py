@@ -220,6 +220,7 @@ def _transforms(step: dict[str, Any], space: Space, actions: Space) -> Iterator[
         case {"name": "add_previous"}:
             yield t.AddPrevious(actions, step["actions"], step["rewards"])
         case {"name": name, **fields}:
+            fields |= {k: np.asarray(v) for k, v in fields.items() if isinstance(v, np.generic)}
             plain = (t.Normalize, old.NormalizeAsFloat, t.StackFrames, t.FixInput, FeedPast)
             yield {cls.name: cls for cls in plain}[name](**fields)
 
