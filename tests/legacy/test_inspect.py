@@ -1,10 +1,12 @@
 """What `inspect` and `verify` say of an older checkpoint."""
 
 import json
+import shutil
 
 import pytest
 
 from legacy.recordings import ENV
+import policyserve
 from policyserve.cli.main import main
 
 
@@ -55,3 +57,11 @@ def test_verify_says_that_it_has_no_reference(recorded, capsys, name):
     assert main(["verify", str(recorded(name) / "checkpoint"), "--env", ENV]) == 2
     command = f"policyserve verify {recorded(name) / 'checkpoint'} --env {ENV} --python PATH"
     assert command in capsys.readouterr().err
+
+
+def test_a_lost_policy_does_not_hide_the_others(copied):
+    folder = copied("2.9.3/old-torch-ppo_two_agents") / "checkpoint"
+    shutil.rmtree(folder / "policies/first")
+    modules = policyserve.inspect(folder)["modules"]
+    assert "policy_state.pkl is missing" in modules["first"]["refused"]
+    assert modules["second"]["path"] == "fast"

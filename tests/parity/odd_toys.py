@@ -2,11 +2,12 @@
 
 import numpy as np
 import torch
-from gymnasium.spaces import Dict, Sequence
+from gymnasium.spaces import Dict, Sequence, Space
 from ray.rllib.connectors.env_to_module.observation_preprocessor import (
     MultiAgentObservationPreprocessor,
 )
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
+from ray.rllib.env.wrappers.pettingzoo_env import PettingZooEnv
 from ray.rllib.utils.spaces.repeated import Repeated
 from ray.rllib.utils.spaces.simplex import Simplex
 
@@ -94,3 +95,23 @@ class TakesLogarithms(toys.Linear):
 class Positive(toys.Noise):
     def _observe(self):
         return np.abs(super()._observe())
+
+
+class TakesFewArguments(toys.Linear):
+    def __init__(self, observation_space, action_space, inference_only=False, model_config=None):
+        super().__init__(observation_space=observation_space, action_space=action_space)
+
+
+class Graph(Space):
+    """A space that derives from none of Gymnasium's kinds."""
+
+
+def game(config):
+    from pettingzoo.classic import rps_v2
+
+    return rps_v2.env(max_cycles=4)
+
+
+class WrappedGame(PettingZooEnv):
+    def __init__(self, config):
+        super().__init__(game(config))

@@ -183,7 +183,7 @@ def test_history_that_no_probe_saw_is_refused_at_the_call_not_padded(loaded):
 @pytest.mark.slow
 def test_a_users_module_is_captured_only_if_it_has_no_branch(zoo, loaded, caplog):
     assert policyserve.load(zoo / "branches").runtime == "torch"
-    assert "Branches is not one of RLlib's default modules, so it runs in torch" in caplog.text
+    assert "Branches has code with no fast path, so it runs in torch" in caplog.text
     with pytest.raises(
         UnsupportedError, match=r"Branches cannot be captured.*branches on the data"
     ):

@@ -4,9 +4,14 @@ import functools
 
 import numpy as np
 import pytest
+import torch
 from ray.rllib.algorithms.dreamerv3 import DreamerV3Config
+from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.env.external.env_runner_server_for_external_inference import (
+    EnvRunnerServerForExternalInference,
+)
 from ray.rllib.examples.envs.classes.correlated_actions_env import CorrelatedActionsEnv
 from ray.rllib.examples.rl_modules.classes.autoregressive_actions_rlm import (
     AutoregressiveActionsRLM,
@@ -22,6 +27,11 @@ from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.checkpoints.teams import acting_modules
 
 SPACES = {"observation_space": toys.VECTOR, "action_space": toys.ACTIONS["discrete"]}
+
+
+class Unconnected(EnvRunnerServerForExternalInference):
+    def _client_message_listener(self):
+        """It would listen on a port for the env's client."""
 
 
 def oars(connectors=None, container=None, **modules):
@@ -126,3 +136,46 @@ def test_a_module_that_measures_its_batch_is_exported(tmp_path):
 def test_an_autoregressive_module_is_exported(saved, tmp_path):
     bundle = policyserve.export(saved("autoregressive"), out=tmp_path)
     assert policyserve.verify(bundle).reference.startswith("RLlib")
+
+
+def test_a_module_need_not_take_all_of_rllibs_arguments(tmp_path):
+    module = odd_toys.TakesFewArguments(**SPACES)
+    module.save_to_path(tmp_path)
+    policy = policyserve.load(tmp_path, assume_default_connectors=True)
+    assert policy.act([1, 2, 3]).action == module.pi(torch.tensor([1.0, 2, 3])).argmax()
+
+
+def test_inspect_describes_a_space_that_it_does_not_know(tmp_path):
+    toys.Linear(**SPACES | {"observation_space": odd_toys.Graph()}).save_to_path(tmp_path)
+    [module] = policyserve.inspect(tmp_path, assume_default_connectors=True)["modules"].values()
+    assert module["observation_space"] == {"type": "parity.odd_toys.Graph"}
+    assert module["action_space"]["n"] == 4
+    assert "is not one of Gymnasium's" in module["refused"]
+
+
+def test_an_external_envs_module_acts_with_no_connectors(tmp_path):
+    config = (
+        zoo.ppo()
+        .environment(None, observation_space=toys.VECTOR, action_space=toys.ACTIONS["narrow"])
+        .env_runners(env_runner_cls=Unconnected)
+    )
+    with algorithm_of(config) as algorithm:
+        algorithm.save_checkpoint(str(tmp_path))
+        outputs = algorithm.get_module().forward_inference({"obs": torch.tensor([[1.0, 2, 3]])})
+    action = policyserve.load(tmp_path).act([1, 2, 3]).action
+    np.testing.assert_allclose(action, outputs["action_dist_inputs"][0, :2], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_bare_pettingzoo_env_plays_as_the_wrapped_one(tmp_path):
+    pytest.importorskip("pettingzoo")
+    config = zoo.ppo(connectors=lambda: FlattenObservations(multi_agent=True)).multi_agent(
+        policies={"both"}, policy_mapping_fn=lambda *_, **__: "both"
+    )
+    with algorithm_of(config.environment(odd_toys.WrappedGame)) as algorithm:
+        algorithm.save_checkpoint(str(tmp_path))
+    wrapped, bare = (
+        policyserve.evaluate(tmp_path, episodes=2, env=env)["results"][0]["agent_returns"]
+        for env in (None, odd_toys.game)
+    )
+    assert wrapped == bare and len(bare) == 2

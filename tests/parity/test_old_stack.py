@@ -176,3 +176,15 @@ def test_a_model_that_is_not_registered_names_the_cure(sampled, monkeypatch, cap
     said = capsys.readouterr().err
     assert "Masks, is not registered" in said
     assert f"policyserve inspect {folder} --import MODULE --load" in said
+
+
+@pytest.mark.slow
+def test_an_atari_game_gets_the_wrappers_of_training(tmp_path):
+    pytest.importorskip("ale_py")
+    pytest.importorskip("cv2")
+    config = old(dim=42).environment("ale_py:ALE/Pong-v5")
+    config.env_config = {}
+    with algorithm_of(config) as algorithm:
+        algorithm.save_checkpoint(str(tmp_path))
+    assert policyserve.verify(tmp_path, episodes=1, max_steps=5).actions == 5
+    assert policyserve.evaluate(tmp_path, episodes=1, max_steps=5)["results"][0]["lengths"] == [5]

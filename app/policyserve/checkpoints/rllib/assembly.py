@@ -160,7 +160,7 @@ def _choose_runtime(
         return
     if runtime == "auto" and not module.recipe.known:
         faster = "; runtime='onnx' may be faster" if function.distribution is not None else ""
-        note = f"{name} is not one of RLlib's default modules, so it runs in torch{faster}."
+        note = f"{name} has code with no fast path, so it runs in torch{faster}."
         function.notes = [note, *function.notes]
         return
     try:
