@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from legacy.recordings import ENV
 import policyserve
+from legacy.recordings import ENV
 from policyserve.cli.main import main
 
 

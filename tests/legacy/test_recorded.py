@@ -11,6 +11,13 @@ from policyserve import UnsupportedError
 
 NOISY = [f"{release}/old-torch-dqn_noisy" for release in ("2.5.1", "2.9.3", "2.61.0")]
 CASES = [name for name in case_names() if name not in NOISY]
+QUICK = [
+    "1.3.0/old-tf-*",
+    "2.9.3/old-torch-*",
+    "2.7.2/*-ppo",
+    "2.10.0/*-ppo",
+    "2.40.0/*-ppo_filter",
+]
 REFUSED = {
     "*-tf*-ppo_attention": "attention net",
     "1.*-ppo_attention": "attention net",
@@ -42,21 +49,35 @@ def refusal(name):
     return next((why for pattern, why in REFUSED.items() if fnmatch(name, pattern)), None)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not refusal(name)])
+def cases(names):
+    """`make test` takes one release of each layout, and of the new stack only a few cases."""
+
+    def is_quick(name):
+        return any(fnmatch(name, pattern) for pattern in QUICK)
+
+    return [pytest.param(name, marks=[pytest.mark.slow] * (not is_quick(name))) for name in names]
+
+
+@pytest.mark.parametrize("name", cases(name for name in CASES if not refusal(name)))
 def test_it_acts_as_rllib_did(recorded, name):
     assert "action" in replay(recorded(name), load_quickly)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if refusal(name)])
+@pytest.mark.parametrize("name", cases(name for name in CASES if refusal(name)))
 def test_it_is_refused_by_name(recorded, name):
     with pytest.raises(UnsupportedError, match=refusal(name)):
         replay(recorded(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
-        *(name for name in CASES if name.startswith(("1.3.0", "2.9.3")) and not refusal(name)),
+        *(
+            n
+            for n in CASES
+            if n.startswith(("1.3.0/old-tf-", "2.9.3/old-torch")) and not refusal(n)
+        ),
         "2.2.0/old-tf2-td3",
         "1.13.0/old-torch-ppo_swish",
         "2.7.2/hybrid-torch-ppo_vision",

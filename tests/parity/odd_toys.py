@@ -28,6 +28,20 @@ class Oars(toys.Crew):
         self.in_turns = False
 
 
+class LosesTheCox(Oars):
+    def step(self, actions):
+        observations, rewards, ended, cut, infos = super().step(actions)
+        if self.steps > 5:
+            del observations["cox"], rewards["cox"]
+        return (
+            observations,
+            rewards,
+            ended | {"cox": True} if self.steps == 5 else ended,
+            cut,
+            infos,
+        )
+
+
 class Crowd(Oars):
     """Each agent sees from one to four vectors."""
 
@@ -64,7 +78,7 @@ class CountsItsRows(toys.Linear):
 
 class LooksAtTheCox(MultiAgentObservationPreprocessor):
     def preprocess(self, observations, episode):
-        return {agent: own - observations["cox"] / 2 for agent, own in observations.items()}
+        return {agent: own - 9 * observations.get("cox", 0) for agent, own in observations.items()}
 
 
 class Critic(toys.Linear):

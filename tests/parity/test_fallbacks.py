@@ -33,6 +33,9 @@ class Unconnected(EnvRunnerServerForExternalInference):
     def _client_message_listener(self):
         """It would listen on a port for the env's client."""
 
+    def assert_healthy(self):
+        pass
+
 
 def oars(connectors=None, container=None, **modules):
     specs = {"rower": None, "cox": None} | modules
@@ -50,7 +53,7 @@ CASES = {
     "random_opponent": lambda: oars(cox=RandomRLModule),
     "idle_critic": lambda: oars(critic=odd_toys.Critic),
     "one_forward_pass": lambda: oars(container=odd_toys.Huddle, rower=toys.Linear, cox=toys.Linear),
-    "reads_other_agents": lambda: oars(odd_toys.LooksAtTheCox),
+    "reads_other_agents": lambda: oars(odd_toys.LooksAtTheCox).environment(odd_toys.LosesTheCox),
     "simplex": lambda: zoo.ppo(module=odd_toys.Divides).environment(odd_toys.Shares),
     "sequence": lambda: oars(odd_toys.Pools).environment(odd_toys.Crowd),
     "repeated": lambda: oars(odd_toys.Pools).environment(
@@ -168,7 +171,6 @@ def test_an_external_envs_module_acts_with_no_connectors(tmp_path):
 
 @pytest.mark.slow
 def test_a_bare_pettingzoo_env_plays_as_the_wrapped_one(tmp_path):
-    pytest.importorskip("pettingzoo")
     config = zoo.ppo(connectors=lambda: FlattenObservations(multi_agent=True)).multi_agent(
         policies={"both"}, policy_mapping_fn=lambda *_, **__: "both"
     )

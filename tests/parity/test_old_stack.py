@@ -180,8 +180,6 @@ def test_a_model_that_is_not_registered_names_the_cure(sampled, monkeypatch, cap
 
 @pytest.mark.slow
 def test_an_atari_game_gets_the_wrappers_of_training(tmp_path):
-    pytest.importorskip("ale_py")
-    pytest.importorskip("cv2")
     config = old(dim=42).environment("ale_py:ALE/Pong-v5")
     config.env_config = {}
     with algorithm_of(config) as algorithm:

@@ -132,7 +132,9 @@ def _act_together(
         acting = list(group)
         observations = {played.agent: played.observation for played in acting}
         rewards = {played.agent: played.prev_reward for played in acting}
-        answer = team(team.read(observations, state=state, prev_rewards=rewards))
+        last = dict(acting[0].leaving)
+        move = team.read(observations | last, state=state, prev_rewards=rewards, done=list(last))
+        answer = team(move)
         steps |= {(number, a): Step(action, None, "") for a, action in answer.actions.items()}
         state = answer.state
     return steps

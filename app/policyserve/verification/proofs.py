@@ -40,7 +40,7 @@ def proof_bytes(recording: Recording) -> bytes:
                 counts[step.agent] <= _LEAST_STEPS
                 or sizes[step.agent] * lives <= _OBSERVATION_BYTES
             ):
-                kept.append(vars(step))
+                kept.append({key: value for key, value in vars(step).items() if key != "leaving"})
         episodes.append(vars(episode) | {"steps": kept})
     content = {
         "format": _FORMAT,

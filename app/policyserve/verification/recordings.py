@@ -19,6 +19,8 @@ class Played:
     action: Any
     seed: int | None = None
     """What the module drew with, if it samples even when it is greedy."""
+    leaving: Any = ()
+    """Each agent that had just ended, with its last observation. Connectors may read those."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -180,8 +180,7 @@ class EnvRunnerRun(Run):
 
 def _weights(module: Any) -> list[Any]:
     parameters = module.parameters() if hasattr(module, "parameters") else ()
-    # A frozen scalar is a statistic. DreamerV3 has two that are NaN until it has learnt.
-    return [w.data for w in parameters if w.is_floating_point() and (w.requires_grad or w.dim())]
+    return [weight.data for weight in parameters if weight.is_floating_point()]
 
 
 def _has_unrestored(module: Any) -> bool:

@@ -83,6 +83,7 @@ class Stage:
         self._playing = self.scene or self._playing
         self._rewards: dict[Any, float] = {}
         self._ended: set[Any] = set()
+        self._leaving: list[Any] = []
         seed, drawn = self._playing.seed, self._playing.drawn
         random.seed(seed)
         np.random.seed([seed % 2**32, seed >> 32])
@@ -116,6 +117,7 @@ class Stage:
                     "prev_reward": self._rewards.get(agent, 0.0),
                     "action": action,
                     "seed": self.step_seed if module_id in self.random_modules else None,
+                    "leaving": self._leaving,
                 }
             )
             self._rewards[agent] = 0.0
@@ -133,6 +135,11 @@ class Stage:
         self._time += 1
         if self._multi_agent:
             self._ended.update(agent for flags in endings for agent in flags if flags[agent])
+            self._leaving = [
+                [str(agent), self._observations[agent]]
+                for agent in observations
+                if agent in self._ended and agent in self._rewards
+            ]
         if self._time >= limit and self._multi_agent:
             # RLlib wants a last observation for each agent that is cut off, also between its turns.
             waiting = {a: o for a, o in self._observations.items() if a not in self._ended}
