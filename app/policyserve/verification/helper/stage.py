@@ -144,6 +144,7 @@ class Stage:
             # RLlib wants a last observation for each agent that is cut off, also between its turns.
             waiting = {a: o for a, o in self._observations.items() if a not in self._ended}
             observations = {**copy.deepcopy(waiting), **observations}
+            rewards = {**dict.fromkeys(waiting, 0.0), **rewards}
         if self._time >= limit:
             endings[-1] = {**endings[-1], "__all__": True} if self._multi_agent else True
         if any(flag.get("__all__") if self._multi_agent else flag for flag in endings):
