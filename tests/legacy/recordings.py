@@ -36,14 +36,14 @@ def load_quickly(case, module):
     return load_case(case, module, runtime="auto" if case.name.startswith("old") else "torch")
 
 
-def replay(case, load=load_case):
+def replay(case, load=load_case, fields=("value", "q_values")):
     """Returns the names of the fields that were compared."""
     compared, policies = set(), {}
     for episode in json.loads((case / "expected.json").read_text())["episodes"]:
         module, state = episode["module"], None
         policy = policies[module] = policies.get(module) or load(case, module)
         for t, recorded in enumerate(episode["steps"]):
-            extras = [name for name in ("value", "q_values") if name in recorded]
+            extras = [name for name in fields if name in recorded]
             step = policy.act(
                 recorded["obs"], state=state, prev_reward=recorded["prev_reward"], include=extras
             )

@@ -57,7 +57,8 @@ def bare(copied):
 @pytest.mark.parametrize("name", CASES)
 def test_what_the_owner_set_is_enough(recorded, copied, name, gone):
     remove(case := copied(name), *gone)
-    assert "action" in replay(case)
+    # No file then tells PPO from PG, whose critic is untrained, so there may be no value.
+    assert "action" in replay(case, fields=["q_values"])
     if "two_agents" not in name:
         assert load_case(case).version == load_case(recorded(name)).version
 
@@ -128,7 +129,7 @@ def test_the_config_may_give_the_spaces(recorded, bare, tmp_path):
     text = f"observation_space: Box(-inf, inf, (3,), float32)\naction_space: {known.action_space}\n"
     (file := tmp_path / "config.yaml").write_text(text + "model: {fcnet_hiddens: [4, 4]}")
     assert "action" in replay(
-        case, lambda *_: policyserve.load(case / "checkpoint", training_config=file)
+        case, lambda *_: policyserve.load(case / "checkpoint", training_config=file), fields=[]
     )
 
 

@@ -20,7 +20,7 @@ def test_inspect_shows_the_spaces_the_network_and_the_transforms(recorded, capsy
 
 
 def test_inspect_shows_a_refusal_instead_of_failing(recorded, capsys):
-    source = str(recorded("2.9.3/old-torch-dqn_noisy") / "checkpoint")
+    source = str(recorded("2.9.3/old-tf2-dqn_noisy") / "checkpoint")
     assert main(["inspect", source, "--json"]) == 0
     assert "noisy" in json.loads(capsys.readouterr().out)["modules"]["default_policy"]["refused"]
     assert main(["inspect", source, "--load"]) == 2

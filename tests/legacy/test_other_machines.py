@@ -97,7 +97,8 @@ def test_a_stale_mapping_asks_for_the_agents_modules(copied):
     file = copied(TWO_AGENTS) / "checkpoint" / PIPELINE
     native = b"\x97\x00|\x00S\x00"  # Python 3.11's `lambda agent, *_: agent`
     assert native in file.read_bytes()
-    file.write_bytes(file.read_bytes().replace(native, b"\t\x00|\x00S\x00"))
+    for part in file.parents[2].rglob("*.pkl"):
+        part.write_bytes(part.read_bytes().replace(native, b"\t\x00|\x00S\x00"))
     checkpoint = open_checkpoint(file.parents[2], SourceOptions())
     with pytest.raises(CheckpointError, match=r"another version of Python.*--agent AGENT=MODULE"):
         checkpoint.agent_mapping()("second", "episode")

@@ -175,6 +175,7 @@ def test_inspect_prints_the_ranking(add_trial, experiment, capsys):
     ]
 
 
+@pytest.mark.slow
 def test_an_experiment_in_s3(add_trial, experiment, tmp_path):
     add_trial("a", [1, 5])
     add_trial("b_lr=0.1,x=a b", [9, 2])

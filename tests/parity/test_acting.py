@@ -24,7 +24,7 @@ VARIED = [
 
 
 @pytest.mark.parametrize("explore", [False, True])
-@pytest.mark.parametrize("name", VARIED)
+@pytest.mark.parametrize("name", cases(VARIED, quick=["masked", "lstm", "dqn", "history"]))
 def test_a_row_does_not_depend_on_its_batch(loaded, name, explore):
     policy = loaded(name)
     states = [None, *(step.state for step in play(policy, 4))]  # episodes of five ages
@@ -117,7 +117,7 @@ def test_state_and_reward_have_no_silent_default(loaded):
         policy.act(observation, state=state[:-8], prev_reward=0)
 
 
-@pytest.mark.parametrize("name", ["ppo", "pixels", "action_connector"])
+@pytest.mark.parametrize("name", cases(["ppo", "pixels", "action_connector"], quick=["ppo"]))
 def test_a_stateless_policy_ignores_what_it_does_not_need(loaded, name):
     policy = loaded(name)
     (observation,) = observations(policy, 1)

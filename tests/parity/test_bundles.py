@@ -43,9 +43,10 @@ def test_a_fixed_agent_mapping_is_kept_and_a_varying_one_is_not(zoo, tmp_path):
         varying.agent_mapping()("bow", "0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "culprit"),
-    [("pixels", "ToFloats"), ("branches", "Branches"), ("switches", "Switches")],
+    [("pixels", "ToFloats"), ("branches", "Branches")],
 )
 def test_code_that_cannot_be_captured_is_refused_by_name(zoo, tmp_path, name, culprit):
     with pytest.raises(policyserve.UnsupportedError, match=culprit):

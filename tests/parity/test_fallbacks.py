@@ -153,7 +153,7 @@ def test_inspect_describes_a_space_that_it_does_not_know(tmp_path):
     [module] = policyserve.inspect(tmp_path, assume_default_connectors=True)["modules"].values()
     assert module["observation_space"] == {"type": "parity.odd_toys.Graph"}
     assert module["action_space"]["n"] == 4
-    assert "is not one of Gymnasium's" in module["refused"]
+    assert "odd_toys.Graph spaces are not supported" in module["refused"]
 
 
 def test_an_external_envs_module_acts_with_no_connectors(tmp_path):

@@ -46,7 +46,8 @@ def read_training_config(where: str | Location) -> dict[str, Any]:
         config = _unwrapped(as_config(_parse(file)))
     except RecursionError:
         raise InputError(f"{file} is nested too deeply.") from None
-    if not (isinstance(config, dict) and config.keys() & {*_TYPES, *_OTHER_KEYS, "lr", "gamma"}):
+    known = {*_TYPES, *_OTHER_KEYS, *_SECTIONS, "lr", "gamma"}
+    if not (isinstance(config, dict) and config.keys() & known):
         raise InputError(
             f"{file} holds no RLlib config. Expected keys such as env, framework and model, at the "
             "top or under `config`."

@@ -55,7 +55,7 @@ def unknown_space(saved: Any) -> UnknownSpace:
     if (base := library_base(saved)) is None:
         why = f"The space {name} is not one of Gymnasium's. Give its module with --import."
     else:
-        why = str(unsupported_space(base))
+        why = str(unsupported_space(name if base == "Space" else base))
     if (noted := _noted.get()) is None:
         raise UnsupportedError(why)
     noted.append(why)

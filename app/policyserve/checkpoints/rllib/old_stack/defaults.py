@@ -87,6 +87,8 @@ def completed(config: dict[str, Any], algorithm: str, release: Release, weights:
     whole = merged_config(defaults, config)
     if isinstance(config.get("vf_share_layers"), bool):  # PPO's own key, which wins
         whole["model"] = whole["model"] | {"vf_share_layers": config["vf_share_layers"]}
+    elif release < (1, 2) and separate_critic:  # then its default won too
+        whole["model"] = whole["model"] | {"vf_share_layers": False}
     return whole
 
 

@@ -271,7 +271,9 @@ class OldStackCheckpoint(Checkpoint):
             try:
                 return self.env.make()
             except EnvError as error:
-                cause = f" Its env would tell them, but cannot be made. {error}"
+                cause = (
+                    f" Its env would tell them, but cannot be made. {error} Or name it with --env."
+                )
         raise UnsupportedError(
             f"it stores no spaces, as Ray saved none before 1.6.{cause} Or give "
             "observation_space and action_space in its training config."
