@@ -127,7 +127,11 @@ def test_whichever_request_fails_success_means_that_all_is_stored(s3, proxy, wri
 def test_an_upload_in_parts_that_fails_is_aborted(s3, proxy, open_uploads, monkeypatch, writer):
     monkeypatch.setattr(bucket, "_LARGEST_SINGLE_PUT", 1)
     steps = ("begin", "part", "complete")
-    faults = fail_in_turn(s3, proxy, WRITERS[writer], lambda kind, _: ["refuse"] * (kind in steps))
+
+    def faults_of(kind, name):
+        return ["refuse"] * (kind in steps and name.startswith(("steps", "summary", "manifest")))
+
+    faults = fail_in_turn(s3, proxy, WRITERS[writer], faults_of)
     assert {kind for _, kind, _ in faults} == set(steps)
     assert open_uploads() == []
 

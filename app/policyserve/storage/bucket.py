@@ -15,6 +15,7 @@ from policyserve.storage.store import Entry
 
 ERRORS = (OSError, pa.ArrowException)
 
+_S3_KEYS = ("access_key", "secret_key", "session_token")
 _GCS_PATIENCE_S = 10
 """pyarrow's own is 15 minutes."""
 _LARGEST_SINGLE_PUT = 8 * 2**20
@@ -32,7 +33,7 @@ class Bucket:
         options = urlencode(_defaults(scheme, query) | dict(parse_qsl(query)))
         filesystem, _ = fs.FileSystem.from_uri(f"{scheme}://{authority}?{options}")
         if anonymous and scheme == "s3":  # pyarrow reads the word as an access key
-            unsigned = {"anonymous": True, "access_key": None, "secret_key": None}
+            unsigned = {"anonymous": True, **dict.fromkeys(_S3_KEYS)}
             filesystem = fs.S3FileSystem(**_options_of(filesystem) | unsigned)
         return cls(filesystem)
 
@@ -90,7 +91,7 @@ def _upload_in_parts(path: str, content: pa.Buffer, options: dict[str, Any]) -> 
         retries={"mode": "standard"},
         request_checksum_calculation="when_required",  # many stores know none of the newer ones
     )
-    keys = options["access_key"], options["secret_key"], options["session_token"]
+    keys = [options[name] or None for name in _S3_KEYS]
     try:
         core = session.get_session()
         core.register_component("data_loader", _service_models())
