@@ -64,7 +64,7 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
     ]
     notes = job.notes(findings.multi_agent) + [caveats.WHOLE_GAMES] * findings.whole_games
     return JobSpec(
-        **dict(job.requested) | {"scenarios": scenarios},
+        **dict(job.requested.model_copy(update={"scenarios": scenarios})),
         format_version=job.requested.least_format_version,
         step_cap=max(step_caps.values()),
         multi_agent=findings.multi_agent,

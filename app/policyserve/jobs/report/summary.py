@@ -162,8 +162,8 @@ def _compare(
             confidence=confidence,
             probability_of_improvement=found.probability_of_improvement,
             significant=found.significant,
-            **_conditions(better),
         )
+        comparison.update(_conditions(better))
         if ours := measured[id(better)]:
             theirs = measured[id(worse)]
             comparison["info"] = {name: difference(ours[name], theirs[name]) for name in ours}
