@@ -214,6 +214,7 @@ def _leaf_examples(space: Space, count: int, rng: np.random.Generator) -> Array:
         return rng.dirichlet(space.concentration, shape[:-1]).astype(space.dtype)
     if isinstance(space, Box):
         low, high = space.low.astype(float), space.high.astype(float)
+        high = np.where(high == -np.inf, np.inf, high)  # a slip in one of RLlib's own examples
         reach = 1 if np.dtype(space.dtype).kind == "f" else 255
         centre = np.clip(0, low, high)
         low, high = np.maximum(low, centre - reach), np.minimum(high, centre + reach)

@@ -31,6 +31,7 @@ def draw(space: Any, rng: Any, key: Any = None) -> Any:
         space.seed(int(rng.randint(2**31)))
         return space.sample()
     low, high = space.low.astype(float), space.high.astype(float)
+    high = np.where(high == -np.inf, np.inf, high)  # a slip in one of RLlib's own examples
     centre, wide = np.clip(0, low, high), high / 2 - low / 2 > _WIDEST / 2
     low = np.where(wide, np.maximum(low, centre - 2), low)
     high = np.where(wide, np.minimum(high, centre + 2), high)
