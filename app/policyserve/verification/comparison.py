@@ -127,7 +127,8 @@ def _act_together(
     team = Team(
         functions=dict(functions), agent_ids=(), fixed=fixed, mapping=None, version="0" * 16
     )
-    steps, state = {}, None
+    steps: dict[tuple[int, Any], Step] = {}
+    state = None
     for number, group in groupby(episode.steps, lambda played: played.step):
         acting = list(group)
         observations = {played.agent: played.observation for played in acting}
