@@ -63,11 +63,11 @@ def test_an_old_checkpoint_is_recorded_as_it_acts(recorded, tmp_path):  # noqa: 
 
 def test_agents_stand_in_for_a_lambda_of_an_old_checkpoint(recorded):  # noqa: F811
     source = recorded("2.9.3/old-torch-ppo_two_agents") / "checkpoint"
-    with pytest.raises(policyserve.CheckpointError, match="--agent AGENT=MODULE"):
-        policyserve.evaluate(source, env=two_agents)
     with pytest.raises(policyserve.EnvError, match="'first', played by 'second'"):
         policyserve.evaluate(source, env=two_agents, agents={"first": "second", "second": "first"})
     agents = {"first": "first", "second": "second"}
     (result,) = policyserve.evaluate(source, env=two_agents, agents=agents, episodes=2)["results"]
     assert result["lengths"] == [recording_envs.EPISODE_LENGTH] * 2
     assert result["agent_returns"].keys() == agents.keys()
+    (by_lambda,) = policyserve.evaluate(source, env=two_agents, episodes=2)["results"]
+    assert by_lambda["agent_returns"] == result["agent_returns"]
