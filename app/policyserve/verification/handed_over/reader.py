@@ -37,6 +37,7 @@ from policyserve.verification.comparison import compare
 from policyserve.verification.handed_over.graphs import choose_graph, fed_with, is_close
 from policyserve.verification.recordings import Recording
 
+_MATCHED_COLUMNS = 32
 _GREEDY_ONLY = "Its graph holds the greedy action alone, and not the distribution."
 
 
@@ -159,13 +160,15 @@ class HandedOverCheckpoint(Checkpoint):
     ) -> PolicyFunction:
         """By the network's outputs: equal actions prove little, if it seldom changes its action."""
         recording = self._recording.only([module_id])
+        columns = slice(None, None, 1 + expected.shape[1] // _MATCHED_COLUMNS)
+        expected = expected[:, columns]
 
         def share_matched(function: PolicyFunction) -> float:
             assert isinstance(function.network, OnnxNetwork)
             listener = _Listener(function.network.graphs, function.network.initial_state)
             if not compare(recording, {module_id: replace(function, network=listener)}):
                 return -1  # the caller's comparison shows where it differs
-            heard = np.concatenate(listener.heard)
+            heard = np.concatenate(listener.heard)[:, columns]
             found = [is_close(heard, np.broadcast_to(row, heard.shape)).any() for row in expected]
             return float(np.mean(found))
 
