@@ -16,8 +16,8 @@ CASES = {
     "1.13": "torch_scaled torch_nested torch_lstm torch_attention torch_sharing keras_scaled "
     "keras_eager keras_gru",
     "2.9": "torch_scaled torch_nested torch_masked torch_lstm torch_attention torch_looking "
-    "torch_branching torch_contrary torch_turns torch_dqn keras_scaled keras_eager keras_picture "
-    "keras_masked keras_gru keras_lstm keras_attention keras_dqn",
+    "torch_branching torch_rooted torch_contrary torch_turns torch_dqn keras_scaled keras_eager "
+    "keras_picture keras_masked keras_gru keras_lstm keras_attention keras_dqn",
     "2.44": "module_scaled module_nested module_gru module_choosing torch_scaled torch_lstm "
     "torch_turns",
 }

@@ -53,6 +53,13 @@ class Branching(Plain):
         return x * 2 if x[:, 3].mean() > 0 else -x
 
 
+class Rooted(Plain):
+    """Gives NaN for most of its space, but not for what the env gives."""
+
+    def read(self, batch):
+        return batch["obs"] * (-batch["obs"][:, 2:3]).sqrt()
+
+
 class ThroughNumpy(Plain):
     def read(self, batch):
         return torch.from_numpy(batch["obs"].numpy().clip(-1, 1))
@@ -86,6 +93,6 @@ class Contrary(TorchCategorical):
         return self.last_sample
 
 
-for model in (Plain, Flat, Masked, Branching, ThroughNumpy, Counting, Looking):
+for model in (Plain, Flat, Masked, Branching, Rooted, ThroughNumpy, Counting, Looking):
     ModelCatalog.register_custom_model(f"torch_{model.__name__}", model)
 ModelCatalog.register_custom_action_dist("contrary", Contrary)

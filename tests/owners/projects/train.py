@@ -36,6 +36,7 @@ OLD_STACK = {
     "torch_attention": ("plain", "torch", ATTENTION, {}),
     "torch_looking": ("plain", "torch", {"custom_model": "torch_Looking"}, {}),
     "torch_branching": ("plain", "torch", {"custom_model": "torch_Branching"}, {}),
+    "torch_rooted": ("plain", "torch", {"custom_model": "torch_Rooted"}, {}),
     "torch_contrary": ("plain", "torch", {"custom_action_dist": "contrary"}, {}),
     "torch_turns": ("turns", "torch", {"custom_model": "torch_Plain"}, {}),
     "torch_sharing": ("turns", "torch", {"custom_model": "torch_Plain"}, FILTER),
@@ -135,7 +136,8 @@ def live_steps(algorithm, kind):
 
 
 def train(folder, case):
-    ray.get = lambda references, **_: references  # of no workers, which would start a cluster
+    if RELEASE < (2, 0):  # it would need a cluster, to send its filters to no workers
+        ray.get = ray.put = lambda value, **_: value
     algorithm, config = (old_stack if case in OLD_STACK else new_stack)(case)
     algorithm.train()
     os.makedirs(folder)

@@ -41,6 +41,8 @@ class Module(_Model):
     distribution: dict[str, Any]
     cannot_explore: str | None
     action_transforms: list[dict[str, Any]]
+    samples: Any = None
+    """Observations that it can act on, if it fails on made-up ones."""
 
 
 class Origin(_Model):

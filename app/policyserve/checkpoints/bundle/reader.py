@@ -122,6 +122,7 @@ def build_function(module: Module, graphs: Graphs, algorithm: str, device: str) 
         version=module.version,
         algorithm=algorithm,
         masked=module.masked,
+        samples=parts.from_json(module.samples),
         cannot_explore=module.cannot_explore,
         notes=notes,
     )

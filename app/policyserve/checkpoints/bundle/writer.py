@@ -95,6 +95,7 @@ def _describe(
         distribution=parts.to_json(function.distribution),
         cannot_explore=function.cannot_explore,
         action_transforms=parts.to_json(function.action_transforms),
+        samples=parts.to_json(function.samples),
     )
 
 

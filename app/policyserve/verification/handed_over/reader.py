@@ -37,7 +37,7 @@ from policyserve.verification.comparison import compare
 from policyserve.verification.handed_over.graphs import choose_graph, fed_with, is_close
 from policyserve.verification.recordings import Recording
 
-_MATCHED_COLUMNS = 32
+_MATCHED_COLUMNS, _TRIED_ROWS = 32, 64
 _GREEDY_ONLY = "Its graph holds the greedy action alone, and not the distribution."
 
 
@@ -114,8 +114,15 @@ class HandedOverCheckpoint(Checkpoint):
             notes=[*notes, *_notes(module_id, module, takes_batches)],
             masked=_obeys_mask(self._recording.only([module_id]), chain),
         )
+        samples = None
+        try:
+            trial = assemble(input_transforms=before, version="")
+            trial(trial.example_batch(_TRIED_ROWS))
+        except ActionError:  # such as a logarithm of what the env never makes negative
+            samples = _first_observations(self._recording.only([module_id]), observations)
         candidates = [
             assemble(
+                samples=samples,
                 input_transforms=steps,
                 version=fingerprint([chain.settings(), steps, rule, state, graphs.act]),
             )
@@ -237,6 +244,12 @@ def _example_feeds(chain: Chain, state: dict[str, Array]) -> dict[str, Array]:
     for step in chain.before_network:
         step.apply(turn)
     return feeds(turn.network_inputs())
+
+
+def _first_observations(recording: Recording, space: Space) -> Nest:
+    firsts = [episode.steps[0].observation for episode in recording.episodes[:3]]
+    parts = spaces.structure(space)
+    return nests.map_leaves(lambda part, *rows: np.array(rows, part.dtype), parts, *firsts)
 
 
 def _obeys_mask(recording: Recording, chain: Chain) -> bool:
