@@ -1,6 +1,7 @@
 """One run of the helper in the owner's interpreter, and the two ways to read what it played."""
 
 import logging
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +33,11 @@ class Visit:
         """With our own readers, which give the policy the version that `load` gives it."""
         imports = imports and not self._answer["imports_train"]
         options = self._options if imports else replace(self._options, imports=())
-        return open_checkpoint(self._folder, options)
+        before, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # in the owner's folders
+        try:
+            return open_checkpoint(self._folder, options)
+        finally:
+            sys.dont_write_bytecode = before
 
     def handed_over(self) -> Checkpoint:
         checkpoint = HandedOverCheckpoint(self._folder, self._answer, self.recording)
