@@ -116,4 +116,4 @@ def _problem(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
 
 
 # As `yaml.dump` writes a tuple.
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)  # type: ignore[type-var]

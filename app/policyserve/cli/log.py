@@ -64,27 +64,24 @@ def run(args: argparse.Namespace) -> int:
     shared: dict[str, Any] = {"since": args.since, "progress": True}
     passed = True
     if args.log_command == "show":
-        result, print_text = policyserve.log_show(args.uri, args.episode, **shared), log_tables.show
+        result = policyserve.log_show(args.uri, args.episode, **shared)
     elif args.log_command == "dataset":
         result = policyserve.log_dataset(
             args.uri, args.policy, args.out, format=args.format, **shared
         )
-        print_text = log_tables.dataset
     elif args.log_command == "compare":
         margin = args.max_regression
         result = policyserve.log_compare(
             args.uri, args.baseline, max_regression=margin or 0.0, **shared
         )
         passed = margin is None or {it["verdict"] for it in result["verdicts"]} == {"pass"}
-        print_text = log_tables.compare
     else:
         shared |= options.source_arguments(args) | {"module_id": args.module_id}
         result = policyserve.log_replay(
             args.uri, args.source, policy=args.policy, tolerance=args.tolerance, **shared
         )
-        print_text = log_tables.replay
     if args.json:
         print(json.dumps(result))
     else:
-        print_text(result)
+        getattr(log_tables, args.log_command)(result)
     return 0 if passed else 1

@@ -101,8 +101,10 @@ class _Remote:
         elif not (answer := await self._deadline.within(self._answer(request, holder))):
             action = nests.row_of(self._deadline.actions([request["observation"]]), 0)
             return Step(action, request.get("state"), FALLBACK), holder
-        fields = answer["action"], answer["state"], answer["version"], *map(answer.get, INCLUDES)
-        return Step(*fields), answer.get("holder", self.id)
+        step = Step(
+            answer["action"], answer["state"], answer["version"], *map(answer.get, INCLUDES)
+        )
+        return step, answer.get("holder", self.id)
 
     async def _report(self, reward: Document, holder: str | None) -> bool:
         """Whether the server takes rewards. With a fallback, one that is late is given up."""

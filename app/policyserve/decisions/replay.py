@@ -137,7 +137,7 @@ class _Tally:
         if isinstance(space, Discrete) and (chances := answers.probabilities) is not None:
             rows = np.arange(count)
             own, logged = (
-                chances[rows, (chosen - space.start).clip(0, space.n - 1)]
+                chances[rows, (chosen - space.start).clip(0, int(space.n) - 1)]
                 for chosen in (answers.actions, done)
             )
             sizes = own - logged

@@ -53,7 +53,7 @@ class Rewarded(NamedTuple):
 
 
 def decision_columns(held: Sequence[Decided]) -> dict[str, Any]:
-    every: Any = Decided(*zip(*held, strict=True))
+    every: Any = Decided._make(zip(*held, strict=True))
     sizes = every.size
 
     def listed(parts: Sequence[Sequence[Any] | None]) -> list[Any]:

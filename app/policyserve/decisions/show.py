@@ -27,7 +27,8 @@ def log_show(uri: Uri, episode: str, *, since: Since = None, progress: bool = Fa
         they do.
     """
     check_id(episode, "episode")
-    events, tables, rows = Events(), [], []
+    events, tables = Events(), []
+    rows: list[Row] = []
 
     def read(file: LogFile) -> tuple[Origin, pa.Table, list[Row]] | None:
         ours = pc.equal(file.read(["episode_id"])["episode_id"], episode)

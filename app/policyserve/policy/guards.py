@@ -92,7 +92,7 @@ class Guards:
     def limit(self, actions: Nest, last: Nest, steps: Array | None) -> tuple[Nest, Array]:
         """The actions that are allowed, and for each row the KINDS that changed it."""
         leaves = nests.leaves(actions)
-        earlier = nests.leaves(last) if self.remembers else [None] * len(leaves)
+        earlier: list[Any] = nests.leaves(last) if self.remembers else [None] * len(leaves)
         interventions = np.zeros(len(leaves[0]), np.uint8)
         for i, limits in enumerate(self._limits):
             if limits:
@@ -110,7 +110,9 @@ class _Limits:
         self._low, self._high, self._change, self._start = (
             _numbers(f"guards.{key}", given[key], _UNLIMITED[key], name, part) for key in _UNLIMITED
         )
-        least, most = _extent(part) or ()
+        extent = _extent(part)
+        assert extent is not None
+        least, most = extent
         lowest, highest = _inward(
             np.maximum(self._low, least), np.minimum(self._high, most), np.dtype(part.dtype)
         )
@@ -190,7 +192,7 @@ def _extent(part: Space) -> tuple[Array, Array] | None:
     if isinstance(part, Box):
         return part.low, part.high
     if isinstance(part, Discrete):
-        return np.array(part.start), np.array(part.start + part.n - 1)
+        return np.array(part.start), np.array(int(part.start) + int(part.n) - 1)
     if isinstance(part, MultiDiscrete):
         return part.start, part.start + part.nvec - 1
     if isinstance(part, MultiBinary):

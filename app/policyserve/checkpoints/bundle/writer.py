@@ -51,7 +51,7 @@ def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
         multi_agent=checkpoint.multi_agent,
         agents=agents and {a: m for a, m in agents.items() if m in module_ids},
         modules=modules,
-        guards=checkpoint.options.guards or None,
+        guards=dict(checkpoint.options.guards or {}) or None,
     ).to_bytes()
     for module_id, form in json.loads(text)["modules"].items():
         module = manifest.Module.model_validate(form)

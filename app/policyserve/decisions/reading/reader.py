@@ -53,7 +53,7 @@ class LogReader:
             f"{sorted(known - {policy})}, received {policy!r}. The log knows no aliases."
         )
 
-    def each(self, use: Callable[[LogFile], T]) -> Iterator[T]:
+    def each(self, use: Callable[[LogFile], T | None]) -> Iterator[T]:
         """What `use` makes of every sound file, oldest first. It is called in threads."""
         names = [name for name in self._names if str(self.root / name) not in self.skipped]
         for done, made in enumerate(_read_ahead(lambda name: self._use(name, use), names), 1):

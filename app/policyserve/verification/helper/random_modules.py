@@ -18,7 +18,7 @@ _METHODS = ("forward_inference", "_forward_inference")
 
 def seed_when_random(module_id: str, module: Any, stage: Stage, calls: Calls) -> None:
     """Once the module is seen to draw, it runs row by row under the stage's seed for the step."""
-    inside = []
+    inside: Any = []
 
     def outermost(forward: Any, batch: Any, **keywords: Any) -> Any:
         if inside:
