@@ -49,6 +49,14 @@ def test_the_users_own_code_agrees(zoo, name):
     assert result.actions >= 36
 
 
+@pytest.mark.slow
+def test_a_connector_that_draws_follows_the_seed_and_is_not_called_wrong(zoo, loaded):
+    first, again, other = (loaded("jitters").act([1, 2, 3], seed=n).action for n in (0, 0, 1))
+    assert first.tolist() == again.tolist() != other.tolist()
+    with pytest.raises(policyserve.UnsupportedError, match="cannot be compared"):
+        policyserve.verify(zoo / "jitters")
+
+
 def test_verify_shows_the_first_wrong_action(zoo, monkeypatch, capsys):
     assert main(["verify", str(zoo / "filter")]) == 0
     assert "All 36 actions" in capsys.readouterr().out

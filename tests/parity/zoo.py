@@ -198,10 +198,10 @@ USER_CODE = {
     "script_module": script_module,
     "branches": lambda: ppo(module=toys.Branches),
     "centres_the_batch": lambda: ppo(module=toys.CentresTheBatch),
-    "jitters": lambda: ppo(connectors=toys.Jitters),
     "takes_notes": lambda: ppo(connectors=toys.Counts),
     "switches": lambda: ppo(actions="binary", module=toys.Switches),
 }
+RANDOM = {"jitters": lambda: ppo(actions="box", connectors=toys.Jitters)}
 REFUSED = {
     "reads_infos": lambda: ppo(connectors=toys.ReadsInfos),
     "reads_the_start": lambda: ppo(connectors=toys.ReadsTheStart),
@@ -226,7 +226,7 @@ def cases(names, quick=()):
 
 
 def train(name, folder):
-    make = (STOCK | USER_CODE | REFUSED | OFFLINE)[name]
+    make = (STOCK | USER_CODE | RANDOM | REFUSED | OFFLINE)[name]
     config = make(folder / f"{name}.parquet") if name in OFFLINE else make()
     with algorithm_of(config) as algorithm:
         if name not in OFFLINE:  # Ray Data would take a minute, and only change the numbers

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from policyserve import nests
+from policyserve.errors import UnsupportedError
 from policyserve.policy.agents.team import Team
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.policy import Policy
@@ -103,6 +104,12 @@ def compare(recording: Recording, functions: Mapping[str, PolicyFunction]) -> Ve
             ):
                 ties += 1
                 parted |= {played.agent} if policy.stateful else set()
+            elif played.seed is None and functions[played.module_id].random_when_greedy:
+                raise UnsupportedError(
+                    f"{played.module_id} draws random numbers even when it does not explore, in a "
+                    "place where RLlib's draws cannot be repeated, such as a connector. So its "
+                    "actions cannot be compared. Compare its return, with `policyserve evaluate`."
+                )
             else:
                 disagreement = Disagreement(
                     seed=episode.seed,
