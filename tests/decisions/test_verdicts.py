@@ -7,7 +7,7 @@ from scipy.stats import ttest_ind
 from api.toy_policies import linear
 from decisions.toy_logs import command, replicas
 from policyserve import log_compare
-from policyserve.decisions.verdicts import Returns, difference_interval
+from policyserve.decisions.verdicts import FEWEST_EPISODES, Returns, difference_interval
 
 RUNS = 200
 LOOKS = np.unique(np.geomspace(20, 5000, 60).astype(int))
@@ -54,6 +54,15 @@ def test_an_ordinary_t_test_would_not_survive_those_looks():
 def test_a_real_gain_is_found():
     rng = np.random.default_rng(0)
     assert sum(ever_apart(rng, RETURNS["normal"], 0.5, gain=4) for _ in range(50)) >= 48
+
+
+@pytest.mark.parametrize("others", [FEWEST_EPISODES, 100])
+def test_the_fewest_episodes_settle_a_plain_case(others):
+    good, bad = Returns(), Returns()
+    good.add(np.full(FEWEST_EPISODES, 500.0), np.full(FEWEST_EPISODES, 500))
+    bad.add(10.0 + np.arange(others) % 30, np.full(others, 20))
+    low, high = difference_interval(good, bad, 0.95)
+    assert 0 < low < 500 - bad.mean < high
 
 
 @pytest.mark.parametrize("paid_at_the_end", [False, True])

@@ -14,8 +14,8 @@ from policyserve.nests import Array
 
 FEWEST_EPISODES = 10
 
-_MIXTURE = 10.0
-"""Makes the interval tightest at a few hundred episodes. Any fixed value is valid."""
+_MIXTURE = 2.0
+"""Any fixed value is valid. At 10, FEWEST_EPISODES a side could settle nothing."""
 _MOST_OUTLASTING = 0.05
 
 
