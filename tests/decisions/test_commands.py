@@ -116,6 +116,31 @@ def test_replay_says_where_a_candidate_differs_most(tmp_path, capsys, monkeypatc
     assert "differs most in" in command(capsys, "replay", tmp_path, "demo")[0]
 
 
+def test_replay_takes_a_rule_and_gives_each_episode_its_own(tmp_path):
+    class Alternate:
+        last = 1
+
+        def __call__(self, observation):
+            self.last = 1 - self.last
+            return self.last
+
+    with replicas(tmp_path, a=linear()) as (a,):
+        done = np.array([[step.action for step in a.play(name, [1] * 9)] for name in "ef"])
+    leans = np.array([[seen(name, t)[2] > 0 for t in range(9)] for name in "ef"])
+    assert log_replay(tmp_path, lambda o: int(o[2] > 0))["agreement"] == np.mean(done == leans)
+    assert log_replay(tmp_path, Alternate)["agreement"] == np.mean(done == np.arange(9) % 2)
+    with pytest.raises(InputError, match=r"episode '[ef]', at step 0, .* outside the action space"):
+        log_replay(tmp_path, lambda _: 7)
+    with pytest.raises(InputError, match="by chance"):
+        log_replay(tmp_path, "random")
+
+    with replicas(tmp_path, b=echo(Box(-9, 9, (4,)))) as (b,):
+        b.act("g", 0, [0, 1, 0, 0])
+    with pytest.raises(InputError, match=r"policy: .* \['a', 'b'\]"):
+        log_replay(tmp_path, Alternate)
+    assert log_replay(tmp_path, lambda o: o, policy="b")["agreement"] == 1
+
+
 def test_continuous_actions_agree_within_a_tolerance(tmp_path):
     function = echo(Box(-9, 9, (4,)))
     with replicas(tmp_path, a=function) as (a,):

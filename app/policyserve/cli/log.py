@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     replay = command("replay", "Run a candidate on the logged observations.")
-    replay.add_argument("source", metavar="SOURCE", help=options.SOURCE_HELP)
+    replay.add_argument("source", metavar="SOURCE", help=f"{options.SOURCE_HELP}; or module:rule")
     replay.add_argument("--policy", metavar="ID", help="take only this policy's decisions")
     replay.add_argument(
         "--tolerance",

@@ -10,12 +10,14 @@ import pyarrow.compute as pc
 from policyserve import nests, spaces
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
-from policyserve.decisions.files import from_column
+from policyserve.decisions.files import Origin, from_column
 from policyserve.decisions.reading.join import Episodes
+from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.policy import Policy
+from policyserve.rollouts.players.baselines import Baseline, BaselineActor, BaselineFault
 
 logger = logging.getLogger("policyserve")
 
@@ -29,6 +31,17 @@ class Answers(NamedTuple):
     probabilities: Nest
 
 
+Candidate = PolicyFunction | BaselineActor
+
+
+def open_rule(source: Any, logged: Origin) -> BaselineActor:
+    """A rule has no spaces of its own, so it takes those of the logged policy."""
+    rule = Baseline.of(source)
+    if rule.target is None:
+        raise InputError("source: random agrees by chance alone. Give a policy or a rule.")
+    return BaselineActor(rule, rule.source, logged.observation_space, logged.action_space)
+
+
 def open_candidate(source: Any, module_id: str | None, options: SourceOptions) -> PolicyFunction:
     if isinstance(source, Policy):
         return source._function
@@ -38,7 +51,7 @@ def open_candidate(source: Any, module_id: str | None, options: SourceOptions) -
     return function
 
 
-def answer(candidate: PolicyFunction, episodes: Episodes, taken: Array) -> Answers | None:
+def answer(candidate: Candidate, episodes: Episodes, taken: Array) -> Answers | None:
     """`taken` is true at the table's rows that are wanted.
 
     A sampled decision is sampled again from its seed, so that the logged policy agrees with itself.
@@ -63,7 +76,7 @@ def answer(candidate: PolicyFunction, episodes: Episodes, taken: Array) -> Answe
     rewards = np.where(np.isnan(rewards), np.roll(reported, 1), rewards)
     rewards[episodes.step == 0] = 0.0
     usable = usable[episodes.decisions]
-    if candidate.lookback.rewards:
+    if isinstance(candidate, PolicyFunction) and candidate.lookback.rewards:
         usable &= ~np.isnan(rewards)
     usable = _unbroken(episodes, usable)
     if not usable.any():
@@ -85,7 +98,7 @@ class _Memories:
     """Of each episode, for the rows in turn."""
 
     def __init__(
-        self, candidate: PolicyFunction, table: pa.Table, episode: Array, rewards: Array
+        self, candidate: Candidate, table: pa.Table, episode: Array, rewards: Array
     ) -> None:
         assert candidate.memory is not None
         self._layout, self._rewards = candidate.memory, rewards
@@ -100,13 +113,14 @@ class _Memories:
     def keep(self, rows: Array, outcome: Outcome) -> None:
         """The next observation followed from what was done, and not from the candidate's choice."""
         assert outcome.memory is not None
-        self._layout.replace_last_actions(outcome.memory, nests.take(self._done, rows))
-        self._layout.keep_given(outcome.memory, nests.take(self._given, rows))
+        if not isinstance(self._layout, BaselineActor):
+            self._layout.replace_last_actions(outcome.memory, nests.take(self._done, rows))
+            self._layout.keep_given(outcome.memory, nests.take(self._given, rows))
         self._records[self._episode[rows]] = outcome.memory
 
 
 def _play(
-    candidate: PolicyFunction, table: pa.Table, rows: Array, memories: _Memories | None = None
+    candidate: Candidate, table: pa.Table, rows: Array, memories: _Memories | None = None
 ) -> Answers:
     """With a memory, every episode's step 0 comes first, then every step 1, and so on."""
     observations = nests.map_leaves(
@@ -128,7 +142,13 @@ def _play(
             batch.agents = None if agents is None else agents[at].tolist()
             if memories:
                 memories.recall(at, batch)
-            outcome = candidate(batch)
+            try:
+                outcome = candidate(batch)
+            except BaselineFault as fault:
+                row = table.slice(at[fault.row], 1).to_pylist()[0]
+                raise InputError(
+                    f"In the episode {row['episode_id']!r}, at step {row['step']}, {fault}"
+                ) from fault
             if memories:
                 memories.keep(at, outcome)
             actions.append(outcome.actions)

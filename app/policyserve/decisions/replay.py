@@ -15,13 +15,14 @@ from policyserve.checkpoints.source_options import (
     SourceOptions,
     spelling_out_options,
 )
-from policyserve.decisions.candidates import Answers, answer, open_candidate
+from policyserve.decisions.candidates import Answers, Candidate, answer, open_candidate, open_rule
 from policyserve.decisions.files import DECISIONS, LogFile, Origin, from_column, plain_rows
 from policyserve.decisions.reading.join import Episodes, joined_parts
 from policyserve.decisions.reading.progress import reporting
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError
 from policyserve.nests import Array
+from policyserve.rollouts.players.baselines import is_baseline
 
 TOLERANCE = 1e-4
 
@@ -44,7 +45,7 @@ def log_replay(
     """Run a candidate on the observations in a decision log.
 
     Args:
-        source: Whatever `load` takes, or a loaded Policy.
+        source: Whatever `load` takes, a loaded Policy, or a rule as `evaluate` takes it.
         policy: Take only the decisions of this ID. The default is all that have the same spaces.
         tolerance: By how much a continuous action may differ, and still agree.
 
@@ -57,7 +58,11 @@ def log_replay(
     with reporting(progress) as report:
         log = LogReader(uri, report, since)
         logged = None if policy is None else log.newest(policy, "policy")
-        candidate = open_candidate(source, module_id, SourceOptions.of(options))
+        candidate: Candidate
+        if is_baseline(source):
+            candidate = open_rule(source, logged or _only_kind(log))
+        else:
+            candidate = open_candidate(source, module_id, SourceOptions.of(options))
         if logged and not logged.fits(candidate):
             raise _misfit(candidate, logged)
 
@@ -77,6 +82,16 @@ def log_replay(
     if origins and not any(map(takes, origins)):
         raise _misfit(candidate, origins[0])
     return tally.summary() | {"skipped_files": log.skipped}
+
+
+def _only_kind(log: LogReader) -> Origin:
+    origins = [log.newest(policy, "policy") for policy in log.policies()]
+    if not origins or not all(origin.fits(origins[0]) for origin in origins):
+        raise InputError(
+            "policy: a rule takes the spaces of the logged policy, so expected one of "
+            f"{log.policies()}, received nothing."
+        )
+    return origins[0]
 
 
 class _Tally:
@@ -107,8 +122,8 @@ class _Tally:
         if not (count := self._decisions.total()):
             raise InputError(
                 f"The candidate can act on none of the log's {self.offered:,} decisions. One that "
-                "remembers needs episode_id and every step from 0; one that tells agents apart "
-                "needs their agent_id."
+                "remembers, or a rule, needs episode_id and every step from 0; one that tells "
+                "agents apart needs their agent_id."
             )
         return {
             "version": self._candidate.version,

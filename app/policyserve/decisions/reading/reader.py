@@ -40,17 +40,20 @@ class LogReader:
         earliest = stamp(self.since) if self.since else ""
         self._names = sorted((name for name in names if _time(name) >= earliest), key=_time)
 
+    def policies(self) -> list[str]:
+        return sorted({name.split("/")[1] for name in self._names if name.startswith(DECISIONS)})
+
     def newest(self, policy: str, argument: str) -> Origin:
         """Of the last decisions that were logged under an ID."""
         own = [name for name in self._names if name.startswith(f"{DECISIONS}/{policy}/")]
         for name in reversed(own):
             if origin := self._use(name, lambda file: file.origin):
                 return origin
-        known = {name.split("/")[1] for name in self._names if name.startswith(DECISIONS)}
+        others = [name for name in self.policies() if name != policy]
         raise InputError(
             f"{argument}: expected an ID that has decisions in the log"
             f"{f' since {self.since:%Y-%m-%d %H:%M:%S %Z}' if self.since else ''}, one of "
-            f"{sorted(known - {policy})}, received {policy!r}. The log knows no aliases."
+            f"{others}, received {policy!r}. The log knows no aliases."
         )
 
     def each(self, use: Callable[[LogFile], T | None]) -> Iterator[T]:
