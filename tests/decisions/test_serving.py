@@ -88,8 +88,9 @@ def test_rewards_may_come_first_twice_and_to_another_policy(logging_server):
 
 @pytest.mark.parametrize(
     ("change", "named"),
-    [({"reward": bad}, "reward") for bad in (np.nan, -np.inf, 1e300, "1", True, None, [1])]
+    [({"reward": bad}, "reward") for bad in (np.nan, -np.inf, "1", True, None, [1])]
     + [
+        ({"reward": 1e300}, "reward: expected a finite number within ±3.4e+38"),
         ({"episode_id": "x" * 257}, "episode_id"),
         ({"step": None}, "step"),
         ({"terminated": "yes"}, "terminated"),

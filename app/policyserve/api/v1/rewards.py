@@ -58,7 +58,7 @@ class Rewards:
         key = read_key(item["episode_id"], item["step"], item.get("agent_id"), place.__add__)
         reward = _plain(item["reward"])
         if type(reward) not in (int, float) or not abs(reward) <= _LARGEST:
-            raise mismatch(f"{place}reward", "a finite number", reward)
+            raise mismatch(f"{place}reward", f"a finite number within ±{_LARGEST:.2g}", reward)
         ending = {name: _plain(item.get(name, False)) for name in ("terminated", "truncated")}
         for name, flag in ending.items():
             if type(flag) is not bool:
