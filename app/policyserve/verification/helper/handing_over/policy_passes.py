@@ -88,11 +88,13 @@ class PolicyPasses:
         policy, (batch, _) = self._policy, self._batch(tensors)
         step = policy._compute_action_helper
 
-        def with_traced_lengths(inputs: Any, states: Any, lengths: Any, *rest: Any) -> Any:
-            if lengths is not None:
+        def with_traced_lengths(input_dict: Any, *arguments: Any, **keywords: Any) -> Any:
+            if self._states:
+                states, _, *rest = arguments
                 first = tensors[state_name("in", 0)]
                 lengths = torch.ones_like(first.reshape(first.shape[0], -1)[:, 0]).long()
-            return step(inputs, states, lengths, *rest)
+                arguments = (states, lengths, *rest)
+            return step(input_dict, *arguments, **keywords)
 
         unconverted = dict.fromkeys(("convert_to_numpy", "convert_to_non_torch_type"), lambda x: x)
         with ExitStack() as stack:
