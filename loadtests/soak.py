@@ -30,7 +30,7 @@ def main() -> None:
             while answered < args.requests * fifth / 5:
                 answered += trial.run(5).answered
             sizes.append((answered, server.memory_mb("main")))
-            progress(f"{answered:,} requests")
+            progress(f"{answered:,} requests, {sizes[-1][1]:.1f} MB")
     print(table(("Requests", "Resident MB"), [(f"{n:,}", f"{mb:.1f}") for n, mb in sizes]))
     first, last = sizes[0][1], sizes[-1][1]
     if last - first > _MOST_GROWTH_MB:
