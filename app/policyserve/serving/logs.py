@@ -49,6 +49,10 @@ def logging_to(uri: str | None, config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def keeps_a_log(config: dict[str, Any]) -> bool:
+    return any(args.get("log") for args in _policy_args(config))
+
+
 def check_logs(config: dict[str, Any]) -> None:
     """A bucket only earns a warning: a server must be able to start during its outage."""
     given = (args.get("log") for args in _policy_args(config))

@@ -28,10 +28,12 @@ from policyserve.serving.launcher.config import (
 from policyserve.serving.launcher.following import PartlyUpdatedError, SupersededError
 from policyserve.serving.launcher.local_server import LocalServer, refuse_no_capacity
 from policyserve.serving.launcher.ray_logs import LogFollower
+from policyserve.serving.logs import keeps_a_log
 from policyserve.serving.pinning import HANDOVER_VARIABLE, hand_over
 
 logger = logging.getLogger("policyserve")
 
+_DRAIN_S = 60
 _POLL_S = 0.1
 _LOG_LINES_A_TICK = 10
 _LOGICAL_CPUS = 4 * (os.cpu_count() or 1) + 32
@@ -108,6 +110,23 @@ class RayServer(LocalServer):
             logger.info("... and %d more in the logs.", len(lines) - _LOG_LINES_A_TICK)
         if not ray_private.node_is_alive():
             raise ServerError(f"Ray has stopped. Its logs are in {_log_folder()}.")
+
+    def drain(self) -> None:
+        """A replica stores the rest of its decision log only if Serve stops it in good order."""
+        if not (self._running and any(map(keeps_a_log, [self._running, self._submitted or {}]))):
+            return
+        from policyserve.serving import ray_private
+
+        logger.info("Storing the rest of the decision log.")
+        ends = time.monotonic() + _DRAIN_S
+        with suppress(Exception):
+            if ray_private.node_is_alive():
+                ray_private.deploy(self._running | {"applications": []})
+            while ray_private.node_is_alive() and time.monotonic() < ends:
+                if not ray_private.applications(_DRAIN_S):
+                    return
+                time.sleep(_POLL_S)
+        logger.warning("Replicas did not stop in good order, so the log may lack its last rows.")
 
     def _restore(
         self, running: Config, cause: BaseException, superseded: Callable[[], bool]
@@ -188,6 +207,7 @@ def launch(config: Config) -> Iterator[RayServer]:
         server.start(config, node_address)
         yield server
     finally:
+        server.drain()
         stop_ray(earlier_children)
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -234,7 +254,7 @@ def _explaining_serve() -> Iterator[None]:
 
 
 def stop_ray(spared: set[psutil.Process]) -> None:
-    """Replicas hold nothing, so they are not drained. HAProxy can outlive Ray's own shutdown."""
+    """HAProxy can outlive Ray's own shutdown."""
     started = set(psutil.Process().children(recursive=True)) - spared
     if "ray" in sys.modules:
         with suppress(Exception):
