@@ -5,6 +5,8 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 # A folder's tests stay in one process, because they share its servers and trained policies.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 CHECKPOINT ?= examples/cartpole
+# Tests start hundreds of interpreters, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-all test-environments lint bench constraints
 

@@ -79,7 +79,7 @@ def test_a_failed_run_exits_with_1(command, fault, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [{"episode": 3}, {"episodes": 2.5}, {"explore": "no"}, {"env": lambda: 0}, {"workers": 0}],
-    ids=str,
+    ids=lambda options: "-".join(options),
 )
 def test_python_refuses_bad_options(options):
     with pytest.raises(policyserve.InputError, match=next(iter(options))):

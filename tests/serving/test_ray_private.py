@@ -67,3 +67,13 @@ def test_if_ray_moves_a_replicas_insides_the_lane_closes_and_says_so_once(monkey
         lane.follow_settings(SimpleNamespace(lane=object()))
     assert (lane.find("a"), lane.load()) == (None, {})
     assert caplog.text.count("this Ray has moved") == 1
+
+
+def test_ray_still_names_a_package_as_jobs_expect(tmp_path):
+    from policyserve.jobs.run import core_private
+
+    (tmp_path / "mine.py").write_text("")
+    assert core_private.package_uri(str(tmp_path)).startswith("gcs://")
+    assert (
+        "include_gitignore" in inspect.signature(core_private.upload_package_if_needed).parameters
+    )

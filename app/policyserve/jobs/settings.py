@@ -8,8 +8,8 @@ from typing import Any, get_args
 import numpy as np
 
 from policyserve.errors import InputError
+from policyserve.installs import has
 from policyserve.jobs.spec import MOST_SCENARIOS, Format
-from policyserve.rollouts.datasets import minari_episodes
 from policyserve.rollouts.measures import Measure
 from policyserve.wire.observations import describe_value
 
@@ -83,7 +83,8 @@ class JobSettings:
             )
         _check_scenarios(self.scenarios)
         if self.record == "minari":
-            minari_episodes.check_minari_installed()
+            if not has("minari"):
+                raise InputError("The minari format needs Minari: pip install minari.")
             if len(self.scenarios) > 1:
                 raise InputError("A Minari dataset holds one scenario. Record each by itself.")
 

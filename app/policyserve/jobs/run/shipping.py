@@ -23,16 +23,15 @@ def user_code() -> Iterator[Callable[[], str]]:
 
     Call that for each task: Ray drops a package ten minutes after it was last asked for.
     """
-    # Ray's public way uploads only in `ray.init`, which the caller may have run already.
-    from ray._private.runtime_env.packaging import get_uri_for_directory, upload_package_if_needed
+    from policyserve.jobs.run import core_private
 
     with tempfile.TemporaryDirectory(prefix="policyserve-") as scratch:
         code = Path(scratch, "code")
         _gather(code)
-        uri: str = get_uri_for_directory(str(code), include_gitignore=False)
+        uri = core_private.package_uri(str(code))
 
         def upload() -> str:
-            upload_package_if_needed(uri, scratch, str(code), include_gitignore=False)
+            core_private.upload_package(uri, scratch, str(code))
             return uri
 
         yield upload

@@ -4,7 +4,6 @@ Minari's own writer takes a local folder and one process, so only its metadata c
 """
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +34,6 @@ def check_minari_can_hold(multi_agent: bool, max_steps: int) -> None:
             f"Minari cannot read an episode of over {LONGEST_EPISODE} steps. Lower --max-steps, "
             "or use --format columns."
         )
-
-
-def check_minari_installed() -> None:
-    if find_spec("minari") is None:
-        raise InputError("The minari format needs Minari: pip install minari.")
 
 
 def write_minari(log: StepLog, folder: Path, actor: Actor) -> None:
