@@ -1,5 +1,6 @@
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -79,3 +80,10 @@ def test_a_checkpoint_without_torch_points_to_a_bundle(run_python):
     code = "import sys; sys.modules['torch'] = None; import policyserve as p; p.load(sys.argv[1])"
     done = run_python("-c", code, ROOT / "examples" / "cartpole")
     assert re.search(r"CheckpointError: .* needs torch.*export a bundle", done.stderr)
+
+
+def test_a_reader_that_stops_early_gets_no_traceback():
+    command = [sys.executable, "-m", "policyserve", "inspect", "demo"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.close()
+        assert (child.stderr.read(), child.wait()) == (b"", 141)

@@ -68,7 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     try:
         with explaining_missing("This command"):
-            return int(args.run(args))
+            status = int(args.run(args))
+        sys.stdout.flush()
+        return status
     except PolicyServeError as error:
         if os.environ.get("POLICYSERVE_DEBUG"):
             raise
@@ -76,3 +78,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_code
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`; Python would flush again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
