@@ -26,6 +26,16 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log text that is not UTF-8, and xdist cannot send that between processes."""
+    report = yield
+    report.sections = [
+        (name, text.encode(errors="backslashreplace").decode()) for name, text in report.sections
+    ]
+    return report
+
+
 @pytest.fixture(scope="session")
 def example_checkpoint():
     """A real RLlib checkpoint, of the PPO that the demo's bundle was exported from."""
