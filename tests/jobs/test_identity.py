@@ -13,6 +13,7 @@ import pytest
 import policyserve
 from jobs import toy_envs
 from jobs.toy_jobs import returns, run, walker
+from parity.training import algorithm_of
 from policyserve import InputError
 from policyserve.jobs import loaded
 from policyserve.policy.fingerprint import fingerprint, former_fingerprint
@@ -115,10 +116,9 @@ class Priced(toy_envs.Walk):
 
 def saved(config, folder, change=lambda algorithm: None):
     quiet = config.env_runners(num_env_runners=0).rl_module(model_config={"fcnet_hiddens": [4]})
-    algorithm = quiet.debugging(seed=0, log_level="ERROR", log_sys_usage=False).build_algo()
-    change(algorithm)
-    algorithm.save_checkpoint(str(folder))
-    algorithm.stop()
+    with algorithm_of(quiet.debugging(seed=0, log_level="ERROR", log_sys_usage=False)) as algorithm:
+        change(algorithm)
+        algorithm.save_checkpoint(str(folder))
     return folder
 
 
