@@ -1,8 +1,12 @@
 """What no schema checks: the KubeRay operator's own rules, and how the files fit together."""
 
+import os
 import re
 import shutil
+import subprocess
+import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import yaml
@@ -20,7 +24,7 @@ from deploy.manifests import (
     render,
 )
 from policyserve.serving.launcher.config import check_config
-from policyserve.serving.launcher.modes import FAST_MODES, RECOVERY
+from policyserve.serving.launcher.modes import FAST_MODES, HAPROXY_SCRIPT, RECOVERY
 
 SERVICES = [overlay for overlay in OVERLAYS if overlay != "overlays/batch-evaluation"]
 
@@ -188,3 +192,12 @@ def test_the_image_finds_a_driver_that_the_cluster_mounts():
     last_stage = (ROOT / "Dockerfile").read_text().rpartition("\nFROM ")[2]
     folders = re.search(r"^ENV LD_LIBRARY_PATH=(\S+)", last_stage, re.M)[1]
     assert "/usr/local/nvidia/lib64" in folders.split(":")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="HAProxy mode needs Linux")
+def test_the_images_wrapper_finds_the_real_haproxy():
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+    env["RAY_SERVE_HAPROXY_BINARY_PATH"] = str(HAPROXY_SCRIPT)
+    assert b"HAProxy version" in subprocess.check_output(
+        [HAPROXY_SCRIPT, "-v"], env=env, timeout=20
+    )
