@@ -33,7 +33,8 @@ def test_python_examples(run_python, clone, page):
 def test_commands(run_python, clone, page):
     script = "".join(blocks(ROOT / page, "sh"))
     lines = [shlex.split(line, comments=True) for line in script.splitlines()]
-    commands = [words for words in lines if words[0] == "policyserve"]
+    # A command with --python names the reader's own environment. tests/owners covers that.
+    commands = [words for words in lines if words[0] == "policyserve" and "--python" not in words]
     assert commands
     for words in commands:
         finite = ["--print-config"] if words[1] == "serve" else []
