@@ -4,6 +4,7 @@ The names in `__all__` are the public API; submodules are not. They load on firs
 importing the package, or using only the client, needs neither Ray nor torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
     from policyserve.verification.verify import verify
 
 renamed.install()
+# Otherwise ONNX Runtime keeps an identifier on disk and reports its use to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _LAZY = {
     "Agents": "policy.agents.agents",

@@ -87,3 +87,19 @@ def test_a_reader_that_stops_early_gets_no_traceback():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         child.stdout.close()
         assert (child.stderr.read(), child.wait()) == (b"", 141)
+
+
+def test_onnx_runtime_keeps_no_identifier(run_python, tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    done = run_python("-c", "import policyserve; policyserve.load('demo').act([0, 0, 0, 0])")
+    assert (done.returncode, list(tmp_path.iterdir())) == (0, [])
+
+
+def test_an_export_refuses_a_slip_before_its_long_work(tmp_path, example_checkpoint):
+    (tmp_path / "file").touch()
+    with pytest.raises(policyserve.InputError, match="in the way"):
+        policyserve.export("absent", out=tmp_path / "file")
+    with pytest.raises(policyserve.InputError, match=r"there is no file modles\.py"):
+        options = {"python": sys.executable, "imports": "modles.py"}
+        policyserve.export(example_checkpoint, out=tmp_path / "out", **options)

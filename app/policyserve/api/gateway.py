@@ -81,8 +81,8 @@ class _Metrics(Response):
 
 async def _no_jobs() -> None:
     raise NotFoundError(
-        "This server runs no jobs, or they have not started yet. They need a place for their "
-        "results: see --storage."
+        "This server runs no jobs, or they have not started yet. They need Ray, and a place for "
+        "their results: see --storage."
     )
 
 

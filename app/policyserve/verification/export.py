@@ -57,6 +57,7 @@ def export(
     if not (isinstance(out, str | os.PathLike) and os.fspath(out)):
         raise InputError(f"out (--out): expected a folder or a URI, received {out!r}.")
     folder, chosen = Location.parse(out), SourceOptions.of(options)
+    _refuse_in_the_way([folder] if folder.is_file() else folder.folders())  # before the long work
     wish = Wish(
         seeds=_SEEDS,
         max_steps=_MAX_STEPS,
@@ -148,22 +149,25 @@ def _proved(draft: Draft, recording: Recording) -> tuple[Draft, Recording, Verif
 
 def _write(folder: Location, files: dict[str, bytes], proof: bytes) -> None:
     """The same export may be repeated, which also finishes one that was interrupted."""
-    found = [] if folder.is_file() else folder.files()
+    found = folder.files()
     names = {file.name for file in found}
     # An env that ignores its seed gives another proof each time, and the first one still holds.
     keeps_proof = {manifest.FILE, proofs.FILE} <= names
-    in_the_way = [folder] if folder.is_file() else folder.folders()
-    in_the_way += [
+    in_the_way = [
         file
         for file in found
         if file.name != proofs.FILE
         and (file.name not in files or file.read_bytes() != files[file.name])
     ]
-    if in_the_way:
-        raise InputError(
-            f"out (--out): expected a new or empty folder, but {in_the_way[0]} is in the way. "
-            "Nothing was written."
-        )
+    _refuse_in_the_way(in_the_way)
     # The manifest stays last, since it is what makes the folder a bundle.
     for name, data in (files if keeps_proof else {proofs.FILE: proof} | files).items():
         (folder / name).write_bytes(data)
+
+
+def _refuse_in_the_way(found: list[Location]) -> None:
+    if found:
+        raise InputError(
+            f"out (--out): expected a new or empty folder, but {found[0]} is in the way. "
+            "Nothing was written."
+        )

@@ -1,5 +1,6 @@
 """Have RLlib play a checkpoint: the RLlib that is installed here, or the owner's."""
 
+import os
 import shlex
 import sys
 import tempfile
@@ -80,6 +81,9 @@ def play_there(
 ) -> tuple[Recording, dict[str, Any]]:
     """The steps, and the helper's whole answer, with the networks that it handed over."""
     program = find_interpreter(python)
+    for name in options.imports:
+        if name.endswith(".py") and not os.path.isfile(name):
+            raise InputError(f"imports (--import): there is no file {name}.")
     with _request(folder, options, wish) as request:
         answer = ask(program, request | {"imports": options.imports, "hand_over": True})
     if "refusal" in answer:
