@@ -2,6 +2,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,18 @@ def pytest_runtest_makereport():
         (name, text.encode(errors="backslashreplace").decode()) for name, text in report.sections
     ]
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_ray_folder():
+    """A bare `ray.init` joins any cluster that is noted there, even another test process's."""
+    parent = os.environ.get("RAY_TMPDIR", "/tmp")  # short, since sockets go in it
+    with (
+        tempfile.TemporaryDirectory(prefix="", dir=parent, ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("RAY_TMPDIR", folder)
+        yield
 
 
 @pytest.fixture(scope="session")
