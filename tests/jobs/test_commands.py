@@ -92,7 +92,7 @@ def test_python_takes_an_env_class_and_names(tmp_path):
     assert json.loads((tmp_path / "summary.json").read_text()) == {"format_version": 1, **summary}
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["killed", "interrupted"])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=repr)
 def test_the_same_command_resumes_a_process_that_was_ended(command, fault, tmp_path, how):
     config, switch = fault("wait", at=60)
     rollout = ["rollout", "demo", "--explore", "--env", "jobs.toy_envs:Faulty"]
@@ -105,7 +105,9 @@ def test_the_same_command_resumes_a_process_that_was_ended(command, fault, tmp_p
     try:
         wait_until(switch.read_text)
         process.send_signal(how)
-        assert process.wait(20) == {signal.SIGKILL: -9, signal.SIGINT: 130}[how]
+        assert (
+            process.wait(20) == {signal.SIGKILL: -9, signal.SIGINT: 130, signal.SIGTERM: 143}[how]
+        )
     finally:
         process.kill()
     switch.unlink()

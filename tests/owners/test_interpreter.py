@@ -1,8 +1,11 @@
 """What `--python` says when the interpreter, or the owner's code in it, lets us down."""
 
+import os
 import shlex
+import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -66,6 +69,46 @@ def test_a_hang_is_stopped_with_what_it_started(
         policyserve.verify(example_checkpoint, python=python_with(code))
     child = int((tmp_path / "pid").read_text())
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
+
+
+@pytest.mark.parametrize(
+    ("send", "how", "code"),
+    [
+        (os.kill, signal.SIGTERM, 143),
+        pytest.param(os.killpg, signal.SIGTERM, 143, marks=pytest.mark.slow),
+        pytest.param(os.killpg, signal.SIGKILL, -9, marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_ends_the_helper_and_all_that_it_started(
+    example_checkpoint, python_with, tmp_path, send, how, code
+):
+    pids, scratch = tmp_path / "pids", tmp_path / "scratch"
+    scratch.mkdir()
+    python = python_with(
+        "import os, time\n"
+        f"os.system('trap \"\" TERM; sleep 99 & echo $! $PPID > {pids}.new')\n"
+        f"os.rename('{pids}.new', '{pids}')\n"
+        "time.sleep(99)"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "policyserve",
+        "verify",
+        example_checkpoint,
+        "--python",
+        python,
+    ]
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(command, env=environment, start_new_session=True) as process:
+        while not pids.exists():
+            assert process.poll() is None
+            time.sleep(0.02)
+        started = [psutil.Process(int(pid)) for pid in pids.read_text().split()]
+        send(process.pid, how)
+        assert process.wait(20) == code
+    assert all(it.status() == "zombie" for it in psutil.wait_procs(started, timeout=5)[1])
+    assert how == signal.SIGKILL or not any(scratch.iterdir())
 
 
 def test_a_bundle_needs_no_other_python():

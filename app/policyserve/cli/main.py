@@ -10,6 +10,7 @@ from importlib import import_module, metadata
 
 from policyserve.errors import PolicyServeError
 from policyserve.installs import explaining_missing
+from policyserve.signals import Interrupted, stopping_on
 from policyserve.terminal import guard_output
 
 # Each is a module here, with a docstring, `add_arguments(parser)` and `run(args) -> exit code`.
@@ -67,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
     try:
-        with explaining_missing("This command"):
+        with stopping_on("SIGTERM", "SIGHUP"), explaining_missing("This command"):
             status = int(args.run(args))
         sys.stdout.flush()
         return status
@@ -76,8 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as stop:
+        return stop.exit_code if isinstance(stop, Interrupted) else 130
     except BrokenPipeError:  # as after `| head`; Python would flush again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

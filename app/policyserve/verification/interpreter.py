@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -53,6 +54,7 @@ def ask(program: str, request: dict[str, Any]) -> dict[str, Any]:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,
+                    start_new_session=True,  # a signal reaches only us, and `_end` misses nothing
                 )
             except OSError as error:
                 why = summarize(error)
@@ -82,18 +84,22 @@ def _wait(process: subprocess.Popen[bytes], sign: Path, patience: float) -> int 
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    """Also what it started, such as an env's simulator."""
-    if process.poll() is not None:
-        return
-    with suppress(psutil.Error):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            with suppress(psutil.Error):
-                child.kill()
-    process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(3)
-    process.kill()
-    process.wait()
+    """Also what it started, such as an env's simulator, even if that has lost its parent."""
+    if process.poll() is None:
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    child.kill()
+    try:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(3)
+    finally:
+        if sys.platform != "win32":
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.wait()
 
 
 def _no_answer(

@@ -20,6 +20,7 @@ from policyserve.jobs.run.shipping import user_code
 from policyserve.jobs.run.tasks import WorkerLost, as_value
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.folder import JobFolder
+from policyserve.signals import keeping_handlers
 
 _LOCAL_DEFAULTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _OBJECT_STORE_BYTES = 256 * 2**20
@@ -65,7 +66,10 @@ def _cluster(cpus: int, parcel_bytes: int) -> Iterator[tuple[Any, bool]]:
         "_node_ip_address": "127.0.0.1",
     }
     try:
-        ray.init(address or "local", logging_level=logging.WARNING, **({} if address else local))
+        with keeping_handlers("SIGTERM"):
+            ray.init(
+                address or "local", logging_level=logging.WARNING, **({} if address else local)
+            )
     except Exception as error:
         raise JobError(
             f"Cannot {f'reach Ray at {address}' if address else 'start Ray'} "

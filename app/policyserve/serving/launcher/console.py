@@ -1,16 +1,15 @@
-"""The server in a terminal: what it prints, its main loop, and its signals."""
+"""The server in a terminal: what it prints, and its main loop."""
 
 import logging
-import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
-from types import FrameType
 
 from policyserve.serving.launcher.config import Config
 from policyserve.serving.launcher.following import ConfigFollower
 from policyserve.serving.launcher.local_server import LocalServer
+from policyserve.signals import stopping_on
 
 logger = logging.getLogger("policyserve")
 
@@ -26,7 +25,7 @@ def run_server(
 ) -> int:
     """Serve until a signal comes."""
     try:
-        with _stopping_on_signals(), _launch(config, on_ray) as server:
+        with stopping_on("SIGINT", "SIGTERM", "SIGHUP"), _launch(config, on_ray) as server:
             _print_policies(server)
             on_ready(server)
             logger.info(" ".join([*server.remarks(), "Press Ctrl-C to stop."]))
@@ -62,22 +61,3 @@ def _print_policies(server: LocalServer) -> None:
         for name, it in server.policies.items()
     ]
     print("\n".join(lines), flush=True)
-
-
-@contextmanager
-def _stopping_on_signals() -> Iterator[None]:
-    names = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
-    # `nohup` has asked for hang-ups to be ignored.
-    names = [n for n in names if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        for name in names:  # a second Ctrl-C must not cut the clean-up short
-            signal.signal(name, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    previous = {name: signal.signal(name, stop) for name in names}
-    try:
-        yield
-    finally:
-        for name, handler in previous.items():
-            signal.signal(name, handler)

@@ -7,6 +7,8 @@ import io
 import os
 import signal
 import sys
+import threading
+import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ def main(request_file: str, answer_file: str) -> None:
 
     progress.file = request_file
     progress.tick()
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     faulthandler.enable()
     if hasattr(faulthandler, "register"):  # so that the log shows where it hung
         faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
@@ -45,6 +48,13 @@ def main(request_file: str, answer_file: str) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)
+
+
+def _end_with(parent: int) -> None:
+    """We have a process group of our own, which a SIGKILL of the caller's does not reach."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _load_gpu_tensors_on_cpu() -> None:
