@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from policyserve.checkpoints.inspection import inspect
     from policyserve.checkpoints.loading import load, load_agents
     from policyserve.client import AsyncClient, Client
+    from policyserve.decisions.compact import log_compact
     from policyserve.decisions.compare import log_compare
     from policyserve.decisions.dataset import log_dataset
     from policyserve.decisions.replay import log_replay
@@ -57,6 +58,7 @@ _LAZY = {
     "inspect": "checkpoints.inspection",
     "load": "checkpoints.loading",
     "load_agents": "checkpoints.loading",
+    "log_compact": "decisions.compact",
     "log_compare": "decisions.compare",
     "log_dataset": "decisions.dataset",
     "log_replay": "decisions.replay",
@@ -93,6 +95,7 @@ __all__ = [
     "inspect",
     "load",
     "load_agents",
+    "log_compact",
     "log_compare",
     "log_dataset",
     "log_replay",

@@ -33,6 +33,8 @@ SPACES = [
     Box(-1, 1, (3,), np.float16),
     Box(0, 255, (4, 3, 2), np.uint8),
     Box(0, 1, (2,), np.bool_),
+    Box(0, 255, (64, 32, 2), np.uint8),
+    Dict(depth=Box(0, 1, (64, 64), np.float32), gear=Discrete(3)),
     Dict(z=Tuple([MultiBinary(3), MultiDiscrete([2, 5])]), a=Box(-9, 9, (2, 2))),
     Dict({10: Discrete(3), 2: Box(-1, 1, (1,))}),
 ]
@@ -63,14 +65,14 @@ def test_every_column_is_documented():
 
 
 @pytest.mark.parametrize("space", SPACES, ids=str)
-def test_every_kind_of_space_comes_back_as_it_went_in(tmp_path, space):
+def test_every_kind_of_space_comes_back_as_it_went_in(tmp_path, capsys, space):
     members = [nests.take(spaces.examples(space, 3), row) for row in range(3)]
     with replicas(tmp_path / "log", a=echo(space), other=linear()) as (a, other):
         other.play("of another env", [1])
         for step in (0, 1, 1):
             a.act("e", step, members[step])
             a.reward("e", step, end=step == 1, final=members[2] if step else None)
-    steps = log_show(tmp_path / "log", "e")["steps"]
+    steps = command(capsys, "show", tmp_path / "log", "--episode", "e", "--json")[0]["steps"]
     plain = nests.to_plain(members)
     assert [s["observation"] for s in steps] + [steps[1]["final_observation"]] == plain
     assert [s["action"] for s in steps] == plain[:2]
@@ -113,6 +115,6 @@ def test_a_newer_format_is_refused(tmp_path):
     shutil.copytree(STORED, tmp_path / "log")
     file = next((tmp_path / "log").rglob("*.parquet"))
     table = pq.read_table(file)
-    pq.write_table(table.replace_schema_metadata({"policyserve.log_version": "2"}), file)
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    pq.write_table(table.replace_schema_metadata({"policyserve.log_version": "3"}), file)
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         log_compare(tmp_path / "log", "a")

@@ -1,4 +1,4 @@
-"""Read a decision log: show an episode, make a dataset, compare policies or replay a candidate."""
+"""Read a decision log: show an episode, make a dataset, compare, replay or compact."""
 
 import argparse
 import json
@@ -10,13 +10,15 @@ from policyserve.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    def command(
+        name: str, summary: str, recent: str = "episodes that began"
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("uri", metavar="URI", help="what `serve --log` was given")
         sub.add_argument(
             "--since",
             metavar="TIME",
-            help="only episodes that began after a time (2030-01-31T09:00Z) or an age (30m, 7d)",
+            help=f"only {recent} after a time (2030-01-31T09:00Z) or an age (30m, 7d)",
         )
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         sub.set_defaults(log_command=name)
@@ -56,6 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_source_options(replay)
 
+    command(
+        "compact", "Merge small files. Servers and readers may go on meanwhile.", "files written"
+    )
+
 
 def run(args: argparse.Namespace) -> int:
     import policyserve
@@ -75,13 +81,29 @@ def run(args: argparse.Namespace) -> int:
             args.uri, args.baseline, max_regression=margin or 0.0, **shared
         )
         passed = margin is None or {it["verdict"] for it in result["verdicts"]} == {"pass"}
+    elif args.log_command == "compact":
+        result = policyserve.log_compact(args.uri, **shared)
     else:
         shared |= options.source_arguments(args) | {"module_id": args.module_id}
         result = policyserve.log_replay(
             args.uri, args.source, policy=args.policy, tolerance=args.tolerance, **shared
         )
     if args.json:
-        print(json.dumps(result))
+        _print_json(result)
     else:
         getattr(log_tables, args.log_command)(result)
     return 0 if passed else 1
+
+
+def _print_json(result: dict[str, Any]) -> None:
+    """A list goes item by item: all of an episode's images at once would take gigabytes."""
+    encode = json.JSONEncoder(default=lambda array: array.tolist()).encode
+    for place, (name, value) in enumerate(result.items()):
+        print(", " if place else "{", encode(name), ": ", sep="", end="")
+        if isinstance(value, list) and value:
+            for row, item in enumerate(value):
+                print(", " if row else "[", encode(item), sep="", end="")
+            print("]", end="")
+        else:
+            print(encode(value), end="")
+    print("}")

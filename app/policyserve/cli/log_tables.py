@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from policyserve.cli.tables import print_table
 from policyserve.decisions.reading.join import FAULTS, describe_faults
 from policyserve.jobs.report.wording import interval, number
@@ -82,6 +84,10 @@ def replay(result: Result) -> None:
         print(f"\nnote: the log lacks what the candidate needs for {count:,} more decisions.")
 
 
+def compact(counts: Result) -> None:
+    print("{read:,} files read, {written:,} written, {removed:,} removed".format(**counts))
+
+
 def _share(result: Result) -> str:
     """Rounded down, so that 100% means all."""
     return f"{int(result['agreement'] * 10_000 + 1e-9) / 100:g}%"
@@ -105,6 +111,10 @@ def _brief(value: Any) -> str:
 def _rounded(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_rounded(part)}" for key, part in value.items()) + "}"
+    if isinstance(value, np.ndarray):
+        return (
+            f"{'x'.join(map(str, value.shape))} {value.dtype}, mean {value.mean(dtype=float):.4g}"
+        )
     if isinstance(value, list):
         return "[" + ", ".join(map(_rounded, value[:_WIDEST])) + "]"
     if isinstance(value, float):

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from policyserve import nests, spaces
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
-from policyserve.decisions.files import Origin, from_column
+from policyserve.decisions.columns import array_sizes, from_column
+from policyserve.decisions.files import Origin
 from policyserve.decisions.reading.join import Episodes
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
@@ -21,7 +22,7 @@ from policyserve.rollouts.players.baselines import Baseline, BaselineActor, Base
 
 logger = logging.getLogger("policyserve")
 
-_BATCH_ROWS = 2048
+_BATCH_ROWS, _BATCH_NUMBERS = 2048, 2**21
 
 
 class Answers(NamedTuple):
@@ -123,11 +124,9 @@ def _play(
     candidate: Candidate, table: pa.Table, rows: Array, memories: _Memories | None = None
 ) -> Answers:
     """With a memory, every episode's step 0 comes first, then every step 1, and so on."""
-    observations = nests.map_leaves(
-        lambda part, leaf: leaf.astype(part.dtype, copy=False),
-        spaces.structure(candidate.observation_space),
-        from_column(table["observation"], candidate.observation_space),
-    )
+    space = candidate.observation_space
+    structure, logged = spaces.structure(space), table["observation"].combine_chunks()
+    most_rows = min(_BATCH_ROWS, 1 + _BATCH_NUMBERS // max(1, sum(array_sizes(space))))
     sampled, seeds = np.asarray(table["seed"].is_valid()), np.asarray(table["seed"].fill_null(0))
     agents = np.asarray(table["agent_id"]) if candidate.agents else None
     include = ("probabilities",) if "probabilities" in candidate.includes else ()
@@ -135,9 +134,14 @@ def _play(
     order = np.argsort(turns, kind="stable")
     actions, probabilities = [], []
     for turn in np.split(order, np.flatnonzero(np.diff(turns[order])) + 1):
-        for start in range(0, len(turn), _BATCH_ROWS):
-            at = turn[start : start + _BATCH_ROWS]
-            batch = Batch(nests.take(observations, at), len(at), include=include)
+        for start in range(0, len(turn), most_rows):
+            at = turn[start : start + most_rows]
+            observations = nests.map_leaves(
+                lambda part, leaf: leaf.astype(part.dtype),
+                structure,
+                from_column(logged.take(at), space),
+            )
+            batch = Batch(observations, len(at), include=include)
             batch.seeds = seeds[at] if sampled[at[0]] else None
             batch.agents = None if agents is None else agents[at].tolist()
             if memories:

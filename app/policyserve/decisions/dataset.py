@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from policyserve import nests
-from policyserve.decisions.files import DECISIONS, LogFile, Origin, from_column
+from policyserve.decisions.columns import from_column
+from policyserve.decisions.files import DECISIONS, LogFile, Origin
 from policyserve.decisions.reading.join import (
     FAULTS,
     WHOLE,
@@ -29,7 +29,7 @@ from policyserve.nests import Array, Nest
 from policyserve.rollouts.datasets import VERSION_STAMP
 from policyserve.rollouts.datasets.columns import write_columns
 from policyserve.rollouts.datasets.rllib_episodes import write_episodes
-from policyserve.rollouts.step_log import StepLog
+from policyserve.rollouts.step_log import CHUNK_BYTES, StepLog
 from policyserve.spaces import same_layout
 from policyserve.storage import Location
 
@@ -142,27 +142,31 @@ class _Writer:
         return origin.policy == self._latest.policy and origin.fits(self._latest)
 
     def _write(self, episodes: Episodes, whole: Array, taken: Array, last: Array) -> None:
-        decided = episodes.table.take(episodes.decisions[taken])
-        rewarded = episodes.table.take(episodes.rewards[taken])
+        table = episodes.table
+        decided, rewarded = episodes.decisions[taken], episodes.rewards[taken]
         numbers = self._episodes + np.arange(whole.sum())
-        columns = self._step_columns(decided, rewarded, last)
-        agents = None
-        if decided["agent_id"].null_count < len(decided):
-            agents = decided["agent_id"].fill_null("").to_pylist()
-        ends = decided.filter(last)
+        agents = table["agent_id"].take(decided)
+        terminated = episodes.numbers("terminated", False)[rewarded[last]]
         index = {
-            "policy": pa.repeat(self._latest.policy, len(ends)),
+            "policy": pa.repeat(self._latest.policy, len(numbers)),
             "eps_id": numbers,
-            "episode_id": ends["episode_id"],
-            "agent_id": ends["agent_id"],
+            "episode_id": table["episode_id"].take(decided[last]),
+            "agent_id": agents.filter(last),
             "version": np.array([o.version for o in episodes.origins])[episodes.origin[whole]],
             "return": episodes.total[whole],
             "length": episodes.length[whole],
-            "ending": np.where(columns["terminateds"][last], "terminated", "truncated"),
+            "ending": np.where(terminated, "terminated", "truncated"),
         }
+        eps_ids = np.repeat(numbers, index["length"])
+        following = np.where(last, rewarded, np.roll(decided, -1))
+        names = agents.fill_null("").to_pylist() if agents.null_count < len(agents) else None
+        at_once = 1 + CHUNK_BYTES * len(table) // (4 * table.nbytes)
         name = shard_file(self._shards)
         with tempfile.TemporaryDirectory() as folder, closing(StepLog()) as steps:
-            steps.append({"eps_id": np.repeat(numbers, index["length"]), **columns}, agents)
+            for start in range(0, len(decided), at_once):
+                at = slice(start, start + at_once)
+                columns = self._step_columns(table, decided[at], rewarded[at], following[at])
+                steps.append({"eps_id": eps_ids[at], **columns}, names and names[at])
             draft = Path(folder, name)
             if self._format == "columns":
                 write_columns(steps, draft)
@@ -175,26 +179,27 @@ class _Writer:
         self._episodes += len(numbers)
         self._steps += len(decided)
 
-    def _step_columns(self, decided: pa.Table, rewarded: pa.Table, last: Array) -> dict[str, Nest]:
-        seen, acted = self._latest.observation_space, self._latest.action_space
-        observations = from_column(decided["observation"], seen)
-        finals = from_column(rewarded["observation"].filter(last), seen)
+    def _step_columns(
+        self, table: pa.Table, decided: Array, rewarded: Array, following: Array
+    ) -> dict[str, Nest]:
+        """Each step's rows of the table. `following` are those with its next observation."""
 
-        def following(leaf: Array, final: Array) -> Array:
-            after = np.roll(leaf, -1, axis=0)
-            after[last] = final
-            return after
+        def members(column: str, rows: Array) -> Nest:
+            return from_column(table[column].take(rows), self._latest.space_of(column))
+
+        def numbers(column: str, rows: Array) -> Array:
+            return np.asarray(table[column].take(rows))
 
         return {
-            "t": np.asarray(decided["step"]),
-            "obs": observations,
-            "actions": from_column(decided["module_action"], acted),
-            "actions_for_env": from_column(decided["action"], acted),
-            "action_logp": np.asarray(decided["log_prob"]),  # NaN where the policy cannot tell
-            "rewards": np.asarray(rewarded["reward"]),
-            "new_obs": nests.map_leaves(following, observations, finals),
-            "terminateds": np.asarray(rewarded["terminated"]),
-            "truncateds": np.asarray(rewarded["truncated"]),
+            "t": numbers("step", decided),
+            "obs": members("observation", decided),
+            "actions": members("module_action", decided),
+            "actions_for_env": members("action", decided),
+            "action_logp": numbers("log_prob", decided),  # NaN where the policy cannot tell
+            "rewards": numbers("reward", rewarded),
+            "new_obs": members("observation", following),
+            "terminateds": numbers("terminated", rewarded),
+            "truncateds": numbers("truncated", rewarded),
         }
 
     def _store(self, file: Location, content: bytes | Path) -> None:

@@ -1,21 +1,25 @@
 """The log's stored format: `{decisions,rewards}/POLICY/DAY/TIME-WRITER.parquet`."""
 
 import json
+import uuid
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from policyserve import nests, spaces
+from policyserve import spaces
+from policyserve.decisions.columns import LARGE_ARRAY, array_sizes, from_column, spread, to_column
 from policyserve.errors import InputError
-from policyserve.nests import Nest
 from policyserve.spaces import Space
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 had no merged files and none of ROUTING's columns, and held every array as a list."""
 DECISIONS, REWARDS = "decisions", "rewards"
 
 TIME = pa.timestamp("us", "UTC")
@@ -29,6 +33,7 @@ _SHARED = {
     "agent_id": pa.string(),
     "observation": None,
 }
+ROUTING = {"alias": pa.string(), "probability": pa.float64(), "split": pa.string()}
 COLUMNS = {
     DECISIONS: _SHARED
     | {
@@ -39,14 +44,21 @@ COLUMNS = {
         "module_action": None,
         "seed": pa.uint64(),
         "prev_reward": pa.float64(),
-    },
+    }
+    | ROUTING,
     REWARDS: _SHARED | {"reward": pa.float64(), "terminated": pa.bool_(), "truncated": pa.bool_()},
 }
 """A type of None follows the policy's space."""
+MERGED_FROM = "merged_from"
+"""One more column of a merged file: the identity of the file that each row was first stored in."""
 
 _VERSION_KEY = b"policyserve.log_version"
 _ORIGIN_KEY = b"policyserve.origin"
-_REPETITIVE = ["policy", "version", "agent_id", "intervention"]
+_REPLACES_KEY = b"policyserve.replaces"
+_REPETITIVE = ["policy", "version", "agent_id", "intervention", *ROUTING, MERGED_FROM]
+_STAMP = "%Y%m%dT%H%M%S.%fZ"
+_MERGED, _SECOND = "-merged-", "-again"
+_NUMBERS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -64,39 +76,78 @@ class Origin:
             self.observation_space, other.observation_space
         ) and spaces.same_layout(self.action_space, other.action_space)
 
+    def space_of(self, column: str) -> Space:
+        return self.observation_space if column == "observation" else self.action_space
+
 
 def stamp(time: datetime) -> str:
     """File names begin with this, so they sort by time. No row is later than its file's name."""
-    return f"{time.astimezone(UTC):%Y%m%dT%H%M%S.%f}Z"
+    return time.astimezone(UTC).strftime(_STAMP)
 
 
-def file_name(kind: str, policy: str, time: datetime, writer: str) -> str:
-    return f"{kind}/{policy}/{time.astimezone(UTC):%Y-%m-%d}/{stamp(time)}-{writer}.parquet"
+def day(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d}"
+
+
+def file_name(kind: str, policy: str, time: datetime) -> str:
+    return f"{kind}/{policy}/{day(time)}/{stamp(time)}-{uuid.uuid4().hex[:12]}.parquet"
+
+
+def second_name(name: str) -> str:
+    """For a file that the store may already hold. Readers take only one of the two."""
+    return f"{name.removesuffix('.parquet')}{_SECOND}.parquet"
+
+
+def merged_name(last: str) -> str:
+    """Of a file that replaces `last` and others before it. It sorts after them all."""
+    folder, _, name = last.rpartition("/")
+    time = time_of(name) + timedelta(microseconds=1)
+    return f"{folder}/{stamp(time)}{_MERGED}{uuid.uuid4().hex[:12]}.parquet"
+
+
+def time_of(name: str) -> datetime:
+    return datetime.strptime(identity(name).partition("-")[0], _STAMP).replace(tzinfo=UTC)
+
+
+def is_merged(name: str) -> bool:
+    return _MERGED in identity(name)
+
+
+def identity(name: str) -> str:
+    return name.rpartition("/")[2].removesuffix(".parquet").removesuffix(_SECOND)
 
 
 def encode(kind: str, origin: Origin, columns: dict[str, Any]) -> bytes:
     """`columns` has all but the origin's own, as Arrow arrays or what they can be made from."""
     count = len(columns["time"])
-    columns = columns | {
+    columns = dict.fromkeys(ROUTING, pa.nulls(count)) | columns
+    columns |= {
         "policy": pa.repeat(origin.policy, count),
         "version": pa.repeat(origin.version, count),
     }
+    table = pa.table(
+        {
+            name: pa.array(columns[name], of_type) if of_type else columns[name]
+            for name, of_type in COLUMNS[kind].items()
+        }
+    )
+    return encode_table(origin, table)
+
+
+def encode_table(origin: Origin, table: pa.Table, replaces: Iterable[str] = ()) -> bytes:
+    """`replaces` has the identities of merged files that this one is made of."""
     about = {
         "policy": origin.policy,
         "version": origin.version,
         "observation_space": spaces.to_json(origin.observation_space),
         "action_space": spaces.to_json(origin.action_space),
     }
-    table = pa.table(
-        {
-            name: pa.array(columns[name], of_type) if of_type else columns[name]
-            for name, of_type in COLUMNS[kind].items()
-        },
-        metadata={_VERSION_KEY: str(FORMAT_VERSION), _ORIGIN_KEY: json.dumps(about)},
-    )
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _ORIGIN_KEY: json.dumps(about)}
+    if replaces := sorted(replaces):
+        metadata[_REPLACES_KEY] = " ".join(replaces)
     sink = pa.BufferOutputStream()
     pq.write_table(
-        table,
+        table.replace_schema_metadata(metadata),
         sink,
         compression="zstd",
         use_dictionary=_REPETITIVE,
@@ -107,30 +158,83 @@ def encode(kind: str, origin: Origin, columns: dict[str, Any]) -> bytes:
 
 
 class LogFile:
-    """Anything wrong with the content raises one of DAMAGE."""
+    """A file of any format, read as the newest. Anything wrong with it raises one of DAMAGE.
 
-    DAMAGE = (pa.ArrowException, OSError, ValueError, LookupError, TypeError)
+    Attributes:
+        holds: The identities of this file, and of all that it has taken the place of.
+        is_needless: Whether every row is in one of the files that were `taken`.
+    """
 
-    def __init__(self, kind: str, name: str, content: bytes) -> None:
-        self._file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+    DAMAGE = (pa.ArrowException, OSError, ValueError, LookupError, TypeError, EOFError)
+
+    def __init__(self, kind: str, name: str, content: bytes, taken: Collection[str] = ()) -> None:
+        """It leaves out the rows of the files whose identities are in `taken`."""
+        self._file = pq.ParquetFile(
+            pa.BufferReader(content), page_checksum_verification=True, pre_buffer=False
+        )
         schema = self._file.schema_arrow
-        if _VERSION_KEY not in (schema.metadata or {}):
+        metadata, self._stored = schema.metadata or {}, set(schema.names)
+        if _VERSION_KEY not in metadata:
             raise ValueError("it is Parquet, but no server of ours wrote it")
-        if (version := int(schema.metadata[_VERSION_KEY])) > FORMAT_VERSION:
+        self._version = int(metadata[_VERSION_KEY])
+        if self._version > FORMAT_VERSION:
             raise InputError(
-                f"{name} has log format {version}, and this release reads up to "
+                f"{name} has log format {self._version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade policyserve."
             )
         for column, of_type in COLUMNS[kind].items():
-            if (found := schema.field(column).type) != (of_type or found):
+            is_due = self._version > 1 or column not in ROUTING
+            if is_due and (found := schema.field(column).type) != (of_type or found):
                 raise ValueError(f"its column {column} holds {found}")
-        self.kind = kind
-        self.origin = _read_origin(schema.metadata[_ORIGIN_KEY])
+        self.kind, self.identity = kind, identity(name)
+        self.origin = _read_origin(metadata[_ORIGIN_KEY])
+        self.holds = {self.identity, *metadata.get(_REPLACES_KEY, b"").decode().split()}
+        self.is_needless = self.identity in taken
+        self._wanted = None
+        if MERGED_FROM in self._stored:
+            firsts = self._file.read([MERGED_FROM], use_threads=False)[MERGED_FROM]
+            held = firsts.unique().to_pylist()
+            self.holds.update(held)
+            if repeated := [it for it in held if it in taken]:
+                self._wanted = pc.invert(pc.is_in(firsts, pa.array(repeated)))
+                self.is_needless = len(repeated) == len(held)
 
-    def read(self, columns: list[str]) -> pa.Table:
+    def read(self, columns: Iterable[str]) -> pa.Table:
         """Those of the columns that this kind of file has."""
-        present = [name for name in columns if name in COLUMNS[self.kind]]
-        return self._file.read(present, use_threads=False).replace_schema_metadata()
+        types = COLUMNS[self.kind] | {MERGED_FROM: pa.string()}
+        wanted = [name for name in columns if name in types]
+        large = [name for name in wanted if not types[name] and self._lists_large_arrays(name)]
+        as_stored = [name for name in wanted if name in self._stored and name not in large]
+        table = self._file.read(as_stored, use_threads=False).replace_schema_metadata()
+        if len(as_stored) < len(wanted):
+            found = dict(zip(as_stored, table.columns, strict=True))
+            found |= {name: self._as_bytes(name) for name in large}
+            for name in set(wanted) - found.keys():
+                value = pa.scalar(self.identity if name == MERGED_FROM else None, types[name])
+                found[name] = pa.repeat(value, self._file.metadata.num_rows)
+            table = pa.table({name: found[name] for name in wanted})
+        return table if self._wanted is None else table.filter(self._wanted)
+
+    def _lists_large_arrays(self, column: str) -> bool:
+        if self._version > 1:
+            return False
+        return max(array_sizes(self.origin.space_of(column)), default=0) >= LARGE_ARRAY
+
+    def _as_bytes(self, column: str) -> pa.ChunkedArray:
+        """A few rows at a time, since reading lists takes twenty times their size."""
+        space, chunks = self.origin.space_of(column), []
+        rows = 1 + _NUMBERS_AT_ONCE // sum(array_sizes(space))
+        empty = 0
+        for batch in self._file.iter_batches(rows, columns=[column], use_threads=False):
+            lists = batch.column(0)
+            if lists.null_count == len(lists):
+                empty += len(lists)
+                continue
+            present = np.concatenate([np.zeros(empty, bool), np.asarray(lists.is_valid())])
+            chunks.append(spread(to_column(from_column(lists.drop_null(), space)), present))
+            empty = 0
+        of_type = (chunks[0] if chunks else to_column(spaces.examples(space, 1))).type
+        return pa.chunked_array([*chunks, pa.nulls(empty, of_type)])
 
 
 @lru_cache(1024)
@@ -138,40 +242,3 @@ def _read_origin(text: bytes) -> Origin:
     about = json.loads(text)
     both = (spaces.from_json(about[name]) for name in ("observation_space", "action_space"))
     return Origin(about["policy"], about["version"], *both)
-
-
-def to_column(nest: Nest) -> pa.Array:
-    """An array is a flat list: a tensor type could not be null, as most final observations are."""
-    if isinstance(nest, dict | tuple | list):
-        parts = nest if isinstance(nest, dict) else dict(enumerate(nest))
-        arrays = [to_column(part) for part in parts.values()]
-        return pa.StructArray.from_arrays(arrays, [str(key) for key in parts])
-    if nest.ndim == 1:
-        return pa.array(nest)
-    offsets = np.arange(len(nest) + 1) * int(np.prod(nest.shape[1:]))
-    return pa.LargeListArray.from_arrays(offsets, nest.reshape(-1))
-
-
-def from_column(column: pa.Array | pa.ChunkedArray, space: Space) -> Nest:
-    """The inverse, for a column with no nulls."""
-    if isinstance(column, pa.ChunkedArray):
-        column = column.combine_chunks()
-    return _shaped(column, spaces.structure(space))
-
-
-def _shaped(column: pa.Array, structure: Nest) -> Nest:
-    if isinstance(structure, dict):
-        return {key: _shaped(column.field(str(key)), part) for key, part in structure.items()}
-    if isinstance(structure, tuple):
-        return tuple(_shaped(column.field(str(i)), part) for i, part in enumerate(structure))
-    values = column.flatten() if pa.types.is_large_list(column.type) else column
-    return values.to_numpy(zero_copy_only=False).reshape(len(column), *structure.shape)
-
-
-def plain_rows(column: pa.ChunkedArray, space: Space) -> list[Any]:
-    """Observations or actions, ready for JSON."""
-    nest, present = from_column(column.drop_null(), space), np.asarray(column.is_valid())
-    return [
-        nests.to_plain(nests.take(nest, row)) if is_there else None
-        for is_there, row in zip(present, present.cumsum() - 1, strict=True)
-    ]

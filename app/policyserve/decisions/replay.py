@@ -16,7 +16,8 @@ from policyserve.checkpoints.source_options import (
     spelling_out_options,
 )
 from policyserve.decisions.candidates import Answers, Candidate, answer, open_candidate, open_rule
-from policyserve.decisions.files import DECISIONS, LogFile, Origin, from_column, plain_rows
+from policyserve.decisions.columns import from_column, plain, plain_rows
+from policyserve.decisions.files import DECISIONS, LogFile, Origin
 from policyserve.decisions.reading.join import Episodes, joined_parts
 from policyserve.decisions.reading.progress import reporting
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
@@ -167,7 +168,7 @@ class _Tally:
             "policy": origin.policy,
             "observation": plain_rows(row["observation"], origin.observation_space)[0],
             "action": plain_rows(row["action"], origin.action_space)[0],
-            "candidate_action": nests.to_plain(nests.take(answers.actions, i)),
+            "candidate_action": plain(nests.take(answers.actions, i)),
             "difference": float(size),
         }
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from policyserve import nests, spaces
-from policyserve.decisions.files import to_column
+from policyserve.decisions.columns import spread, to_column
 from policyserve.nests import Array, Nest
 from policyserve.spaces import Space
 from policyserve.wire.step_keys import StepKey
@@ -63,7 +63,7 @@ def decision_columns(held: Sequence[Decided]) -> dict[str, Any]:
     def numbers(parts: Sequence[Array | None]) -> pa.Array:
         if not (given := [part for part in parts if part is not None]):
             return pa.nulls(sum(sizes))
-        return _spread(pa.array(np.concatenate(given)), np.repeat(_are_given(parts), sizes))
+        return spread(pa.array(np.concatenate(given)), np.repeat(_are_given(parts), sizes))
 
     episode_ids = steps = agent_ids = pa.nulls(sum(sizes))
     if any(every.keys):
@@ -96,16 +96,9 @@ def reward_columns(held: Sequence[Rewarded], observation_space: Space) -> dict[s
     given = to_column(nests.concatenate(finals or [spaces.examples(observation_space, 1)]))
     return columns | {
         "time": columns["time_us"],
-        "observation": _spread(given, _are_given(columns["observation"])),
+        "observation": spread(given, _are_given(columns["observation"])),
     }
 
 
 def _are_given(parts: Sequence[Any]) -> Array:
     return np.array([part is not None for part in parts])
-
-
-def _spread(values: pa.Array, present: Array) -> pa.Array:
-    """The values in turn where `present` holds, and null elsewhere."""
-    if present.all():
-        return values
-    return values.take(pa.array(present.cumsum() - 1, mask=~present))

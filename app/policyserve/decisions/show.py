@@ -5,7 +5,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from policyserve.decisions.files import COLUMNS, DECISIONS, REWARDS, LogFile, Origin, plain_rows
+from policyserve.decisions.columns import plain_rows
+from policyserve.decisions.files import COLUMNS, DECISIONS, REWARDS, LogFile, Origin
 from policyserve.decisions.reading.join import FAULTS, JOIN_COLUMNS, WHOLE, Episodes, Events
 from policyserve.decisions.reading.progress import reporting
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
@@ -24,7 +25,7 @@ def log_show(uri: Uri, episode: str, *, since: Since = None, progress: bool = Fa
     Returns:
         `steps` has each step's decision and reward, with None for what the log lacks. `return`
         sums the rewards. `left_out` says why datasets and comparisons pass over the episode, if
-        they do.
+        they do. An array of 4,096 numbers or more is NumPy's, and any other is lists.
     """
     check_id(episode, "episode")
     events, tables = Events(), []
@@ -34,7 +35,9 @@ def log_show(uri: Uri, episode: str, *, since: Since = None, progress: bool = Fa
         ours = pc.equal(file.read(["episode_id"])["episode_id"], episode)
         if not pc.any(ours).as_py():
             return None
-        table = file.read(list(COLUMNS[file.kind])).filter(ours)
+        table = log.recent(file.read(COLUMNS[file.kind]).filter(ours))
+        if not len(table):
+            return None
         keys = table.select([name for name in JOIN_COLUMNS if name in table.column_names])
         return file.origin, keys, _plain(table, file)
 
@@ -59,7 +62,7 @@ def log_show(uri: Uri, episode: str, *, since: Since = None, progress: bool = Fa
 def _plain(table: pa.Table, file: LogFile) -> list[Row]:
     columns = {}
     for name, of_type in COLUMNS[file.kind].items():
-        space = file.origin.observation_space if name == "observation" else file.origin.action_space
+        space = file.origin.space_of(name)
         columns[name] = table[name].to_pylist() if of_type else plain_rows(table[name], space)
     columns["time"] = [time.isoformat(timespec="microseconds") for time in columns["time"]]
     rows = zip(*columns.values(), strict=True)

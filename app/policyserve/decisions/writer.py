@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -181,7 +180,7 @@ class DecisionLog:
                 self._drop(kind, rows)
             return None
         latest = _EPOCH + timedelta(microseconds=max(entry.time_us for entry in entries))
-        name = files.file_name(kind, self._origin.policy, latest, uuid.uuid4().hex[:12])
+        name = files.file_name(kind, self._origin.policy, latest)
         return Letter(name, content, kind, rows)
 
     def _count_stored(self, letter: Letter) -> None:

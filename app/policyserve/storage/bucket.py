@@ -69,7 +69,11 @@ class Bucket:
             # Closing a stream publishes it, so the content goes in one call that Ctrl-C cannot cut.
             with self.filesystem.open_output_stream(path, compression=None) as stream:
                 stream.write(content)
-        if (stored := self.filesystem.get_file_info(path).size) != content.size:
+        try:
+            stored = self.filesystem.get_file_info(path).size
+        except ERRORS:  # the store has said that it took the file, and a writer need not read
+            return
+        if stored != content.size:
             raise OSError(f"the store took {content.size} bytes, and holds {stored or 'none'}")
 
 

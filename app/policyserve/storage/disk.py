@@ -24,7 +24,11 @@ class Disk:
 
     def listing(self, path: str, recursive: bool) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
-        for name in os.listdir(path) if self.entry(path) else []:
+        try:
+            names = os.listdir(path) if self.entry(path) else []
+        except FileNotFoundError:  # it was removed just now
+            names = []
+        for name in names:
             with suppress(OSError):  # a link that leads nowhere that we may go
                 if entry := self.entry(f"{path}/{name}"):
                     entries[name] = entry

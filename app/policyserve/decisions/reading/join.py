@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from policyserve import nests
-from policyserve.decisions.files import LogFile, Origin, from_column
+from policyserve.decisions.columns import from_column
+from policyserve.decisions.files import LogFile, Origin
 from policyserve.decisions.reading.partition import parts
 from policyserve.decisions.reading.reader import LogReader
 from policyserve.nests import Array
@@ -54,8 +54,7 @@ def joined_parts(
     events, total, done = Events(), 0, 0
 
     def read(file: LogFile) -> tuple[Origin, pa.Table]:
-        rows = file.read([*JOIN_COLUMNS, *more_columns(file)])
-        return file.origin, rows.filter(pc.field("time") >= log.since) if log.since else rows
+        return file.origin, log.recent(file.read([*JOIN_COLUMNS, *more_columns(file)]))
 
     def tables() -> Iterator[pa.Table]:
         nonlocal total

@@ -1,15 +1,17 @@
-"""Find a log's files and read them one by one, passing over those that are damaged."""
+"""Read each of a log's rows once, while its files are being written, merged and expired."""
 
 import logging
 import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
-from policyserve.decisions.files import DECISIONS, REWARDS, LogFile, Origin, stamp
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from policyserve.decisions.files import DECISIONS, LogFile, Origin, identity, is_merged, stamp
+from policyserve.decisions.reading.listing import fetch_each, list_files, list_log
 from policyserve.decisions.reading.progress import Report
 from policyserve.errors import InputError, summarize
 from policyserve.storage import Location
@@ -20,7 +22,6 @@ T = TypeVar("T")
 Uri = str | os.PathLike[str]
 Since = datetime | timedelta | str | None
 
-_AT_ONCE = 4
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
@@ -29,74 +30,91 @@ class LogReader:
         self.root = Location.parse(uri)
         self.since = _read_since(since)
         self.report = report
-        self.skipped: list[str] = []
-        # Rewards first: then none is listed whose decision a running server had yet to store.
-        names = [name for kind in (REWARDS, DECISIONS) for name in self._list(kind)]
-        if not names:
-            raise InputError(
-                f"{self.root} holds no decision log. Give the URI that `serve --log` was given. A "
-                "server stores its first rows a few seconds after it answers."
-            )
-        earliest = stamp(self.since) if self.since else ""
-        self._names = sorted((name for name in names if _time(name) >= earliest), key=_time)
+        self.folders = list_log(self.root, self.since)
+        self._skipped: set[str] = set()
+
+    @property
+    def skipped(self) -> list[str]:
+        """The files that were damaged, or expired before their turn."""
+        return sorted(str(self.root / name) for name in self._skipped)
+
+    def has_skipped(self, name: str) -> bool:
+        return name in self._skipped
 
     def policies(self) -> list[str]:
-        return sorted({name.split("/")[1] for name in self._names if name.startswith(DECISIONS)})
+        return sorted({it.split("/")[1] for it in self.folders if it.startswith(f"{DECISIONS}/")})
 
     def newest(self, policy: str, argument: str) -> Origin:
         """Of the last decisions that were logged under an ID."""
-        own = [name for name in self._names if name.startswith(f"{DECISIONS}/{policy}/")]
-        for name in reversed(own):
-            if origin := self._use(name, lambda file: file.origin):
-                return origin
+        for folder, names in reversed(self.folders.items()):
+            if f"{folder}/".startswith(f"{DECISIONS}/{policy}/"):
+                for origin in self._read(folder, names[::-1], lambda file: file.origin):
+                    if origin:
+                        return origin
         others = [name for name in self.policies() if name != policy]
         raise InputError(
             f"{argument}: expected an ID that has decisions in the log"
             f"{f' since {self.since:%Y-%m-%d %H:%M:%S %Z}' if self.since else ''}, one of "
-            f"{others}, received {policy!r}. The log knows no aliases."
+            f"{others}, received {policy!r}. A policy is logged by its ID, and not by an alias."
         )
 
     def each(self, use: Callable[[LogFile], T | None]) -> Iterator[T]:
-        """What `use` makes of every sound file, oldest first. It is called in threads."""
-        names = [name for name in self._names if str(self.root / name) not in self.skipped]
-        for done, made in enumerate(_read_ahead(lambda name: self._use(name, use), names), 1):
-            self.report("files read", done, len(names))
-            if made is not None:
-                yield made
-        self.skipped.sort()
+        """What `use` makes of every sound file, day by day."""
+        done, total = 0, sum(map(len, self.folders.values()))
+        for folder, names in self.folders.items():
+            for made in self._read(folder, names, use):
+                done += 1
+                self.report("files read", done, max(done, total))
+                if made is not None:
+                    yield made
 
-    def _list(self, kind: str) -> list[str]:
-        return [
-            f"{kind}/{path}"
-            for path, entry in (self.root / kind).listing(recursive=True).items()
-            if path.endswith(".parquet") and not entry.is_dir and "/." not in f"/{path}"
-        ]
+    def recent(self, rows: pa.Table) -> pa.Table:
+        """A file may begin before `since`."""
+        return rows.filter(pc.field("time") >= self.since) if self.since else rows
 
-    def _use(self, name: str, use: Callable[[LogFile], T]) -> T | None:
-        where = self.root / name
-        content = where.read_bytes()  # an outage is no damage, and must not pass for it
+    def use(
+        self, name: str, content: bytes, taken: set[str], use: Callable[[LogFile], T]
+    ) -> T | None:
+        """Of a file, less its rows that are `taken`, which it adds to. None if it is damaged."""
         try:
-            return use(LogFile(name.partition("/")[0], str(where), content))
+            file = LogFile(name.partition("/")[0], str(self.root / name), content, taken)
+            made = None if file.is_needless else use(file)
         except LogFile.DAMAGE as error:
-            logger.warning(f"warning: {where} is damaged and was skipped ({summarize(error)}).")
-            self.skipped.append(str(where))
+            self._skip(name, f"is damaged and was skipped ({summarize(error)})")
             return None
+        taken |= file.holds
+        return made
 
+    def _read(
+        self, folder: str, names: list[str], use: Callable[[LogFile], T | None]
+    ) -> Iterator[T | None]:
+        """A merged file is stored before those that it replaces are removed. So rows that left
+        before their turn, or even while the folder was being listed, are in a later listing.
+        """
+        earliest = stamp(self.since) if self.since else ""
+        taken: set[str] = set()
+        tried: set[str] = set()
+        gone: list[str] = []
+        while names:
+            tried.update(names)
+            for name, content in fetch_each(
+                self.root, [n for n in names if n not in self._skipped]
+            ):
+                if content is None:
+                    gone.append(name)
+                yield None if content is None else self.use(name, content, taken, use)
+            names = [
+                name
+                for name in list_files(self.root, folder)
+                if is_merged(name) and name not in tried and identity(name) >= earliest
+            ]
+        for name in gone:
+            if identity(name) not in taken:
+                self._skip(name, "was removed while the log was being read, and was skipped")
 
-def _time(name: str) -> str:
-    return name.rpartition("/")[2]
-
-
-def _read_ahead(read: Callable[[str], T], names: Iterable[str]) -> Iterator[T]:
-    """`Executor.map` would read them all, however slowly they are used."""
-    with ThreadPoolExecutor(_AT_ONCE) as threads:
-        pending: deque[Future[T]] = deque()
-        for name in names:
-            pending.append(threads.submit(read, name))
-            if len(pending) > _AT_ONCE:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    def _skip(self, name: str, what: str) -> None:
+        logger.warning(f"warning: {self.root / name} {what}.")
+        self._skipped.add(name)
 
 
 def _read_since(since: Since) -> datetime | None:
