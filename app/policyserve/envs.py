@@ -6,7 +6,7 @@ import hashlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from gymnasium import spaces
 
 from policyserve import lives
 from policyserve.errors import EnvError, InputError, PolicyServeError, summarize
+from policyserve.sampler_rules import SamplerRules
 from policyserve.spaces import adopted
 from policyserve.tune_private import registered_env
 
@@ -24,17 +25,43 @@ _HOW_TO_NAME = "Name it with --env: a Gymnasium ID, module:Class or module:facto
 _CONFIG_WORDS = ("conf", "cfg", "ctx", "context")
 _ATARI_SCREEN = (210, 160, 3)
 _PETTINGZOO_WRAPPERS = {"AECEnv": "PettingZooEnv", "ParallelEnv": "ParallelPettingZooEnv"}
+_WRAPPED = ("env", "par_env", "aec_env", "venv")
 _FORGETFUL_FAMILIES = ("gymnasium.envs.classic_control.", "gymnasium.envs.mujoco.")
+
+
+@dataclass
+class SubEnvIndex:
+    """Which of training's sub-envs an env is, and whether it has asked."""
+
+    rules: SamplerRules
+    number: int = 0
+    was_read: bool = False
+
+    def __deepcopy__(self, _: Any) -> "SubEnvIndex":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.was_read = True  # for all we know, in the process that it is sent to
+        return vars(self)
 
 
 class EnvConfig(dict[str, Any]):
     """A dict with the attributes of RLlib's EnvContext, which envs written for RLlib read."""
 
-    worker_index = 0
-    vector_index = 0
-    num_workers = 0
     remote = False
     recreated_worker = False
+
+    def __init__(self, config: Any = (), index: SubEnvIndex | None = None) -> None:
+        super().__init__(config)
+        self._index = index or SubEnvIndex(SamplerRules())
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "num_workers":
+            return self._index.rules.workers
+        if name not in ("worker_index", "vector_index"):
+            raise AttributeError(name)
+        self._index.was_read = True
+        return self._index.rules.indices_of(self._index.number)[name]
 
 
 @dataclass(frozen=True)
@@ -48,10 +75,13 @@ class EnvSpec:
     """Unpickles the env's class, where the training script defined it and it was saved whole."""
     deepmind: Mapping[str, Any] | None = None
     """The options of `wrap_deepmind`, which the old API stack put around any raw Atari game."""
+    rules: SamplerRules = field(default_factory=SamplerRules)
 
     def overridden(self, name: str | None, config: Mapping[str, Any] | None) -> "EnvSpec":
         """With the user's choices. The saved config stays unless another one is given."""
         spec = self if name is None else replace(self, name=name, saved_class=None)
+        if name is not None or config is not None:
+            spec = replace(spec, rules=replace(self.rules, task_set_by=None))
         return spec if config is None else replace(spec, config=config, rebuild=None)
 
     def opened(self) -> "EnvSpec":
@@ -79,11 +109,12 @@ class EnvMaker:
     """A hash of the file that `module:name` names; empty for a plain ID."""
     whole_games: bool = False
 
-    def __call__(self, *, rendering: bool = False) -> Any:
+    def __call__(self, index: SubEnvIndex | None = None, *, rendering: bool = False) -> Any:
         name, config = self.spec.name, dict(self.spec.config)
         keywords = {"render_mode": "rgb_array"} if rendering else {}
         try:
-            env = self.factory(EnvConfig(copy.deepcopy(config)), keywords)
+            index = index or SubEnvIndex(self.spec.rules)
+            env = self.factory(EnvConfig(copy.deepcopy(config), index), keywords)
             if not (hasattr(env, "reset") and hasattr(env, "step")):
                 raise TypeError(f"it gave a {type(env).__name__}, which has no reset and step")
             if rendering and getattr(env, "render_mode", None) is None:
@@ -131,6 +162,16 @@ class OldGymAdapter(gymnasium.Env[Any, Any]):
             self.env.close()
 
 
+class Delegate:
+    """A layer of ours around any kind of env, which the functions below see through."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["env"], name)
+
+
 def name_of(env: Any) -> str:
     """`env` as the Python API takes it: a name, or a class or function that has one."""
     if isinstance(env, str):
@@ -153,7 +194,22 @@ def merged_config(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     return merged
 
 
+def layers(env: Any) -> Iterator[Any]:
+    """The env and each one that it wraps, outermost first."""
+    seen = set()
+    while hasattr(env, "step") and id(env) not in seen:
+        seen.add(id(env))
+        yield env
+        fields = getattr(env, "__dict__", {})
+        env = next((fields[name] for name in _WRAPPED if name in fields), None)
+
+
+def has_time_limit(env: Any) -> bool:
+    return any(type(layer).__name__ == "TimeLimit" for layer in layers(env))
+
+
 def innermost(env: Any) -> Any:
+    env = _undelegated(env)
     env = env.env if isinstance(env, OldGymAdapter) else env
     return getattr(env, "unwrapped", env)
 
@@ -166,6 +222,7 @@ def forgets_at_reset(env: Any) -> bool:
 
 
 def is_multi_agent(env: Any) -> bool:
+    env = _undelegated(env)
     core = innermost(env)
     if core is not env and isinstance(env, gymnasium.Wrapper) and _own_spaces(env, core):
         return False  # a wrapper that plays the other agents itself
@@ -204,6 +261,12 @@ def spaces_of(env: Any, agent: Any = None) -> tuple[Any, Any]:
         return shared
 
     return _as_gymnasium(find("observation")), _as_gymnasium(find("action"))
+
+
+def _undelegated(env: Any) -> Any:
+    while isinstance(env, Delegate):
+        env = env.env
+    return env
 
 
 def _as_rllib_takes_it(env: Any, deepmind: Mapping[str, Any] | None) -> Any:

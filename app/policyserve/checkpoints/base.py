@@ -75,6 +75,7 @@ class Checkpoint(ABC):
     """Those of training, where the source tells them."""
     unsaved_modules: tuple[str, ...] = ()
     """Those that played in training, but whose weights are not in the checkpoint."""
+    has_callbacks = False
     partial = False
     """Whether the source may be one module of a run that had several."""
     options = SourceOptions()

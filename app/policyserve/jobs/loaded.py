@@ -2,8 +2,9 @@
 
 import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from policyserve import envs, nests
@@ -17,8 +18,10 @@ from policyserve.jobs.report import caveats
 from policyserve.jobs.settings import JobSettings
 from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
 from policyserve.policy.fingerprint import fingerprint, former_fingerprint
+from policyserve.rollouts.envs.sub_envs import make_as_sampled
 from policyserve.rollouts.players.baselines import RULE, Baseline
 from policyserve.rollouts.players.lineup import Lineup
+from policyserve.sampler_rules import SamplerRules
 
 
 @dataclass(frozen=True)
@@ -109,8 +112,17 @@ class LoadedJob:
             if self.settings.explore and isinstance(policy.lineup, Lineup):
                 policy.lineup.check_can_explore()
         env = _common_env(self.policies, list(self.opponents.values()))
+        env = replace(env, rules=self._common_rules(env.rules))
         object.__setattr__(self, "make_env", env.maker(whole_games=True))
         object.__setattr__(self, "requested", self._describe())
+
+    @property
+    def rules(self) -> SamplerRules:
+        return self.make_env.spec.rules
+
+    def sampled(self, scenario: str | None) -> Callable[..., Any]:
+        """Makes the env that episodes are played in."""
+        return partial(make_as_sampled, self.maker(scenario))
 
     def maker(self, scenario: str | None) -> EnvMaker:
         if scenario is None:
@@ -157,6 +169,28 @@ class LoadedJob:
             elif multi_agent and it.partial and not has_sides:
                 notes.append(caveats.every_agent(it.name, lineup.sole_module()))
         return notes
+
+    def _common_rules(self, rules: SamplerRules) -> SamplerRules:
+        """All play by those of the source that names the env."""
+        sources = [it for it in (*self.policies, *self.opponents.values()) if it.brings_env]
+        for it in () if self.settings.scenarios else sources:
+            it.env.rules.check_task_is_known()
+        horizons = {it.env.rules.horizon: it.name for it in sources}
+        shortest = min(filter(None, horizons), default=None)
+        if shortest is None or (self.settings.max_steps or shortest + 1) <= shortest:
+            return replace(rules, soft_horizon=False)
+        cure = f"Give --max-steps {shortest} to score the first {shortest} steps after a reset."
+        if len(horizons) > 1:
+            found = ", ".join(f"{name} {steps or 'none'}" for steps, name in horizons.items())
+            raise EnvError(f"The sources were trained with different horizons: {found}. {cure}")
+        lineups = [it.lineup for it in sources if isinstance(it.lineup, Lineup)]
+        remembers = any(actor.memory for lineup in lineups for actor in lineup.actors.values())
+        if rules.soft_horizon and (remembers or len(self.policies) > 1):
+            raise EnvError(
+                "With soft_horizon, each episode of training went on from the last one. Only a "
+                f"single policy that has no memory can be scored in that way. {cure}"
+            )
+        return rules
 
     def _describe(self) -> RequestedSpec:
         env, settings = self.make_env.spec, self.settings

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _SIDE_BY_SIDE_BYTES = 2**18
 """Large observations gain little from batching, and their envs tend to be large too."""
+_MOST_SUB_ENVS = 256
 _MOST_SEARCHED = 256
 _SEARCH_S = 20.0
 
@@ -51,6 +52,9 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
     width = 1
     if not sharing and all(each.side_by_side for each, _ in found.values()):
         width = int(settings.envs_per_worker or _width_for(lineup))
+    sub_envs = job.rules.sub_envs if any(each.sub_envs_differ for each, _ in found.values()) else 1
+    if sub_envs > 1:
+        width = max(1, min(width, _MOST_SUB_ENVS // sub_envs))
     for name in step_caps:
         if keys.missing:
             on_env(name, partial(_search, job, keys, step_caps[name], width))
@@ -63,6 +67,7 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
         it.model_copy(update={"step_cap": step_caps[it.name]}) for it in job.requested.scenarios
     ]
     notes = job.notes(findings.multi_agent) + [caveats.WHOLE_GAMES] * findings.whole_games
+    notes += caveats.of_the_sampler(job.rules, sub_envs)
     return JobSpec(
         **dict(job.requested.model_copy(update={"scenarios": scenarios})),
         format_version=job.requested.least_format_version,
@@ -72,6 +77,7 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
         side_by_side=width,
         shards=plan_shards(int(settings.episodes), width) * len(found),
         minari=minari,
+        rules=job.rules,
         notes=notes + list(map(caveats.shared_state, sharing)),
     )
 
@@ -92,7 +98,7 @@ def _on_env(
     scenario: str | None,
     work: Callable[[TapingPool, list[Lineup]], T],
 ) -> T:
-    pool = TapingPool(job.maker(scenario))
+    pool = TapingPool(job.sampled(scenario))
 
     def run() -> T:
         with closing(pool):
@@ -106,7 +112,7 @@ def _on_env(
 def _play(job: LoadedJob, keys: InfoKeys, pool: TapingPool, lineup: Lineup, **how: Any) -> None:
     settings = job.settings
     how |= {"first_seed": settings.seed, "explore": settings.explore, "measures": settings.measures}
-    play_episodes(Play(lineup=lineup, pool=pool, info_keys=keys, **how))
+    play_episodes(Play(lineup=lineup, pool=pool, info_keys=keys, rules=job.rules, **how))
 
 
 def _probe(
@@ -120,6 +126,7 @@ def _probe(
         range(settings.seed, settings.seed + settings.episodes),
         max_steps=settings.max_steps,
         only_one_env=settings.envs_per_worker == 1,
+        rules=job.rules,
     )
     return findings, lineups[0]
 

@@ -7,6 +7,7 @@ from typing import Any, Final, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from policyserve.rollouts.measures import Measure
+from policyserve.sampler_rules import SamplerRules
 
 T = TypeVar("T")
 
@@ -154,6 +155,8 @@ class JobSpec(RequestedSpec):
     minari: dict[str, Any] | None = None
     notes: list[str] | None = None
     """What planning found that the user should know. None in a job of the first release."""
+    rules: SamplerRules | None = None
+    """None in a job of a release that played every checkpoint by the new API stack's."""
 
     def episodes_of(self, shard: int) -> range:
         return range(*self.shards[shard])

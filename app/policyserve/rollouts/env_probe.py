@@ -17,12 +17,14 @@ import numpy as np
 from policyserve import envs
 from policyserve.errors import EnvError
 from policyserve.lives import WholeGame
-from policyserve.rollouts.envs import global_rng
+from policyserve.rollouts.envs import global_rng, running_statistics, sub_envs
+from policyserve.rollouts.envs.horizon import Horizon
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool, SharedEnvError
 from policyserve.rollouts.episodes import Episode
 from policyserve.rollouts.players.baselines import RULE
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.playing import make_alike
+from policyserve.sampler_rules import SamplerRules
 
 _MOST_STEPS = 1000
 _STEPS_OF_A_KNOWN_ENV = 20
@@ -36,6 +38,7 @@ class Findings:
     multi_agent: bool
     own_step_limit: int | None
     whole_games: bool
+    sub_envs_differ: bool
 
 
 @dataclass
@@ -73,6 +76,7 @@ def probe(
     *,
     max_steps: int | None,
     only_one_env: bool,
+    rules: SamplerRules,
 ) -> Findings:
     """Also raises whatever shows that a policy does not fit the env.
 
@@ -81,6 +85,7 @@ def probe(
     first = pool.envs[0]
     for lineup in lineups:
         lineup.check_assigned(first)
+    at_first = running_statistics.snapshot(first)
 
     def play(lineup: Lineup, count: int, steps: int) -> None:
         play_with(lineup, indices=range(count), max_steps=steps, width=1, on_episode=played.append)
@@ -109,17 +114,30 @@ def probe(
     global_rng.seed(tapes[-1].seed)
     side_by_side = (
         has_twin
+        and not rules.soft_horizon
         and after == global_rng.snapshot()
         and _repeats(pool, tapes)
         and (envs.forgets_at_reset(first) or _ignores_resets(pool, tapes[0], seeds[2:]))
     )
+    repeatable = side_by_side or all(_repeats(pool, [tape]) for tape in tapes)
+    running_statistics.check_none_learnt(
+        first, at_first, lambda: pool.reset(first, seeds[0]), repeatable=repeatable
+    )
     return Findings(
         side_by_side=side_by_side,
-        repeatable=side_by_side or all(_repeats(pool, [tape]) for tape in tapes),
+        repeatable=repeatable and not rules.soft_horizon,
         multi_agent=envs.is_multi_agent(first),
-        own_step_limit=getattr(getattr(first, "spec", None), "max_episode_steps", None),
-        whole_games=isinstance(first, WholeGame),
+        own_step_limit=_own_step_limit(first),
+        whole_games=any(isinstance(layer, WholeGame) for layer in envs.layers(first)),
+        sub_envs_differ=sub_envs.differ(first),
     )
+
+
+def _own_step_limit(env: Any) -> int | None:
+    """A limit in the env's spec is only a claim, unless a TimeLimit holds the env to it."""
+    horizons = [layer.horizon for layer in envs.layers(env) if isinstance(layer, Horizon)]
+    declared = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+    return horizons[0] if horizons else declared if envs.has_time_limit(env) else None
 
 
 def _add_twin(pool: EnvPool) -> bool:

@@ -23,6 +23,7 @@ from policyserve.rollouts.players.baselines import BaselineFault
 from policyserve.rollouts.players.lineup import Actor, Lineup, draw_seeds
 from policyserve.rollouts.step_log import StepLog
 from policyserve.rollouts.traces import Trace, Tracer
+from policyserve.sampler_rules import SamplerRules
 
 Ending = Literal["terminated", "truncated", "max_steps"]
 
@@ -70,6 +71,7 @@ class Play:
     """If given, it is told of every key that comes by."""
     traced: bool = False
     """Whether the first episode gets a trace."""
+    rules: SamplerRules = field(default_factory=SamplerRules)
 
     def start(self, env: Any, index: int) -> Any:
         """Reset an env for an episode, and give its first observation."""

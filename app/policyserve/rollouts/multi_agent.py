@@ -2,7 +2,7 @@
 
 An agent acts whenever it is given an observation. Its step ends at its next observation, or when
 it is done, and earns every reward that it got in between. Rewards before its first turn count for
-nothing.
+nothing. `SamplerRules` says where the old API stack differs.
 """
 
 from collections import defaultdict
@@ -45,6 +45,7 @@ class _Agent:
     reward: float = 0.0
     total_reward: float = 0.0
     terminated: bool = False
+    truncated: bool = False
     done: bool = False
 
 
@@ -59,6 +60,8 @@ class _Game:
     actions: dict[Any, Any] = field(default_factory=dict)
     just_done: list[_Agent] = field(default_factory=list)
     """Those that the last step ended, and gave a last observation."""
+    outside_steps: dict[Any, float] = field(default_factory=dict)
+    """By agent, the rewards that count although they belong to none of its steps."""
 
 
 _Turns = list[tuple[_Game, _Agent]]
@@ -116,6 +119,9 @@ class MultiAgentPlayer:
     def _decide(self, games: list[_Game]) -> None:
         turns = _Turns()
         for game in games:
+            if self._play.rules.old_stack:  # an env may carry out actions in the dict's order
+                modules = [agent.module for agent in game.to_act]
+                game.to_act.sort(key=lambda agent: modules.index(agent.module))
             game.actions = dict.fromkeys(agent.id for agent in game.to_act)
             if any(agent.actor.joint for agent in game.to_act):
                 self._decide_together(game)
@@ -161,16 +167,12 @@ class MultiAgentPlayer:
     def _advance(self, game: _Game, *result: Any) -> bool:
         """Take in one env step. False if it was the episode's last."""
         observations, rewards, terminateds, truncateds = map(_by_agent, result)
-        ending = _ending(game, terminateds, truncateds)
+        old_stack = self._play.rules.old_stack
+        ending = _ending({} if old_stack else game.agents, terminateds, truncateds)
         if ending is None and game.steps + 1 >= self._play.max_steps:
             ending = "max_steps"
         for agent_id, value in rewards.items():
-            reward, agent = read_reward(value, game.seed, game.steps), game.agents.get(agent_id)
-            if agent is not None and agent.done and reward:
-                what = f"the env rewarded the agent {agent_id!r}, which was already done."
-                raise EnvFault.at(game.seed, game.steps, what)
-            if agent is not None:
-                agent.reward += reward
+            self._reward(game, agent_id, read_reward(value, game.seed, game.steps))
         game.to_act, game.just_done = [], []
         for agent_id in {**observations, **game.agents}:
             terminated = bool(terminateds.get(agent_id)) or ending == "terminated"
@@ -179,24 +181,46 @@ class MultiAgentPlayer:
             if agent_id not in game.agents and (terminated or truncated):
                 continue
             agent = game.agents.get(agent_id) or self._admit(game, agent_id)
-            if not agent.done:
-                self._update(game, agent, observations.get(agent_id), terminated, truncated)
+            if agent.done:
+                continue
+            agent.terminated, agent.truncated = (
+                agent.terminated or terminated,
+                agent.truncated or truncated,
+            )
+            if agent_id in observations or ending is not None or not old_stack:
+                self._update(game, agent, observations.get(agent_id))
         game.steps += 1
         if ending is not None:
-            returns = {str(agent.id): agent.total_reward for agent in game.agents.values()}
-            ours, theirs = (
-                sum(agent.total_reward for agent in game.agents.values() if agent.scored == side)
-                for side in (True, False)
-            )
-            self._play.end(
-                Episode(game.index, game.seed, ours, game.steps, ending, returns, theirs)
-            )
+            self._end(game, ending)
         return ending is None
 
-    def _update(
-        self, game: _Game, agent: _Agent, value: Any, terminated: bool, truncated: bool
-    ) -> None:
-        agent.terminated, agent.done = terminated, terminated or truncated
+    def _reward(self, game: _Game, agent_id: Any, reward: float) -> None:
+        rules, agent = self._play.rules, game.agents.get(agent_id)
+        if agent is not None and not agent.done:
+            agent.reward += reward
+        elif rules.counts_every_reward:
+            game.outside_steps[agent_id] = game.outside_steps.get(agent_id, 0.0) + reward
+        elif agent is not None and reward and not rules.old_stack:
+            what = f"the env rewarded the agent {agent_id!r}, which was already done."
+            raise EnvFault.at(game.seed, game.steps, what)
+
+    def _end(self, game: _Game, ending: Ending) -> None:
+        returns = {str(agent.id): agent.total_reward for agent in game.agents.values()}
+        for agent_id, reward in game.outside_steps.items():
+            returns[str(agent_id)] = returns.get(str(agent_id), 0.0) + reward
+        ours, theirs = (
+            sum(
+                value
+                for name, value in returns.items()
+                if self._play.lineup.is_scored(name) == side
+            )
+            for side in (True, False)
+        )
+        self._play.end(Episode(game.index, game.seed, ours, game.steps, ending, returns, theirs))
+
+    def _update(self, game: _Game, agent: _Agent, value: Any) -> None:
+        terminated, truncated = agent.terminated, agent.truncated
+        agent.done = terminated or truncated
         if value is None and not agent.done:
             return
         # An agent that ends with no observation repeats its last one, as in RLlib.
@@ -239,11 +263,12 @@ def _by_actor(turns: _Turns) -> list[_Turns]:
 
 
 def _ending(
-    game: _Game, terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]
+    known: Mapping[Any, _Agent], terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]
 ) -> Ending | None:
+    """An episode also ends once all the `known` agents are done."""
     if terminateds.get(_ALL):
         return "terminated"
-    agents = game.agents.values()
+    agents = known.values()
     if agents and all(a.done or terminateds.get(a.id) or truncateds.get(a.id) for a in agents):
         some_terminated = any(a.terminated or terminateds.get(a.id) for a in agents)
         return "terminated" if some_terminated else "truncated"

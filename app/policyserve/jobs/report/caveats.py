@@ -13,6 +13,7 @@ from policyserve.checkpoints.base import Evaluation
 from policyserve.checkpoints.pickles.inert import Inert
 from policyserve.envs import EnvSpec
 from policyserve.policy.fingerprint import fingerprint
+from policyserve.sampler_rules import SamplerRules
 
 _LONGEST_CONFIG = 200
 
@@ -21,6 +22,17 @@ WHOLE_GAMES = (
     "instead, so returns are higher than those that training logs for a life. A policy that has "
     "a memory keeps it from one life to the next."
 )
+
+
+def of_the_sampler(rules: SamplerRules, sub_envs: int) -> Iterator[str]:
+    if rules.horizon:
+        going_on = ", and the next goes on from there (soft_horizon)" * rules.soft_horizon
+        yield f"As in training, the horizon ends an episode after {rules.horizon} steps{going_on}."
+    if sub_envs > 1:
+        yield (
+            f"The env reads its worker_index or vector_index, so the {sub_envs} sub-envs of "
+            "training take turns at the episodes."
+        )
 
 
 def other_env(name: str, trained: EnvSpec, played: EnvSpec) -> Iterator[str]:

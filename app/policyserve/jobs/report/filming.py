@@ -34,7 +34,7 @@ def film_extremes(job: LoadedJob, spec: JobSpec, summary: Summary) -> Clips:
 def _film(job: LoadedJob, spec: JobSpec, match: int, result: Result, seed: int, label: str) -> Clip:
     index, played = seed - spec.seed, list[Episode]()
     scenario = result.get("scenario")
-    pool = FilmingPool(partial(job.maker(scenario), rendering=True), result["lengths"][index])
+    pool = FilmingPool(partial(job.sampled(scenario), rendering=True), result["lengths"][index])
 
     def work() -> bytes:
         try:
@@ -47,6 +47,7 @@ def _film(job: LoadedJob, spec: JobSpec, match: int, result: Result, seed: int, 
                 max_steps=spec.step_cap_in(scenario),
                 explore=spec.explore,
                 width=1,
+                rules=job.rules,
                 on_episode=played.append,
             )
             play_episodes(play)

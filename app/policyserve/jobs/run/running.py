@@ -20,7 +20,7 @@ from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.episode_table import read_episodes
 from policyserve.jobs.store.folder import CANCELLED, REPORT, SUMMARY, JobFolder
 from policyserve.lives import WholeGame
-from policyserve.rollouts.envs import global_rng
+from policyserve.rollouts.envs import global_rng, sub_envs
 from policyserve.rollouts.envs.pool import EnvPool
 
 logger = logging.getLogger("policyserve")
@@ -36,6 +36,8 @@ def run_job(
         _refuse_stale_results(job, spec, folder)
     if spec:
         _check_width(job, spec, folder)
+        if spec.rules is None:
+            _refuse_other_rules(job, spec, folder)
         spec = _from_first_release(job, spec, folder) if spec.notes is None else spec
     try:
         spec = spec or driver.prepare(lambda: run_here(lambda: folder.claim(plan(job))))
@@ -90,6 +92,21 @@ def _check_width(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
         logger.warning(
             "The job in %s keeps its plan of %d envs a worker, though --envs-per-worker allows %d.",
             *(folder, spec.side_by_side, asked),
+        )
+
+
+def _refuse_other_rules(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
+    """Its release knew no horizon, and made every env as the one local worker's."""
+    ignored = "the horizon" if (job.rules.horizon or spec.step_cap) < spec.step_cap else None
+    make = job.sampled(spec.scenario_of(0))
+    if job.rules.sub_envs > 1:
+        with suppress(EnvError), global_rng.preserved(), closing(EnvPool(make)) as pool:
+            pool.grow(1)
+            ignored = "the sub-envs" if sub_envs.differ(pool.envs[0]) else ignored
+    if ignored:
+        raise InputError(
+            f"{folder} holds a job of an earlier release, which played without {ignored} of "
+            "training. It was left as it is: choose another --out."
         )
 
 

@@ -52,7 +52,7 @@ class ShardPlayer:
             )
         self._job, self._spec, self._folder = job, spec, folder
         self._scenario = spec.scenario_of(0)
-        self._pool = EnvPool(job.maker(self._scenario))
+        self._pool = EnvPool(job.sampled(self._scenario))
         self._actors: Mapping[str, Actor] = {}
 
     def play(
@@ -63,7 +63,7 @@ class ShardPlayer:
     ) -> ShardReport:
         if (scenario := self._spec.scenario_of(shard)) != self._scenario:
             self.close()  # first, since envs of two configs may share a port or a global
-            self._scenario, self._pool = scenario, EnvPool(self._job.maker(scenario))
+            self._scenario, self._pool = scenario, EnvPool(self._job.sampled(scenario))
         spec, pool = self._spec, self._pool
         logs: dict[str, StepLog] = {}
 
@@ -83,7 +83,7 @@ class ShardPlayer:
             files = self._store(shard, logs) if spec.record else []
         except BaseException as error:
             self._pool = EnvPool(
-                self._job.maker(scenario)
+                self._job.sampled(scenario)
             )  # a thread that hangs may hold the old one
             if isinstance(error, OSError):
                 raise JobError(
@@ -137,6 +137,7 @@ class ShardPlayer:
                     logs=logs if spec.record else None,
                     measures=spec.measures,
                     traced=traced,
+                    rules=self._job.rules,
                 )
             )
 

@@ -40,6 +40,7 @@ from policyserve.checkpoints.rllib.new_stack.saved_modules import (
 )
 from policyserve.checkpoints.rllib.new_stack.training import read_timestep, read_training
 from policyserve.checkpoints.rllib.new_stack.user_code import UserConnectors
+from policyserve.checkpoints.rllib.sampling import has_callbacks
 from policyserve.checkpoints.rllib.saved import SavedModule
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.policy.fingerprint import fingerprint
@@ -65,6 +66,7 @@ class CurrentCheckpoint(Checkpoint):
         self.ray_version = self._training.ray_version
         self.module_ids = tuple(self._folders)
         self.trained_env, self.evaluation = self._training.env, self._training.evaluation
+        self.has_callbacks = has_callbacks(self._training.config)
         self.env = self.trained_env.overridden(options.env, options.env_config)
         folder = layout.connector_folder(offline=self._training.offline)
         self._saved_pipelines = read_pipelines(folder, self._training.config) if folder else None

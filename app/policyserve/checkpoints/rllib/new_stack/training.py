@@ -19,6 +19,7 @@ from policyserve.checkpoints.rllib.new_stack.files import read_constructor, read
 from policyserve.checkpoints.rllib.new_stack.layout import CONSTRUCTOR_FILE, Layout
 from policyserve.checkpoints.rllib.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.rllib.releases import ray_version
+from policyserve.checkpoints.rllib.sampling import new_stack_rules
 from policyserve.checkpoints.training_config import read_training_config
 from policyserve.envs import EnvSpec, merged_config
 from policyserve.errors import CheckpointError, EnvError
@@ -61,7 +62,8 @@ class Training:
         env = self.config.get("env")
         whole = is_name(env) and issubclass(env, PickledClass)  # type: ignore[arg-type]
         saved_class = partial(_rebuild_env_class, env) if whole else None
-        return EnvSpec(_env_name(env), _entries(saved), rebuild, saved_class)
+        rules = new_stack_rules(self.config)
+        return EnvSpec(_env_name(env), _entries(saved), rebuild, saved_class, rules=rules)
 
     @property
     def evaluation(self) -> Evaluation:

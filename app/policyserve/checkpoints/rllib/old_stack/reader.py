@@ -40,6 +40,7 @@ from policyserve.checkpoints.rllib.old_stack.graphs.layers import Layers, Weight
 from policyserve.checkpoints.rllib.old_stack.graphs.models import Catalog
 from policyserve.checkpoints.rllib.old_stack.live.plan import Plan, plan_for
 from policyserve.checkpoints.rllib.old_stack.refusals import RETRAIN, check_config
+from policyserve.checkpoints.rllib.sampling import has_callbacks, old_stack_rules
 from policyserve.errors import CheckpointError, EnvError, InputError, UnsupportedError
 from policyserve.nests import Array
 from policyserve.policy.fingerprint import fingerprint
@@ -78,7 +79,9 @@ class OldStackCheckpoint(Checkpoint):
             first = run.first()
             self.algorithm = run.algorithm or algorithm_of(first)
             training = Training(None, None, first.config)
-            self.trained_env = replace(training.env, deepmind=_atari_wrapping(first))
+            rules = old_stack_rules(first.config, first.release)
+            self.trained_env = replace(training.env, deepmind=_atari_wrapping(first), rules=rules)
+            self.has_callbacks = has_callbacks(first.config)
             self.evaluation = training.evaluation
         self.unsaved_modules, self.partial = run.unsaved, run.partial
         self.uses_given_config = run.uses_given_config
