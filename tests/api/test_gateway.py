@@ -16,7 +16,7 @@ def test_each_listed_example_works(http):
     for policy in listing["policies"]:
         path = f"/v1/policies/{policy['id']}"
         assert http.get(path).json() == policy
-        optional = "guards", "modules", "agents"
+        optional = "keeps_log", "guards", "modules", "agents"
         assert {*policy, *optional} == schemas.PolicyDescription.model_fields.keys()
         assert spaces.from_json(policy["observation_space"]) == linear().observation_space
         answer = http.post(f"{path}/act", json=policy["example_request"]).json()

@@ -30,7 +30,7 @@ def logging_server(tmp_path_factory):
     policies |= {name: PolicyArgs(source=LSTM, **logged) for name in ("m1", "m2")}
     policies["full"] = PolicyArgs(source="demo", log_queue_bytes=1, **logged)
     config = build_config(policies | {"unlogged": PolicyArgs(source="demo")})
-    aliases = {"live": WEIGHTS, "twins": {"m1": 1, "m2": 1}}
+    aliases = {"live": WEIGHTS, "uneven": {"b": 1, "a": 3}, "twins": {"m1": 1, "m2": 1}}
     application(config, "_gateway")["deployments"] = [
         {"name": "Gateway", "user_config": {"aliases": aliases}}
     ]
@@ -70,6 +70,37 @@ def test_every_protocol_is_logged_with_its_request_id(logging_server):
     assert all(step["request_id"] for step in steps)
     expected = assign("all", WEIGHTS), load("demo").version, load("demo").act(STILL).action
     assert {(s["policy"], s["version"], s["action"]) for s in steps} == {expected}
+
+
+def test_the_log_says_which_alias_chose_a_policy_and_with_what_chance(logging_server):
+    http, first = logging_server.http, {"observation": STILL, "step": 0}
+    tensor = {"name": "observation", "datatype": "FP32", "shape": [1, 4], "data": STILL}
+    for step in (0, 1):
+        named = {"episode_id": "redirected", "step": step}
+        http.post("/v1/policies/uneven/act", json=first | named, follow_redirects=True)
+        rows = {"observations": [STILL], "episode_ids": ["rows"], "steps": [step]}
+        http.post("/v1/policies/uneven/act_batch", json=rows, follow_redirects=True)
+        infer = {"inputs": [tensor], "parameters": named | {"episode_id": "inferred"}}
+        http.post("/v2/models/uneven/infer", json=infer)
+        http.post("/v1/policies/a/act", json=first | named | {"episode_id": "direct"})
+        with Client(logging_server.url) as client:
+            for name, stream in (("client", False), ("streamed", True)):
+                client.policy("uneven", stream=stream).act(STILL, episode_id=name, step=step)
+            client.policy("uneven").act_batch([STILL], episode_ids=["batched"], steps=[step])
+    for name in ("redirected", "rows", "inferred", "client", "streamed", "batched", "direct"):
+        steps = stored(logging_server, name, lambda shown: len(shown["steps"]) == 2)["steps"]
+        chosen = "uneven", {"a": 0.75, "b": 0.25}[steps[0]["policy"]], "uneven:a=0.75,b=0.25"
+        assert [(s["alias"], s["probability"], s["split"]) for s in steps] == [
+            (None, None, None) if name == "direct" else chosen,
+            (None, None, None),
+        ]
+
+
+@pytest.mark.parametrize("split", ["live", "live:a=2", "live:a=0.5,a=0.5", "l\n:a=1", 1, ["a"], {}])
+def test_a_split_that_no_alias_gave_is_refused(logging_server, split):
+    body = {"observation": STILL, "split": split}
+    answer = logging_server.http.post("/v1/policies/a/act", json=body)
+    assert (answer.status_code, answer.json()["detail"][:15]) == (422, "split: expected")
 
 
 def test_rewards_may_come_first_twice_and_to_another_policy(logging_server):

@@ -4,6 +4,7 @@ import math
 import random
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 from typing import Any
@@ -14,6 +15,7 @@ from policyserve.api.v1.descriptions import Description
 from policyserve.errors import InputError, StateVersionError, UnavailableError
 from policyserve.policy.state.tokens import version_of
 from policyserve.wire.assignment import assign
+from policyserve.wire.splits import write_split
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _chance = random.SystemRandom()
@@ -72,6 +74,14 @@ class Alias:
                 "differ. Its operator must give weight only to policies of one env."
             )
         return {p: w for p, w in wanted.items() if self.policies[p]} or wanted
+
+    def split(self) -> str | None:
+        """What a policy logs of being chosen now. None if they keep no log."""
+        with suppress(UnavailableError):  # an episode under way can still finish
+            weights = self.weights()
+            if any((self.policies[p] or {}).get("keeps_log") for p in weights):
+                return write_split(self.name, weights)
+        return None
 
     def versions(self) -> dict[str, str]:
         """Who can finish each version's episodes. It need not be behind the alias any more."""

@@ -117,6 +117,8 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
             raise not_ready(policy_id)
         chosen = alias.choose(*await _episodes(request, alias, limits)) if route else alias.choose()
         location = f"{request.scope['root_path']}/v1/policies/{chosen}{route}"
+        if route in ("/act", "/act_batch") and (split := alias.split()):
+            location += f"?split={split}"
         return JSONResponse(_table(alias), 307, {"Location": location})
 
     @router.get("", responses={200: {"model": schemas.Listing}})
@@ -200,4 +202,5 @@ def _table(alias: Alias) -> dict[str, Any]:
         weights = alias.weights()
     except UnavailableError:  # an episode under way can still finish
         weights = {}
-    return {"weights": weights, "versions": alias.versions()}
+    table: dict[str, Any] = {"weights": weights, "versions": alias.versions()}
+    return table | {"split": split} if (split := alias.split()) else table

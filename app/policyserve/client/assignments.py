@@ -24,17 +24,18 @@ class AliasRoutes:
 
     async def choose(
         self, states: Sequence[Any], episode_ids: Sequence[Any], afresh: bool
-    ) -> list[str]:
-        """A policy ID for each state. Only an episode's first step asks the server.
+    ) -> tuple[list[str], dict[str, str]]:
+        """A policy ID for each state, and the fields that tell its log how it was chosen.
 
-        `afresh` is for when an ID has gone: nothing remembered is trusted.
+        Only an episode's first step asks the server. `afresh` is for when an ID has gone: nothing
+        remembered is trusted.
         """
         known = [None if afresh else self._remembered(state) for state in states]
         if None not in known:
-            return known  # type: ignore[return-value]
+            return known, {}  # type: ignore[return-value]
         answer = await self._session.get(policy_path(self._alias))
         if answer.location is None:  # the alias has become an ID
-            return [self._alias] * len(states)
+            return [self._alias] * len(states), {}
         weights, holders = alias_table(answer.document)
         # A policy that is restarting drops out of the table, but its episodes can wait for it.
         self._holders = holders if afresh else self._holders | holders
@@ -48,7 +49,8 @@ class AliasRoutes:
                 chosen[row] = holder
             elif isinstance(episode_ids[row], str):
                 chosen[row] = assign(episode_ids[row], weights)
-        return chosen
+        split = answer.document.get("split")
+        return chosen, {"split": split} if split else {}
 
     def _remembered(self, state: Any) -> str | None:
         if _is_mark(state):

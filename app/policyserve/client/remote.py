@@ -146,9 +146,10 @@ class _Remote:
         route: str = "act",
     ) -> Document:
         if holder is None or afresh:
-            [holder] = await alias.choose(
+            [holder], how = await alias.choose(
                 [request.get("state")], [request.get("episode_id")], afresh
             )
+            request = request | how if route == "act" else request
         if route == "act" and self._stream and holder != self.id:
             route = "stream"
         answer = await self._ask(policy_path(holder), route, request)
@@ -161,7 +162,8 @@ class _Remote:
         states = columns.get("states") or [None] * len(columns["observations"])
         episode_ids = columns.get("episode_ids") or [None] * len(states)
         groups: dict[str, list[int]] = {}
-        for row, holder in enumerate(await alias.choose(states, episode_ids, afresh)):
+        holders, how = await alias.choose(states, episode_ids, afresh)
+        for row, holder in enumerate(holders):
             groups.setdefault(holder, []).append(row)
         answers = []
         for holder, rows in groups.items():
@@ -169,7 +171,7 @@ class _Remote:
             part["observations"] = batches.for_the_wire(
                 self.observation_space, part["observations"]
             )
-            answer = await self._ask(policy_path(holder), "act_batch", {**request, **part})
+            answer = await self._ask(policy_path(holder), "act_batch", request | part | how)
             answers.append({**answer, "states": [s or mark(holder) for s in answer["states"]]})
         return batches.join(answers, [row for rows in groups.values() for row in rows])
 

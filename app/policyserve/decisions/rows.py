@@ -11,6 +11,7 @@ from policyserve import nests, spaces
 from policyserve.decisions.columns import spread, to_column
 from policyserve.nests import Array, Nest
 from policyserve.spaces import Space
+from policyserve.wire.splits import Split
 from policyserve.wire.step_keys import StepKey
 
 KINDS = {"bounds": 1, "change": 2}
@@ -37,6 +38,7 @@ class Decided(NamedTuple):
     module_actions: Nest
     own_actions: Nest
     interventions: Array | None
+    splits: Sequence[Split | None] | None
 
 
 class Rewarded(NamedTuple):
@@ -52,7 +54,7 @@ class Rewarded(NamedTuple):
     """A batch of one row, at an episode's end only."""
 
 
-def decision_columns(held: Sequence[Decided]) -> dict[str, Any]:
+def decision_columns(held: Sequence[Decided], policy: str) -> dict[str, Any]:
     every: Any = Decided._make(zip(*held, strict=True))
     sizes = every.size
 
@@ -72,7 +74,8 @@ def decision_columns(held: Sequence[Decided]) -> dict[str, Any]:
     actions = own_actions = to_column(nests.concatenate(every.actions))
     if every.own_actions[0] is not None:
         own_actions = to_column(nests.concatenate(every.own_actions))
-    return {
+    routing = _routing(listed(every.splits), policy) if any(every.splits) else {}
+    return routing | {
         "time": np.repeat(every.time_us, sizes),
         "request_id": listed(every.request_ids),
         "episode_id": episode_ids,
@@ -86,6 +89,16 @@ def decision_columns(held: Sequence[Decided]) -> dict[str, Any]:
         "module_action": to_column(nests.concatenate(every.module_actions)),
         "seed": numbers(every.seeds),
         "prev_reward": numbers(every.prev_rewards),
+    }
+
+
+def _routing(splits: list[Split | None], policy: str) -> dict[str, Any]:
+    """A split that gives this policy no share did not choose it."""
+    own = [it if it and it.shares.get(policy) else None for it in splits]
+    return {
+        "alias": [it and it.alias for it in own],
+        "probability": [it and it.shares[policy] for it in own],
+        "split": [it and it.text for it in own],
     }
 
 

@@ -86,6 +86,8 @@ class DecisionLog:
         if batch.keys:
             characters = sum(len(key[0] or "") + len(key[2] or "") for key in batch.keys if key)
             size += batch.size * _KEY_BYTES + characters * _BYTES_PER_CHARACTER
+        if batch.splits:
+            size += sum(len(split.text) for split in batch.splits if split)
         decided = Decided(
             time.time_ns() // 1000,
             batch.size,
@@ -100,6 +102,7 @@ class DecisionLog:
             outcome.module_actions,
             outcome.own_actions,
             outcome.interventions,
+            batch.splits,
         )
         self._hold(DECISIONS, decided, batch.size, size)
         return outcome
@@ -170,7 +173,7 @@ class DecisionLog:
         rows = sum(entry.size for entry in entries) if kind == DECISIONS else len(entries)
         try:
             if kind == DECISIONS:
-                columns = decision_columns(entries)
+                columns = decision_columns(entries, self._origin.policy)
             else:
                 columns = reward_columns(entries, self._origin.observation_space)
             content = files.encode(kind, self._origin, columns)

@@ -8,6 +8,7 @@ import numpy as np
 
 from policyserve import nests
 from policyserve.nests import Array, Nest
+from policyserve.wire.splits import Split
 from policyserve.wire.step_keys import StepKey
 
 
@@ -28,6 +29,8 @@ class Batch:
     """These two are for the decision log. Only a server that keeps one fills in the IDs."""
     greedy_seeds: Array | None = None
     """For a policy that draws random numbers even when it does not explore."""
+    splits: Sequence[Split | None] | None = None
+    """For the decision log: at the rows for which an alias chose this policy."""
 
     @property
     def kind(self) -> tuple[bool, bool, tuple[str, ...]]:
@@ -50,9 +53,10 @@ class Batch:
                 return [item for part in parts for item in part]
             return nests.concatenate(parts)
 
-        keys = None
-        if any(batch.keys for batch in batches):
-            keys = [key for batch in batches for key in batch.keys or [None] * batch.size]
+        def sparse(name: str) -> Any:
+            if not any(getattr(batch, name) for batch in batches):
+                return None
+            return [it for batch in batches for it in getattr(batch, name) or [None] * batch.size]
 
         return cls(
             column("observations"),
@@ -62,9 +66,10 @@ class Batch:
             column("agents"),
             column("seeds"),
             first.include,
-            keys,
+            sparse("keys"),
             column("request_ids"),
             column("greedy_seeds"),
+            sparse("splits"),
         )
 
 

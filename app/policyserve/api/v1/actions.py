@@ -1,6 +1,6 @@
 """`act` and `act_batch`: from a decoded body to a batch, and from its outcome to the answer."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from policyserve.policy.function import PolicyFunction
 from policyserve.policy.queries import read_batch_query, read_query
 from policyserve.policy.state.tokens import version_of
 from policyserve.wire.observations import count_rows, stack_alike
+from policyserve.wire.splits import read_split
 
 Document = dict[Any, Any]
 
@@ -28,6 +29,7 @@ _FIELDS = {
         "include",
         "episode_id",
         "step",
+        "split",
     ),
     "act_batch": (
         "observations",
@@ -39,6 +41,7 @@ _FIELDS = {
         "include",
         "episode_ids",
         "steps",
+        "split",
     ),
 }
 _ACT, _ACT_BATCH = map(frozenset, _FIELDS.values())
@@ -51,8 +54,9 @@ def likeness(request: Document) -> Hashable:
     if _SHARED.isdisjoint(request):
         return tuple(request)
     explore, include = request.get("explore", False), request.get("include", [])
-    if type(explore) is bool and type(include) is list and set(map(type, include)) <= {str}:
-        return tuple(request), explore, tuple(include)
+    texts = [request.get("split") or "", *include] if type(include) is list else [None]
+    if type(explore) is bool and set(map(type, texts)) == {str}:
+        return tuple(request), explore, tuple(texts)
     return id(request)
 
 
@@ -62,6 +66,8 @@ class Actions:
         self._max_observations = limits.max_observations
 
     def read_act(self, request: Document) -> Batch:
+        if "split" in request:
+            return _chosen_by_alias(self.read_act, request, [request.get("state")])
         if "observation" not in request or not _ACT.issuperset(request):
             raise _wrong_fields("act", request)
         if "seed" in request:
@@ -87,6 +93,8 @@ class Actions:
         return None
 
     def read_act_batch(self, request: Document) -> Batch:
+        if "split" in request:
+            return _chosen_by_alias(self.read_act_batch, request, request.get("states"))
         if "observations" not in request or not _ACT_BATCH.issuperset(request):
             raise _wrong_fields("act_batch", request)
         self._check_length(count_rows(self._function.observation_space, request["observations"]))
@@ -134,6 +142,18 @@ class Actions:
                 f"observations: expected at most {self._max_observations}, received {count}. "
                 "Split the batch."
             )
+
+
+def _chosen_by_alias(read: Callable[[Document], Batch], request: Document, states: Any) -> Batch:
+    """An alias chooses only at an episode's start."""
+    batch = read({name: value for name, value in request.items() if name != "split"})
+    if request["split"] is not None:
+        split, nothing = read_split(request["split"]), [None] * batch.size
+        if not (type(states) is list and len(states) == batch.size):
+            states = nothing
+        rows = zip(states, batch.keys or nothing, strict=True)
+        batch.splits = [split if it is None and not (key and key[1]) else None for it, key in rows]
+    return batch
 
 
 def _rows(values: Any) -> Any:

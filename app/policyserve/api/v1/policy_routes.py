@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote_to_bytes
+from urllib.parse import parse_qsl, unquote_to_bytes
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -73,6 +73,8 @@ class PolicyApp(App):
         super().__init__(self._prefix, limits=limits, keys=keys)
         self.policy_description = describe(policy_id, function, self.limits)
         self.policy_description |= describe_team(function)
+        if log:
+            self.policy_description["keeps_log"] = True
         self.actions = actions = Actions(function, self.limits)
         self.posts: dict[str, Route] = {}
         self.watch_agents = watch_agents
@@ -120,6 +122,10 @@ class PolicyApp(App):
         if route.write is None:
             answer: Document = route.read(request, problems.request_id(scope))
             return answer
+        if query := scope.get("query_string"):  # all that an alias's redirect can add
+            request |= {
+                it: text for it, text in parse_qsl(query.decode("latin-1")) if it == "split"
+            }
         batch = route.read(request)
         if self.names_requests:
             batch.request_ids = [problems.request_id(scope)] * batch.size

@@ -20,6 +20,9 @@ class _Query(BaseModel):
     include: list[Literal["probabilities", "log_prob", "q_values", "value"]] | None = Field(
         None, description="More fields for the answer, from the policy's own `include`."
     )
+    split: str | None = Field(
+        None, description="If an alias chose this policy: the `split` in its redirect, for the log."
+    )
 
 
 class ActRequest(_Query):
@@ -125,6 +128,7 @@ class PolicyDescription(BaseModel):
     device: str
     limits: dict[str, int]
     example_request: dict[str, Any] = Field(description="A body that `act` accepts.")
+    keeps_log: bool = Field(False, description="Whether it writes a decision log.")
     guards: dict[str, Any] | None = Field(None, description="The owner's limits, if any.")
     modules: dict[str, Any] | None = Field(None, description="If it takes `act_agents`: spaces.")
     agents: dict[str, str] | None = Field(None, description="Each agent's module, where fixed.")
@@ -143,6 +147,7 @@ class Listing(BaseModel):
 class AliasTable(BaseModel):
     weights: dict[str, float] = Field(description="The policies that take new episodes.")
     versions: dict[str, str] = Field(description="The policy that takes each version's tokens.")
+    split: str | None = Field(None, description="If they keep a log: for an episode's first step.")
 
 
 class Status(BaseModel):

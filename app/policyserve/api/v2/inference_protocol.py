@@ -56,14 +56,14 @@ def model_routes(fleet: Fleet, limits: Limits, release: str) -> APIRouter:
     @router.get("/models/{name}/versions/{version}", include_in_schema=False)
     async def v2_model(request: Request, name: str) -> dict[str, Any]:
         """The tensors that it requires, and those that it gives unasked."""
-        policy = await _find(fleet, request, name)
+        policy, _ = await _find(fleet, request, name)
         head = {"name": name, "versions": [policy["version"]], "platform": "policyserve"}
         return head | Signature(policy).metadata()
 
     @router.get("/models/{name}/ready")
     @router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
     async def v2_model_ready(request: Request, name: str) -> dict[str, Any]:
-        policy = await _find(fleet, request, name)
+        policy, _ = await _find(fleet, request, name)
         if policy["id"] in await fleet.unready():
             raise not_ready(name)
         return {"name": name, "ready": True}
@@ -82,9 +82,11 @@ def model_routes(fleet: Fleet, limits: Limits, release: str) -> APIRouter:
             for it in ("state", "episode_id")
         )
         episodes = [episode or None for episode in named or [options.get("episode_id")]]
-        policy = await _find(fleet, request, name, states, episodes)
+        policy, split = await _find(fleet, request, name, states, episodes)
         signature = Signature(policy)
         query = signature.query(inputs, wanted, options)
+        if split:
+            query["split"] = split
 
         bodies.check_size(sum(array.nbytes for array in inputs.values()), limits)
         request_id = quote(problems.request_id(request.scope)).encode()
@@ -114,17 +116,17 @@ async def _find(
     name: str,
     states: Sequence[Any] = (),
     episodes: Sequence[Any] = (),
-) -> Description:
-    """These clients follow no redirect, so an alias is resolved here."""
+) -> tuple[Description, str | None]:
+    """These clients follow no redirect, so an alias is resolved here. It also gives its split."""
+    split = None
     if alias := await find_alias(fleet, name):
-        name = alias.versions().get(request.path_params.get("version", "")) or alias.choose(
-            states, episodes
-        )
+        named = alias.versions().get(request.path_params.get("version", ""))
+        name, split = (named, None) if named else (alias.choose(states, episodes), alias.split())
     policy = (await fleet.policies()).get(name)
     if policy is None:
         raise not_ready(name)
     _check_version(request, policy["version"])
-    return policy
+    return policy, split
 
 
 def _check_version(request: Request, served: str) -> None:
