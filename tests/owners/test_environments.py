@@ -69,6 +69,21 @@ def test_a_model_that_no_graph_can_hold_is_refused(export, tmp_path, case, cause
     assert not (tmp_path / "bundle").exists()
 
 
+@pytest.mark.parametrize(
+    ("release", "case"),
+    [(r, case) for r in ("1.13", "2.9") for case in ("torch_lstm", "keras_scaled", "keras_eager")],
+)
+def test_acting_needs_no_training_code(trained, export, python_of, tmp_path, release, case):
+    imports = [PROJECT / CODE[case.partition("_")[0]], PROJECT / "own_envs.py"]
+    bundle = policyserve.export(
+        trained(release, case)["checkpoint"],
+        out=tmp_path / "without",
+        python=python_of(release),
+        imports=[*imports, PROJECT / "broken_loss.py"],
+    )
+    assert policyserve.load(bundle).version == policyserve.load(export(release, case)).version
+
+
 def test_a_branch_that_the_reference_never_took_gives_no_action(export):
     policy = policyserve.load(export("2.9", "torch_branching"))
     with pytest.raises(policyserve.ActionError):

@@ -2,11 +2,12 @@
 
 import functools
 import pickle
+import sys
 
 import numpy as np
 import pytest
-from ray.rllib.algorithms.dqn import DQNConfig
-from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.dqn import DQNConfig, DQNTorchPolicy
+from ray.rllib.algorithms.ppo import PPOConfig, PPOTorchPolicy
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.examples._old_api_stack.policy.random_policy import RandomPolicy
 from ray.rllib.policy.policy import PolicySpec
@@ -17,7 +18,7 @@ from parity import old_toys, toys
 from parity.episodes import play
 from parity.training import algorithm_of
 from parity.zoo import cases
-from policyserve import UnsupportedError, nests
+from policyserve import CheckpointError, UnsupportedError, nests
 from policyserve.cli.main import main
 
 ATTENTION = {
@@ -136,6 +137,41 @@ def test_it_acts_as_rllibs_sampler(sampled, name):
 def test_its_bundle_does_too(sampled, tmp_path, name):
     folder, steps = sampled(name)
     assert_replays(policyserve.load(policyserve.export(folder, out=tmp_path)), steps)
+
+
+def fail(*_, **__):
+    raise AssertionError
+
+
+@pytest.mark.parametrize(
+    ("name", "owner", "parts"),
+    [
+        ("attention_past", PPOTorchPolicy, ["postprocess_trajectory", "optimizer"]),
+        ("looks_back", PPOTorchPolicy, ["loss", "stats_fn"]),
+        pytest.param("dqn", DQNTorchPolicy, ["postprocess_trajectory"], marks=pytest.mark.slow),
+    ],
+)
+def test_acting_needs_no_training_code(sampled, monkeypatch, name, owner, parts):
+    folder, steps = sampled(name)
+    version = policyserve.load(folder).version
+    for part in parts:
+        monkeypatch.setattr(owner, part, functools.wraps(getattr(owner, part))(lambda *_: fail()))
+    assert_replays(policy := policyserve.load(folder), steps)
+    assert policy.version == version
+    assert policyserve.verify(folder, episodes=1).ok
+
+
+def test_a_model_that_cannot_act_is_refused_at_its_line(sampled, monkeypatch):
+    folder, _ = sampled("mask")
+    monkeypatch.setattr(old_toys.Masks, "forward", fail)
+    with pytest.raises(CheckpointError, match=r"AssertionError, at test_old_stack\.py line \d+"):
+        policyserve.load(folder)
+
+
+@pytest.mark.slow
+def test_a_model_that_the_other_python_lacks_is_named(sampled):
+    with pytest.raises(CheckpointError, match=r"custom_model, Masks, is not registered.*--import"):
+        policyserve.verify(sampled("mask")[0], python=sys.executable)
 
 
 def test_exploring_follows_the_seed_and_the_distribution(sampled):

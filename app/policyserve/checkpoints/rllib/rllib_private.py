@@ -1,6 +1,7 @@
 """Every private API of RLlib that we touch. A test fails when a release changes one."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -69,3 +70,37 @@ def register(entries: Mapping[tuple[str, str], Any]) -> None:
     for (kind, name), value in entries.items():
         if not _global_registry.contains(kind, name):
             _global_registry.register(kind, name, value)
+
+
+def policy_to_act(cls: Any, *arguments: Any) -> Any:
+    """An old-stack Policy, even if its training code fails.
+
+    A Policy tries its loss on a dummy batch as it is built. That may create weights, and decides
+    which past steps the sampler keeps, so each part still runs as far as it can.
+    """
+    policy = cls.__new__(cls)
+
+    def try_loss(*args: Any, **kwargs: Any) -> None:
+        if kwargs.get("stats_fn"):
+            kwargs["stats_fn"] = _optional(kwargs["stats_fn"], lambda *_: None)
+        for name in ("postprocess_trajectory", "loss", "_loss", "stats_fn"):
+            if part := getattr(policy, name, None):
+                vars(policy)[name] = _optional(part, lambda first, *_, **__: first)
+        cls._initialize_loss_from_dummy_batch(policy, *args, **kwargs)
+
+    vars(policy)["_initialize_loss_from_dummy_batch"] = try_loss
+    if callable(getattr(cls, "optimizer", None)):
+        policy.optimizer = _optional(policy.optimizer, list)
+    policy.__init__(*arguments)
+    return policy
+
+
+def _optional(function: Any, otherwise: Callable[..., Any]) -> Any:
+    @functools.wraps(function)  # RLlib asks whether `loss` is marked as overridden
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception:
+            return otherwise(*args, **kwargs)
+
+    return call

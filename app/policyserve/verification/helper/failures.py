@@ -23,7 +23,10 @@ def explain(error: BaseException) -> str:
     while error.__cause__ is not None and not str(error):
         error = error.__cause__
     text = " ".join(str(error).split())[:400]
-    place = owners_line(traceback.extract_tb(error.__traceback__))
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames and (not text or isinstance(error, KeyError)):  # which says nothing by itself
+        text = f"{text} in {frames[-1].name}, from `{frames[-1].line}`".lstrip()
+    place = owners_line(frames)
     return f"{type(error).__name__}: {text}" + (f", at {place}" if place else "")
 
 

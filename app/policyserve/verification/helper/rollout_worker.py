@@ -17,6 +17,7 @@ from .failures import Refusal
 from .gym_spaces import is_a
 from .handing_over.passes import replaced
 from .owners_code import prepare_tensorflow
+from .policy_building import building_to_act
 from .policy_files import PolicyFiles, default_policy_class, spec_fields
 from .runs import UNRESTORED, Calls, Run, freeze, unrestored
 from .stage import DEFAULT_MODULE, Stage
@@ -104,9 +105,10 @@ class RolloutWorkerRun(Run):
             **dict.fromkeys(("policy_class", "default_policy_class"), policy_class),
             **dict.fromkeys(("trainer_config", "config"), config),
         }
-        group = _without_cluster(
-            self._group_class, {k: v for k, v in arguments.items() if k in self._takes}
-        )
+        with building_to_act():
+            group = _without_cluster(
+                self._group_class, {k: v for k, v in arguments.items() if k in self._takes}
+            )
         self.worker = getattr(group, "_local_env_runner", None) or group.local_worker()
         # Atari's wrappers change the observations, and the policy belongs inside them.
         own, wrapped = (getattr(e, "observation_space", None) for e in (env, self.worker.env))

@@ -5,6 +5,8 @@ RLlib's own restore builds an empty base class when an import fails, and ignores
 
 import importlib
 import inspect
+import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, is_dataclass
@@ -47,9 +49,11 @@ def building(what: str, seed: int) -> Iterator[None]:
     except PolicyServeError:
         raise
     except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{os.path.basename(frame.filename)} line {frame.lineno}"
         raise CheckpointError(
-            f"Building {what} failed ({summarize(error)}). Use the versions of its code, "
-            "Ray and Python that training used, which --python does."
+            f"Building {what} failed ({summarize(error)}, at {place}). Use the versions of "
+            "its code, Ray and Python that training used, which --python does."
         ) from error
 
 

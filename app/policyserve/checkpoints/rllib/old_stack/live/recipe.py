@@ -12,7 +12,7 @@ from policyserve.checkpoints.rllib.code_identity import identify_class, is_users
 from policyserve.checkpoints.rllib.modules.restoring import building, check_fit
 from policyserve.checkpoints.rllib.old_stack.live.policy_module import PolicyModule
 from policyserve.checkpoints.rllib.process_state import hushed
-from policyserve.checkpoints.rllib.rllib_private import register, registered
+from policyserve.checkpoints.rllib.rllib_private import policy_to_act, register, registered
 from policyserve.checkpoints.rllib.saved import SavedCode
 from policyserve.checkpoints.rllib.unpickling import require_present, unpickle
 from policyserve.errors import CheckpointError
@@ -66,7 +66,8 @@ class PolicyRecipe:
     def build(self, *, inference_only: bool = False, seed: int = 0) -> PolicyModule:
         with building(self.name, seed):
             register(self.registered)
-            policy = self.cls(*self.spaces, self.config | {"model": dict(self.config["model"])})
+            config = self.config | {"model": dict(self.config["model"])}
+            policy = policy_to_act(self.cls, *self.spaces, config)
             if isinstance(expected := policy.get_weights(), dict):
                 check_fit(self.weights, expected, f"The saved weights do not fit {self.name}")
             policy.set_weights(self.weights)
