@@ -72,3 +72,15 @@ def test_the_command_serves_each_module_and_the_whole(crew, capsys):
     assert main(["serve", f"game={crew}", "--print-config"]) == 0
     names = {app["name"] for app in yaml.safe_load(capsys.readouterr().out)["applications"]}
     assert names >= {"game", "game.rower", "game.cox"}
+
+
+def test_the_guards_of_every_module_are_counted(lone_server, crew):
+    free, limit = policyserve.load_agents(crew), 0
+    with lone_server.serving(crew=PolicyArgs(source=crew, guards={"high": limit})):
+        changed = 0
+        for seed in range(20):
+            body = {"observations": SEEN, "state": None, "explore": True, "seed": seed}
+            lone_server.http.post("/v1/policies/crew/act_agents", json=body).raise_for_status()
+            changed += sum(np.any(it > limit) for it in free.act_agents(**body).actions.values())
+        name = "policyserve_guard_interventions_total"
+        assert lone_server.metric(name, policy="crew", guard="bounds") == changed > 0

@@ -12,6 +12,7 @@ from policyserve import ActionError, UnavailableError
 from policyserve.api.batcher import Batcher
 from policyserve.api.metrics import Meter
 from policyserve.policy.answers import steps_between
+from policyserve.policy.batch import Batch
 from policyserve.policy.queries import read_batch_query
 
 
@@ -86,6 +87,24 @@ def test_requests_that_arrive_together_share_one_pass():
     rig = Rig()
     rig.together(*(rig.ask(rows(1, seed)) for seed in range(20)))
     assert rig.sizes == [20]
+
+
+def test_requests_that_cannot_be_joined_are_answered_in_order_with_no_search():
+    rig, looks, order = Rig(), [], []
+
+    class Lone(Batch):
+        @property
+        def kind(self):
+            looks.append(self)
+            return id(self)
+
+    async def ask(number):
+        await rig.batcher.compute(Lone(rows(1), 1))
+        order.append(number)
+
+    rig.together(*map(ask, range(300)))
+    assert (order, rig.sizes) == (list(range(300)), [1] * 300)
+    assert len(looks) <= 3 * 300
 
 
 def test_only_the_guilty_request_fails():

@@ -7,8 +7,8 @@ more than a small network's forward pass.
 import asyncio
 import contextvars
 import math
-from collections import deque
-from collections.abc import Callable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
@@ -30,12 +30,44 @@ _STALL_PENALTY_S = 10.0
 _WARM_UP_ROWS = 16
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Request:
     batch: Batch
     answer: "asyncio.Future[Answer]"
     arrived: float
     callers: int
+
+
+class _Queue:
+    """Requests in order of arrival, and by kind, so that a batch is found without a search."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._kinds: OrderedDict[_Request, Hashable] = OrderedDict()
+        self._by_kind: dict[Hashable, deque[_Request]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._kinds)
+
+    def append(self, request: _Request) -> None:
+        kind = self._kinds[request] = request.batch.kind
+        self._by_kind.setdefault(kind, deque()).append(request)
+        self.rows += request.batch.size
+
+    def oldest(self) -> _Request:
+        return next(iter(self._kinds))
+
+    def oldest_like(self, request: _Request) -> _Request | None:
+        alike = self._by_kind.get(request.batch.kind)
+        return alike[0] if alike else None
+
+    def remove(self, request: _Request) -> None:
+        """It must be the oldest of its kind."""
+        kind = self._kinds.pop(request)
+        self._by_kind[kind].popleft()
+        if not self._by_kind[kind]:
+            del self._by_kind[kind]
+        self.rows -= request.batch.size
 
 
 @dataclass(slots=True)
@@ -76,8 +108,7 @@ class Batcher:
         self._meter = meter
         self._waiting = 0
         self._deadline_s = deadline_s
-        self._queue: deque[_Request] = deque()
-        self._queued_rows = 0
+        self._queue = _Queue()
         self._row_s = 0.0  # what a row costs in a full batch; known only while there is a backlog
         self._scheduled: asyncio.Handle | None = None
         self._thread = ThreadPoolExecutor(1, "forward")
@@ -102,7 +133,6 @@ class Batcher:
             raise UnavailableError("This policy is past its capacity. Try again shortly.")
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._queue.append(_Request(batch, answer, now, callers))
-        self._queued_rows += batch.size
         self._waiting += callers
         self._schedule()
         return answer
@@ -123,7 +153,7 @@ class Batcher:
             self._scheduled = loop.call_soon(self._next_pass, context=self._context)
 
     def _expected_wait(self, now: float) -> float:
-        return max(now - self._queue[0].arrived, self._queued_rows * self._row_s)
+        return max(now - self._queue.oldest().arrived, self._queue.rows * self._row_s)
 
     def _warm_up(self) -> float:
         """The most rows that are quick enough to run on the event loop."""
@@ -154,8 +184,7 @@ class Batcher:
             now = perf_counter()
             for request in requests:
                 self._is_over(request, now)
-            while self._queue and self._is_over(self._queue[0], now):
-                self._drop(self._queue.popleft())
+            self._drop_ended(now)
         self._pass_started, self._task = math.inf, None
         self._answer(requests, work.result())
 
@@ -163,28 +192,23 @@ class Batcher:
         """The oldest request, and the others of its kind that fit. One is never split."""
         now, rows = perf_counter(), 0
         taken: list[_Request] = []
-        other_kinds = []
-        while self._queue:
-            request = self._queue[0]
-            if taken and rows + request.batch.size > self.max_batch_size:
-                break
-            self._queue.popleft()
+        self._drop_ended(now)
+        request = self._queue.oldest() if self._queue else None
+        while request and not (taken and rows + request.batch.size > self.max_batch_size):
+            self._queue.remove(request)
             if self._is_over(request, now):
-                self._drop(request)
-                continue
-            if taken and request.batch.kind != taken[0].batch.kind:
-                other_kinds.append(request)
-                continue
-            taken.append(request)
-            rows += request.batch.size
-            self._waits.observe(now - request.arrived, request.callers)
-        self._queue.extendleft(reversed(other_kinds))
-        self._queued_rows -= rows
+                self._waiting -= request.callers
+            else:
+                taken.append(request)
+                rows += request.batch.size
+                self._waits.observe(now - request.arrived, request.callers)
+            request = self._queue.oldest_like(request)
         return taken
 
-    def _drop(self, request: _Request) -> None:
-        self._queued_rows -= request.batch.size
-        self._waiting -= request.callers
+    def _drop_ended(self, now: float) -> None:
+        while self._queue and self._is_over(request := self._queue.oldest(), now):
+            self._queue.remove(request)
+            self._waiting -= request.callers
 
     def _is_over(self, request: _Request, now: float) -> bool:
         """Whether its caller has gone, or has been told that the deadline passed."""

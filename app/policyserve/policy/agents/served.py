@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from policyserve.policy.agents.team import Move, Team
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
@@ -36,9 +38,13 @@ class TeamFunction(PolicyFunction):
             )
 
     def __call__(self, batch: Batch, turn: Turn | None = None) -> Outcome:
-        if isinstance(batch, EnvStep) and batch.move:
-            return Outcome(self.team(batch.move), None, None, {})
-        return super().__call__(batch, turn)
+        if not (isinstance(batch, EnvStep) and batch.move):
+            return super().__call__(batch, turn)
+        outcomes = self.team.act(batch.move)
+        whole = Outcome(self.team.step_of(batch.move, outcomes), None, None, {})
+        if guarded := [it.interventions for it in outcomes if it.interventions is not None]:
+            whole.interventions = np.concatenate(guarded)
+        return whole
 
     def drift(self, batch: Batch) -> int:
         if isinstance(batch, EnvStep) and batch.move:

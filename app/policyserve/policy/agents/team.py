@@ -14,7 +14,7 @@ from policyserve.policy import queries
 from policyserve.policy.agents import seating
 from policyserve.policy.agents.seating import Place
 from policyserve.policy.agents.together import Share, act_together
-from policyserve.policy.batch import Batch
+from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds, mix, seeds_by_agent
@@ -92,10 +92,15 @@ class Team:
         return move
 
     def __call__(self, move: Move) -> AgentsStep:
+        return self.step_of(move, self.act(move))
+
+    def act(self, move: Move) -> list[Outcome]:
+        """One for each share that acts."""
         if any(function.joint for function, _ in move.acting):
-            outcomes = act_together(move.acting, move.done)
-        else:
-            outcomes = [function(batch) for function, batch in move.acting]
+            return act_together(move.acting, move.done)
+        return [function(batch) for function, batch in move.acting]
+
+    def step_of(self, move: Move, outcomes: list[Outcome]) -> AgentsStep:
         actions, places = {}, dict(move.places)
         for (_, batch), outcome in zip(move.acting, outcomes, strict=True):
             for row, agent in enumerate(batch.agents or ()):
