@@ -15,9 +15,10 @@ from policyserve.serving.hosting import HostedPolicy
 from policyserve.serving.site import Seat, Site
 
 
-def host(name, function, other_agents=(), **args):
+def host(name, function, other_agents=(), meter=None, **args):
     pinned = SimpleNamespace(load=lambda *_: function, notes=(), other_agents=other_agents)
-    return HostedPolicy(name, PolicyArgs(source="toy", **args), pinned, Meter(), "cpu", 0)
+    meter = meter or Meter()
+    return HostedPolicy(name, PolicyArgs(source="toy", **args), pinned, meter, "cpu", 0)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Each alert goes off for its own fault and no other, in a real Prometheus, from staged numbers."""
 
+import asyncio
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -49,7 +50,7 @@ class Stage:
             if name in FAULTS:
                 FAULTS[name](meter)
             samples |= meter.samples()
-        return metrics.render(samples)
+        return asyncio.run(metrics.render(samples.items())).encode()
 
 
 @contextmanager

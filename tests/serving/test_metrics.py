@@ -1,10 +1,15 @@
+import asyncio
 import time
 
 from hypothesis import given
 from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
 
+from api.hosted import host
+from api.toy_policies import linear
 from policyserve.api import metrics
 from policyserve.serving.metrics.totals import Ledger
+from policyserve.serving.site import Seat, Site
 from serving.servers import total
 
 
@@ -25,8 +30,12 @@ def replica(requests):
     return meter.samples()
 
 
+def rendered(samples):
+    return asyncio.run(metrics.render(samples.items()))
+
+
 def exposed(ledger, running, name):
-    return total(metrics.render(ledger.totals(running)).decode(), name, policy="a")
+    return total(rendered(ledger.totals(running)), name, policy="a")
 
 
 @given(st.lists(st.lists(st.integers(1, 5000)), min_size=1, max_size=4))
@@ -38,7 +47,7 @@ def test_histograms_add_up_over_replicas(replicas):
         for size in sizes:
             histogram.observe(size)
         ledger.report(str(name), meter.samples())
-    text, sizes = metrics.render(ledger.totals(())).decode(), [s for r in replicas for s in r]
+    text, sizes = rendered(ledger.totals(())), [s for r in replicas for s in r]
     assert "# TYPE policyserve_batch_size histogram" in text
     assert total(text, "policyserve_batch_size_sum") == sum(sizes)
     assert total(text, "policyserve_batch_size_bucket", le="+Inf") == len(sizes)
@@ -67,3 +76,38 @@ def test_replica_churn_does_not_grow_the_store_or_change_the_totals(monkeypatch)
         assert exposed(ledger, {"idle"}, "policyserve_requests_total") == 1000 + hour
     assert len(store) == 3
     assert exposed(ledger, {"idle"}, "policyserve_policy_replicas") == 1
+
+
+@given(st.text(st.sampled_from('a"\\n\n{},= é')), st.floats(allow_nan=False))
+def test_prometheus_own_parser_reads_back_any_label_and_value(label, value):
+    meter = metrics.Meter(policy=label)
+    meter.set(metrics.LOG_QUEUE, value)
+    [family] = text_string_to_metric_families(rendered(meter.samples()))
+    assert (family.name, family.type) == ("policyserve_log_queue_bytes", "gauge")
+    assert [(it.labels, it.value) for it in family.samples] == [({"policy": label}, value)]
+
+
+def seat(name, requests):
+    meter = metrics.Meter(policy=name)
+    meter.count(metrics.REQUESTS, requests, outcome="ok")
+    return Seat(host(name, linear(), meter=meter))
+
+
+def test_a_scrape_lets_other_work_in_and_an_update_meanwhile_changes_no_count():
+    seats = {f"p{i:02}": seat(f"p{i:02}", 5) for i in range(40)}
+
+    async def scenario():
+        site, turns = Site(), 0
+        await site.switch(seats, {})
+        scrape = asyncio.create_task(site.metrics())
+        while not scrape.done():
+            await asyncio.sleep(0)
+            await site.switch(seats | {"p39": seat("p39", 0)}, {})
+            turns += 1
+        await site.close()
+        return scrape.result(), turns
+
+    text, turns = asyncio.run(scenario())
+    assert turns >= text.count("\n") // 300 > 5
+    assert total(text, "policyserve_requests_total") == 200
+    assert text.count("# TYPE policyserve_requests_total") == 1

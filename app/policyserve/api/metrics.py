@@ -1,17 +1,17 @@
 """The `policyserve_*` metrics. A replica adds up plain numbers, which are exported now and then."""
 
+import asyncio
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
-
-from prometheus_client import CollectorRegistry, Metric, generate_latest
-from prometheus_client.registry import Collector
 
 Series = tuple[str, tuple[tuple[str, str], ...]]
 """A sample's name and its labels."""
 Samples = dict[Series, float]
+
+_SAMPLES_A_TURN = 250  # about a millisecond's work
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,19 +117,20 @@ class Meter:
         return samples
 
 
-def render(samples: Mapping[Series, float]) -> bytes:
-    """Prometheus's text format."""
-    metrics: dict[Family, Metric] = {}
-    for (name, labels), value in samples.items():
-        family = FAMILIES[name]
-        if family not in metrics:
-            metrics[family] = Metric(family.name.removesuffix("_total"), family.help, family.kind)
-        metrics[family].add_sample(name, dict(labels), value)
+async def render(samples: Iterable[tuple[Series, float]]) -> str:
+    """Prometheus's text format. Actions are answered meanwhile, so give the samples lazily."""
+    families: defaultdict[Family, list[str]] = defaultdict(list)
+    for count, ((name, labels), value) in enumerate(samples, 1):
+        pairs = ",".join([f'{label}="{_escaped(text)}"' for label, text in sorted(labels)])
+        series = f"{name}{{{pairs}}}" if pairs else name
+        families[FAMILIES[name]].append(f"{series} {float(value)}\n")
+        if count % _SAMPLES_A_TURN == 0:
+            await asyncio.sleep(0)
+    return "".join(
+        f"# HELP {it.name} {it.help}\n# TYPE {it.name} {it.kind}\n{''.join(lines)}"
+        for it, lines in families.items()
+    )
 
-    class Snapshot(Collector):
-        def collect(self) -> Iterator[Metric]:
-            yield from metrics.values()
 
-    registry = CollectorRegistry()
-    registry.register(Snapshot())
-    return generate_latest(registry)
+def _escaped(text: str) -> str:
+    return text.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from policyserve.api import metrics, problems
 from policyserve.api.front.lane import Lane
 from policyserve.api.gateway import build_gateway
+from policyserve.api.metrics import Series
 from policyserve.api.v1.descriptions import Description
 from policyserve.errors import UnavailableError
 from policyserve.serving.arguments import POLICIES_PREFIX
@@ -28,6 +29,10 @@ class Seat:
     most_requests: float = 0
     requests: int = 0
 
+    @property
+    def name(self) -> str:
+        return str(self.policy.app.policy_description["id"])
+
 
 class Site:
     """It is also the gateway's `Fleet`. Use it on one event loop."""
@@ -36,7 +41,8 @@ class Site:
         self._seats: dict[str, Seat] = {}
         self._aliases: Aliases = {}
         self._draining: dict[Seat, asyncio.Task[None]] = {}
-        self._retired: metrics.Samples = defaultdict(float)
+        self._retired: dict[str, metrics.Samples] = {}
+        """What the earlier versions of each served policy counted."""
         self._gateway = build_gateway(self)
 
     async def switch(self, seats: Mapping[str, Seat], aliases: Aliases) -> None:
@@ -44,6 +50,7 @@ class Site:
         for seat in set(self._seats.values()) - set(seats.values()):
             self._draining[seat] = asyncio.create_task(self._drain(seat))
         self._seats, self._aliases = dict(sorted(seats.items())), aliases
+        self._retired = {name: it for name, it in self._retired.items() if name in seats}
 
     async def close(self) -> None:
         await self.switch({}, {})
@@ -78,17 +85,7 @@ class Site:
         return self._aliases
 
     async def metrics(self) -> str:
-        health = metrics.Meter()
-        for name, seat in self._seats.items():
-            health.set(metrics.READY, int(not seat.policy.is_hung()), policy=name)
-        for name in (*self._seats, "_gateway"):  # an update that fails is never applied
-            health.set(metrics.UPDATE_FAILED, 0, policy=name)
-        totals = defaultdict(float, self._retired)
-        for seat in (*self._seats.values(), *self._draining):
-            for series, value in seat.policy.meter.samples().items():
-                totals[series] += value
-        served = {it: n for it, n in totals.items() if dict(it[1])["policy"] in self._seats}
-        return metrics.render(served | health.samples()).decode()
+        return await metrics.render(self._samples())
 
     async def relay(self, policy_id: str, body: bytes) -> bytes:
         seat = self._seats.get(policy_id)
@@ -100,13 +97,31 @@ class Site:
         finally:
             seat.requests -= 1
 
+    def _samples(self) -> Iterator[tuple[Series, float]]:
+        """Each policy is read at one moment, so an update during a scrape counts nothing twice."""
+        health = metrics.Meter()
+        for name in list(self._seats):
+            if (seat := self._seats.get(name)) is None:
+                continue
+            health.set(metrics.READY, int(not seat.policy.is_hung()), policy=name)
+            health.set(metrics.UPDATE_FAILED, 0, policy=name)  # one that fails is never applied
+            totals = defaultdict(float, self._retired.get(name, {}))
+            for version in (seat, *(it for it in self._draining if it.name == name)):
+                for series, value in version.policy.meter.samples().items():
+                    totals[series] += value
+            yield from totals.items()
+        health.set(metrics.UPDATE_FAILED, 0, policy="_gateway")
+        yield from health.samples().items()
+
     async def _drain(self, seat: Seat) -> None:
         while seat.requests or seat.policy.lane.waiting:
             await asyncio.sleep(_DRAIN_POLL_S)
         await seat.policy.close()
-        for series, value in seat.policy.meter.samples().items():
-            if metrics.FAMILIES[series[0]].kind != "gauge":
-                self._retired[series] += value
+        if seat.name in self._seats:
+            retired = self._retired.setdefault(seat.name, defaultdict(float))
+            for series, value in seat.policy.meter.samples().items():
+                if metrics.FAMILIES[series[0]].kind != "gauge":
+                    retired[series] += value
         del self._draining[seat]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from ray import serve
@@ -95,12 +96,12 @@ class Gateway:
         await self._measure_health()
         totals = await asyncio.to_thread(self._ledger.totals, self._running_replicas())
         served = self._directory.entries
-        current = {
-            (name, labels): value
+        current = (
+            ((name, labels), value)
             for (name, labels), value in totals.items()
             if (policy := dict(labels).get("policy")) is None or policy in served
-        }
-        return metrics.render(current | self._meter.samples()).decode()
+        )
+        return await metrics.render(chain(current, self._meter.samples().items()))
 
     async def relay(self, policy_id: str, body: bytes) -> bytes:
         try:
