@@ -114,6 +114,14 @@ class Checkpoint(ABC):
         seen = [modules for agent, modules in self._modules_seen.items() if agent not in without]
         return tuple(module for module in self.module_ids if any(module in own for own in seen))
 
+    def may_play(self, module_id: str, agent: Any) -> bool:
+        """Whether the mapping ever gives the agent this module. True if that is not known."""
+        try:
+            mapping = self.agent_mapping()
+            return any(mapping(agent, f"{n:032x}") == module_id for n in range(_MAPPING_TRIALS))
+        except CheckpointError:
+            return True
+
     def build_playing(
         self, assigned: Mapping[str, str], *, device: str = "auto", runtime: str = "auto"
     ) -> dict[str, PolicyFunction]:

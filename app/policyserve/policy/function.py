@@ -71,6 +71,8 @@ class PolicyFunction:
     """Why it cannot act for one agent alone, if it cannot."""
     samples: Nest = None
     """A batch of observations that it can act on, where made-up ones would not do."""
+    assumes_order: bool = False
+    """Whether a Dict's parts are taken to have come in the space's order, for want of the env."""
     guards: Guards | None = None
 
     lookback: Lookback = field(init=False)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,74 @@ class Reorder(RowMap):
 
     def describe(self) -> str:
         return "put the parts in the order of the space's keys"
+
+
+@dataclass(frozen=True, eq=False)
+class SwapParts(RowMap):
+    """Puts each part of a Dict where RLlib put it in training, which was under another key."""
+
+    name = "swap_parts"
+    sources: Any
+    """For a Dict, each place's (key, sources inside it). For a Tuple, those of each part."""
+
+    def convert(self, values: Nest) -> Nest:
+        return _swapped(values, self.sources)
+
+    def describe(self) -> str:
+        return "swap the parts into the order in which the env gave them to RLlib"
+
+
+def _swapped(values: Nest, sources: Any) -> Nest:
+    if sources is None:
+        return values
+    if isinstance(values, dict):
+        return {place: _swapped(values[key], inner) for place, (key, inner) in sources.items()}
+    if isinstance(values, tuple):
+        return tuple(map(_swapped, values, sources))
+    return nests.as_objects([[_swapped(item, sources) for item in row] for row in values])
+
+
+@dataclass(frozen=True, eq=False)
+class CountFromZero(RowMap):
+    """For discrete parts that have a `start`, ahead of their one-hot form."""
+
+    name = "count_from_zero"
+    space: Space
+
+    def convert(self, values: Nest) -> Nest:
+        return nests.map_leaves(
+            lambda leaf, part: leaf - part.start if hasattr(part, "start") else leaf,
+            values,
+            spaces.structure(self.space),
+        )
+
+    def describe(self) -> str:
+        return "count each discrete part from its start"
+
+
+@dataclass(frozen=True, eq=False)
+class DropFractions(Transform):
+    """Where RLlib cast to an integer type on the way to the network."""
+
+    name = "drop_fractions"
+    dtype: str
+    first_step_only: bool = False
+
+    @property
+    def lookback(self) -> Lookback:
+        return Lookback(step=self.first_step_only)
+
+    def apply(self, turn: Turn) -> None:
+        values = turn.observations
+        whole = values.astype(self.dtype).astype(values.dtype)
+        if self.first_step_only:
+            assert turn.history is not None
+            later = turn.history.step > 0
+            whole[later] = values[later]
+        turn.observations = whole
+
+    def describe(self) -> str:
+        return f"cast to {self.dtype}" + " at an episode's first step" * self.first_step_only
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,12 @@ batches, so that a bad request cannot fail its neighbours.
 """
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Dict, Tuple
 
 from policyserve.errors import InputError, UnsupportedError
 from policyserve.nests import Array, Nest
@@ -16,8 +18,13 @@ from policyserve.policy.batch import Batch
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds
 from policyserve.policy.state import tokens
-from policyserve.spaces import MASK_KEY
-from policyserve.wire.observations import describe_value, read_observation, read_observations
+from policyserve.spaces import MASK_KEY, Space
+from policyserve.wire.observations import (
+    describe_value,
+    is_stacked_by_part,
+    read_observation,
+    read_observations,
+)
 from policyserve.wire.step_keys import StepKey, read_key, seed_of
 from policyserve.wire.steps import INCLUDES, OMITTED
 
@@ -41,6 +48,8 @@ def read_query(
     step: Any = None,
 ) -> Batch:
     batch = Batch(read_observation(function.observation_space, observation), 1)
+    if function.assumes_order:
+        check_order(function.observation_space, observation)
     if episode_id is not None or step is not None:
         batch.keys = [read_key(episode_id, step, agent_id)]
     if state is OMITTED and function.memory is not None:
@@ -63,6 +72,9 @@ def read_batch_query(
     steps: Any = None,
 ) -> Batch:
     batch = Batch(*read_observations(function.observation_space, observations))
+    if function.assumes_order and not is_stacked_by_part(function.observation_space, observations):
+        for row, observation in enumerate(observations):
+            check_order(function.observation_space, observation, f"observations[{row}]")
     if episode_ids is not None or steps is not None:
         batch.keys = _read_keys(episode_ids, steps, agent_ids, batch.size)
     if states is OMITTED and function.memory is not None:
@@ -92,6 +104,25 @@ def check_masks(observations: Nest, name: _Namer = lambda name, _: name) -> None
             f"{name('observation', row)}.{MASK_KEY}: expected 1 for at least one allowed action "
             f"and 0 for the others, received {received}."
         )
+
+
+def check_order(space: Space, value: Any, field: str = "observation") -> None:
+    """An OrderedDict in another order is a sign that training joined the parts in that one."""
+    if isinstance(space, Tuple):
+        for i, part in enumerate(space.spaces):
+            check_order(part, value[i], f"{field}[{i}]")
+    elif isinstance(space, Dict):
+        parts = {str(key): part for key, part in space.spaces.items()}
+        given = {str(key): item for key, item in value.items() if str(key) in parts}
+        if isinstance(value, OrderedDict) and list(given) != list(parts):
+            raise InputError(
+                f"{field}: expected the keys in the order {list(parts)}, received an OrderedDict "
+                f"of {list(given)}. RLlib joined such parts in the env's order, which the "
+                "checkpoint does not hold. Load it with the env that it trained on, as env= or "
+                "--env. If that env gave plain dicts, give one here too."
+            )
+        for key, item in given.items():
+            check_order(parts[key], item, f"{field}.{key}")
 
 
 def require_alone(function: PolicyFunction) -> None:

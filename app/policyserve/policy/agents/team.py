@@ -177,6 +177,9 @@ def _batch(
         read_observation(function.observation_space, value, field)
         for value, field in zip(rows.values(), fields, strict=True)
     ]
+    if function.assumes_order:
+        for value, field in zip(rows.values(), fields, strict=True):
+            queries.check_order(function.observation_space, value, field)
     batch = Batch(nests.concatenate(checked), len(agents), agents=agents)
     if function.masked and acts:
         queries.check_masks(batch.observations, lambda _, row: fields[row])

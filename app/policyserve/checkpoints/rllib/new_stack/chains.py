@@ -17,6 +17,7 @@ from policyserve.checkpoints.rllib.new_stack.pipelines import (
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.policy import transforms as t
 from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.old_transforms import NormalizeParts
 from policyserve.spaces import Space
 
 UserCode = Callable[[SavedConnector, bool, Any], tuple[t.Transform, Space | None]]
@@ -88,6 +89,20 @@ def merge(chains: dict[Any, Chain]) -> Chain:
         join([chain.after_network for chain in chains.values()]),
         first.network_space,
     )
+
+
+def raw_filters(chain: Chain) -> dict[str, list[t.Normalize]]:
+    """The filters that see a Box as the env gave it, by the Box's dotted path."""
+    paths = list(nests.named_leaves(spaces.structure(chain.observation_space), ""))
+    found: dict[str, list[t.Normalize]] = {}
+    steps = (s for s in chain.before_network if not isinstance(s, t.StackFrames | t.FixInput))
+    first = next(steps, None)
+    for step in first.by_agent.values() if isinstance(first, t.PerAgent) else [first]:
+        parts = step.parts if isinstance(step, NormalizeParts) else [step]
+        for path, part in zip(paths, parts, strict=False):
+            if isinstance(part, t.Normalize):
+                found.setdefault(path, []).append(part)
+    return found
 
 
 def _join(agents: list[Any], steps: Sequence[t.Transform]) -> t.Transform:

@@ -15,6 +15,8 @@ from policyserve.checkpoints.base import (
 from policyserve.checkpoints.pickles.inert import attributes, name_of, reading, short_name
 from policyserve.checkpoints.pickles.repickling import repickle
 from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
+from policyserve.checkpoints.rllib.env_samples import EnvSamples
+from policyserve.checkpoints.rllib.given_types import Given, as_given
 from policyserve.checkpoints.rllib.new_stack import chains
 from policyserve.checkpoints.rllib.new_stack.chains import Chain
 from policyserve.checkpoints.rllib.new_stack.earlier_modules import input_casts
@@ -154,13 +156,14 @@ class CurrentCheckpoint(Checkpoint):
             pipelines = self._pipelines(saved)
             user_connectors = UserConnectors(pipelines, self._layout.root, module_id)
             chain = self._chain(module_id, saved, pipelines, user_connectors)
+        given = self._given(module_id, chain, pipelines)
 
         from policyserve.checkpoints.rllib.assembly import Parts, assemble_first, has_mask
         from policyserve.checkpoints.rllib.modules.members import recipes_for
 
         parts = partial(
             Parts,
-            observation_space=chain.observation_space,
+            observation_space=given.space,
             action_space=chain.action_space,
             input_transforms=chain.before_network + input_casts(saved),
             action_transforms=chain.after_network,
@@ -172,7 +175,7 @@ class CurrentCheckpoint(Checkpoint):
         )
         recipes = recipes_for(saved, read_container(self._layout), module_id, self._headcount)
         function = assemble_first(map(parts, recipes), device, runtime)
-        function.notes = [*function.notes, *self._runner_notes()]
+        function.notes = [*function.notes, *given.notes, *self._runner_notes()]
         return function
 
     def _pipelines(self, module: SavedModule) -> Pipelines:
@@ -231,6 +234,19 @@ class CurrentCheckpoint(Checkpoint):
             by_agent = mapped or by_agent
         user.serve(list(by_agent))
         return chains.merge(by_agent)
+
+    def _given(self, module_id: str, chain: Chain, pipelines: Pipelines) -> Given:
+        declared = chain.observation_space
+        if not pipelines.multi_agent:  # Gymnasium's vector env casts each observation to its space
+            return Given(declared)
+        plays = partial(self.may_play, module_id)
+        return as_given(
+            declared, lambda: self._env_samples.of(declared, plays), chains.raw_filters(chain)
+        )
+
+    @cached_property
+    def _env_samples(self) -> EnvSamples:
+        return EnvSamples(self.env)
 
     def _headcount(self) -> Counter[str]:
         """How many agents each module plays."""

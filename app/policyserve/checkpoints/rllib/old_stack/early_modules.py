@@ -78,7 +78,7 @@ class EarlyModuleCheckpoint(OldStackCheckpoint):
             saved = SavedModule(
                 name=class_name(module.cls),
                 known_class=None,
-                observation_space=observing.space,
+                observation_space=observing.network_space,
                 action_space=actions,
                 model_config=module.model_config,
                 weights=dict(policy.weights),

@@ -1,6 +1,6 @@
 """The old stack's preprocessor, filter and action scaling, as transforms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from policyserve import nests, spaces
 from policyserve.checkpoints.pickles.inert import attributes
 from policyserve.checkpoints.pickles.serialized import filter_moments
+from policyserve.checkpoints.rllib.env_samples import Sampler
+from policyserve.checkpoints.rllib.given_types import NAME_THE_ENV, as_given
+from policyserve.checkpoints.rllib.old_stack import part_order
 from policyserve.checkpoints.rllib.old_stack.action_rules import has_sorted_keys
 from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
 from policyserve.checkpoints.rllib.old_stack.graphs.layers import WeightsError
@@ -23,6 +26,7 @@ from policyserve.spaces import Space
 
 _ATARI_SCREEN = (210, 160, 3)
 _ATARI_RAM = (128,)
+_COUNTS_FROM_START = (2, 3)
 _FILTER_CONNECTORS = (
     "MeanStdObservationFilterAgentConnector",
     "ConcurrentMeanStdObservationFilterAgentConnector",
@@ -42,14 +46,18 @@ _KNOWN_CONNECTORS = {
 
 @dataclass(frozen=True)
 class Observing:
+    space: Space
+    """The env's, with the types that it really gives."""
     transforms: list[Transform]
     shape: tuple[int, ...]
     """Of what the network gets."""
     dtype: Any
     preprocessed: bool
+    notes: tuple[str, ...] = ()
+    assumes_order: bool = False
 
     @property
-    def space(self) -> Space:
+    def network_space(self) -> Space:
         return Box(0, 1, self.shape, self.dtype.type)
 
 
@@ -69,30 +77,75 @@ def is_preprocessed(policy: SavedPolicy) -> bool:
     )
 
 
-def observing(policy: SavedPolicy, space: Space, *, keep_nests: bool = False) -> Observing:
+def observing(
+    policy: SavedPolicy, space: Space, sampler: Sampler = list, *, keep_nests: bool = False
+) -> Observing:
     """Our graphs take one flat array even where RLlib's model took the nest."""
     check_connectors(policy)
     if spaces.is_ragged(space):
         raise UnsupportedError(f"its observations are lists. {RETRAIN}")
     preprocessed = is_preprocessed(policy)
-    transforms: list[Transform] = []
+    seen = arranging(policy, space, sampler)
+    transforms = list(seen.transforms)
+    if preprocessed and policy.release >= _COUNTS_FROM_START and _has_start(space):
+        transforms.append(old_transforms.CountFromZero(space))
     if isinstance(space, Box):
-        shape, dtype = space.shape, space.dtype
+        shape = space.shape
     else:
-        shape, dtype = (flat_size(space),), np.dtype(np.float32)
+        shape = (flat_size(space),)
         transforms += [Flatten(space)] * (preprocessed or not keep_nests)
-    if preprocessed and (steps := _preprocess(space, policy.release)):
-        transforms, dtype = transforms + steps, np.dtype(np.float32)
-    if normalize := _normalize(policy, shape):
-        if not (preprocessed and isinstance(space, Dict | Tuple | Discrete | MultiDiscrete)):
-            _require_box(space)
-        transforms.append(normalize)
-        dtype = (
-            np.dtype(np.float32)
-            if isinstance(normalize, old_transforms.NormalizeAsFloat)
-            else dtype
+    if preprocessed:
+        transforms += _preprocess(space, policy.release, order_seen=not seen.assumes_order)
+    normalize = _normalize(policy, shape)
+    if normalize and not (
+        preprocessed and isinstance(space, Dict | Tuple | Discrete | MultiDiscrete)
+    ):
+        _require_box(space)
+    if isinstance(space, Box) and not transforms:
+        return _observing_raw(policy, space, sampler, normalize)
+    if preprocessed or policy.config["framework"] != "tf":  # whose graph would cast each part
+        space = as_given(space, sampler, {}).space
+    transforms += [normalize] if normalize else []
+    return replace(seen, space=space, transforms=transforms, shape=shape)
+
+
+def arranging(policy: SavedPolicy, space: Space, sampler: Sampler) -> Observing:
+    """The first step alone: where the parts of a Dict go."""
+    unchanged = Observing(space, [], (), np.dtype(np.float32), is_preprocessed(policy))
+    if not (unchanged.preprocessed and part_order.can_vary(space)):
+        return unchanged
+    values = [sample.value for sample in sampler() if part_order.fits(space, sample.value)]
+    if not values:
+        note = (
+            "RLlib joined the parts of an OrderedDict in the env's order, and the env could not be "
+            f"made. They are taken to have come as a plain dict or as declared. {NAME_THE_ENV}"
         )
-    return Observing(transforms, shape, dtype, preprocessed)
+        return replace(unchanged, assumes_order=True, notes=(note,))
+    sources = part_order.sources(space, values)
+    return replace(unchanged, transforms=[old_transforms.SwapParts(sources)] if sources else [])
+
+
+def _observing_raw(
+    policy: SavedPolicy, declared: Box, sampler: Sampler, normalize: Normalize | None
+) -> Observing:
+    """A Box goes to the filter, and on to the model, in whichever type the env gave it."""
+    casts_back = policy.release >= (1, 10)
+    transforms: list[Transform] = [normalize] if normalize else []
+    if normalize and casts_back:
+        firsts = {np.asarray(s.value).dtype for s in sampler() if s.first}
+        later = [sample for sample in sampler() if not sample.first]
+        then_floats = {np.asarray(s.value).dtype.kind for s in later} == {"f"}
+        if then_floats and len(firsts) == 1 and (first := firsts.pop()).kind != "f":
+            transforms.append(old_transforms.DropFractions(first.name, first_step_only=True))
+            sampler = later.copy
+    filters = {"": [normalize]} if normalize else {}
+    space, notes = as_given(declared, sampler, filters, casts_back=casts_back)
+    dtype = np.dtype(space.dtype)
+    if policy.config["framework"] == "tf" and dtype.kind == "f" != np.dtype(declared.dtype).kind:
+        transforms.append(old_transforms.DropFractions(str(declared.dtype)))  # as its graph is fed
+    if isinstance(normalize, old_transforms.NormalizeAsFloat):
+        dtype = np.dtype(np.float32)
+    return Observing(space, transforms, declared.shape, dtype, is_preprocessed(policy), notes)
 
 
 def recurrent_inputs(policy: SavedPolicy, action_space: Space) -> list[Transform]:
@@ -130,7 +183,11 @@ def action_transforms(policy: SavedPolicy, space: Space) -> list[Transform]:
     return [Unsquash(space)] if unsquash else [Clip(space)] if clip else []
 
 
-def _preprocess(space: Space, release: Release) -> list[Transform]:
+def _has_start(space: Space) -> bool:
+    return any(np.any(getattr(part, "start", 0)) for part in nests.leaves(spaces.structure(space)))
+
+
+def _preprocess(space: Space, release: Release, *, order_seen: bool) -> list[Transform]:
     """What RLlib's preprocessors do besides flattening in sorted key order."""
     parts = _parts_in_own_order(space, "")
     if any(part.shape == _ATARI_SCREEN for part in parts.values()):
@@ -143,7 +200,7 @@ def _preprocess(space: Space, release: Release) -> list[Transform]:
         raise WeightsError(f"its Ray did not encode MultiDiscrete observations. {RETRAIN}")
     transforms: list[Transform] = []
     if not has_sorted_keys(space):
-        transforms.append(old_transforms.Reorder(_own_order(space, parts)))
+        transforms.append(old_transforms.Reorder(_own_order(space, parts, order_seen)))
     ram = [
         np.full(flat_size(part), part.shape == _ATARI_RAM and not isinstance(part, MultiDiscrete))
         for part in parts.values()
@@ -163,16 +220,17 @@ def _parts_in_own_order(space: Space, name: str) -> dict[str, Space]:
     return {path: part for parts in found for path, part in parts.items()}
 
 
-def _own_order(space: Space, parts: dict[str, Space]) -> Array:
+def _own_order(space: Space, parts: dict[str, Space], order_seen: bool) -> Array:
     """RLlib sorts a plain dict's values but not its space, and fails unless they still fit.
 
     So an env with such a space gave OrderedDicts, if the sorted values would not have fitted.
     """
     by_key = nests.named_leaves(spaces.structure(space), "")
-    if all(a.shape == b.shape for a, b in zip(parts.values(), by_key.values(), strict=True)):
+    pairs = zip(parts.values(), by_key.values(), strict=True)
+    if not order_seen and all(a.shape == b.shape for a, b in pairs):
         raise UnsupportedError(
             "its observation Dict's keys are not in sorted order, so the order in which RLlib "
-            f"joined the parts depended on the type of dict that the env gave. {RETRAIN}"
+            f"joined the parts depended on the type of dict that the env gave. {NAME_THE_ENV}"
         )
     ends = dict(zip(by_key, np.cumsum([flat_size(part) for part in by_key.values()]), strict=True))
     return np.concatenate([np.arange(ends[k] - flat_size(p), ends[k]) for k, p in parts.items()])

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,6 +21,7 @@ from policyserve.checkpoints.base import (
 from policyserve.checkpoints.pickles.inert import attributes, parse_inert, reading
 from policyserve.checkpoints.pickles.repickling import repickle
 from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
+from policyserve.checkpoints.rllib.env_samples import EnvSamples, Sample
 from policyserve.checkpoints.rllib.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.rllib.new_stack.training import Training
 from policyserve.checkpoints.rllib.old_stack import pipeline
@@ -54,6 +55,7 @@ from policyserve.storage import Location
 @dataclass(frozen=True)
 class _Blueprint:
     policy: SavedPolicy
+    observing: pipeline.Observing
     input_transforms: list[Transform]
     action_transforms: list[Transform]
     catalog: Catalog
@@ -91,10 +93,10 @@ class OldStackCheckpoint(Checkpoint):
     def summarize(self, module_id: str) -> ModuleSummary:
         plan = self._plan(module_id)
         if isinstance(plan, Plan):
-            steps = plan.input_transforms + plan.action_transforms
+            steps = plan.observing.transforms + plan.action_transforms
             return ModuleSummary(
                 network=f"{plan.name} (torch)",
-                observation_space=plan.observation_space,
+                observation_space=plan.observing.space,
                 action_space=plan.action_space,
                 transforms=[transform.describe() for transform in steps],
                 rllib_runs=plan.own_code or (plan.name,),
@@ -173,7 +175,8 @@ class OldStackCheckpoint(Checkpoint):
                 version=plan.version,
                 algorithm=self.algorithm,
                 cannot_explore=why_not_explore(plan.policy, actor.rule),
-                notes=notes + _notes(plan.policy),
+                notes=[*notes, *plan.observing.notes, *_notes(plan.policy)],
+                assumes_order=plan.observing.assumes_order,
             )
 
     def _plan(self, module_id: str) -> _Blueprint | Plan:
@@ -184,7 +187,9 @@ class OldStackCheckpoint(Checkpoint):
             raise
         except UnsupportedError:
             with explaining(self._subject(module_id)):
-                if plan := plan_for(self._run.policies[module_id]()):
+                policy = self._run.policies[module_id]()
+                sampler = partial(self._samples, module_id, policy.observation_space)
+                if plan := plan_for(policy, sampler):
                     return plan
             raise
 
@@ -220,10 +225,12 @@ class OldStackCheckpoint(Checkpoint):
         with explaining(self._subject(module_id)):
             check_config(policy.config)
             observations, actions = self._spaces(policy)
-            observing = pipeline.observing(policy, observations)
+            observing = pipeline.observing(
+                policy, observations, partial(self._samples, module_id, observations)
+            )
             slopes = policy.torch and any(str(name).endswith("._beta") for name in policy.weights)
             net = Layers(policy.torch, trained_swish=slopes)
-            catalog = Catalog(net, policy.release, observations, actions, observing.preprocessed)
+            catalog = Catalog(net, policy.release, observing.space, actions, observing.preprocessed)
             if not has_sorted_keys(observations) and (
                 catalog.needs_branches() or algorithm_of(policy) == "SAC"
             ):
@@ -232,12 +239,22 @@ class OldStackCheckpoint(Checkpoint):
             actor = build_actor(policy, catalog, x)
             return _Blueprint(
                 policy,
+                observing,
                 observing.transforms + pipeline.recurrent_inputs(policy, actions),
                 pipeline.action_transforms(policy, actions),
                 catalog,
                 actor,
                 net.fill(policy.weights, actor.unused),
             )
+
+    def _samples(self, module_id: str, space: Space) -> list[Sample]:
+        if not self._may_make_env:
+            return []
+        return self._env_samples.of(space, partial(self.may_play, module_id))
+
+    @cached_property
+    def _env_samples(self) -> EnvSamples:
+        return EnvSamples(self.env)
 
     def _subject(self, module_id: str) -> str:
         return f"{module_id} of {self.location}" if self.multi_agent else str(self.location)

@@ -15,7 +15,6 @@ from policyserve.checkpoints.rllib.modules.device_arrays import close
 from policyserve.checkpoints.rllib.modules.torch_network import Habits, TorchNetwork
 from policyserve.checkpoints.rllib.old_stack import pipeline
 from policyserve.checkpoints.rllib.old_stack.action_rules import why_not_explore
-from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
 from policyserve.checkpoints.rllib.old_stack.live.plan import Plan
 from policyserve.checkpoints.rllib.old_stack.live.policy_module import views_of
 from policyserve.checkpoints.rllib.old_stack.live.recipe import PolicyRecipe
@@ -27,7 +26,6 @@ from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.network import ACTIONS, LOGITS, STATE_OUT
 from policyserve.policy.old_transforms import FeedPast
 from policyserve.policy.transforms import OBSERVATIONS, RowMap, Transform
-from policyserve.spaces import Space
 
 _COMPARED_ROWS = 8
 
@@ -39,15 +37,15 @@ def build(plan: Plan, algorithm: str, env: EnvSpec, device: str, runtime: str) -
     saved = repickle(policy.spec, "The policy's config")
     recipe = PolicyRecipe.of(plan.name, saved, policy.weights, plan.rule, known=plan.known)
     network = TorchNetwork(recipe, Habits(), 0, "cpu")
-    before = list(plan.input_transforms)
-    if spaces.is_ragged(plan.observation_space):
-        before.insert(0, Preprocess(recipe.spaces[0].original_space))
-    before += _past_inputs(policy, network.actor.policy, plan.action_space)
-    if not _acts_by_its_model(Examples(network, plan.observation_space, before)):
+    space, before = plan.observing.space, list(plan.observing.transforms)
+    if spaces.is_ragged(space):
+        before.append(Preprocess(recipe.spaces[0].original_space))
+    before += _past_inputs(plan, network.actor.policy)
+    if not _acts_by_its_model(Examples(network, space, before)):
         recipe = replace(recipe, by_its_model=False, known=False)
     parts = Parts(
         recipe,
-        observation_space=plan.observation_space,
+        observation_space=space,
         action_space=plan.action_space,
         input_transforms=before,
         action_transforms=plan.action_transforms,
@@ -58,6 +56,8 @@ def build(plan: Plan, algorithm: str, env: EnvSpec, device: str, runtime: str) -
     )
     function = assemble(parts, device if runtime == "onnx" else "cpu", runtime)
     function.cannot_explore = function.cannot_explore or why_not_explore(policy, plan.rule)
+    function.notes = [*function.notes, *plan.observing.notes]
+    function.assumes_order = plan.observing.assumes_order
     if policy.release != MIRRORED:
         function.notes = [
             *function.notes,
@@ -67,16 +67,16 @@ def build(plan: Plan, algorithm: str, env: EnvSpec, device: str, runtime: str) -
     return function
 
 
-def _past_inputs(saved: SavedPolicy, policy: Any, action_space: Space) -> list[Transform]:
-    feeds = list[Transform]()
-    actions = spaces.structure(action_space)
+def _past_inputs(plan: Plan, policy: Any) -> list[Transform]:
+    saved, feeds = plan.policy, list[Transform]()
+    actions = spaces.structure(plan.action_space)
     nested = isinstance(actions, dict | tuple)
     width = sum(int(np.prod(part.shape)) for part in nests.leaves(actions))
     forms: dict[str, Any] = {"rewards": ((), np.float32)}
     if not (nested and saved.config.get("_disable_action_flattening")):
         forms["actions"] = ((width,), np.float32) if nested else (actions.shape, actions.dtype)
     if policy.observation_space.shape is not None:
-        forms[OBSERVATIONS] = policy.observation_space.shape, policy.observation_space.dtype
+        forms[OBSERVATIONS] = policy.observation_space.shape, plan.observing.dtype
     for name, (source, shifts) in views_of(policy).items():
         if name.startswith("state_in_") or (name, shifts) == (OBSERVATIONS, (0,)):
             continue

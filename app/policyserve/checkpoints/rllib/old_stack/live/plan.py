@@ -1,12 +1,14 @@
 """What can be told of such a policy without Ray, and without running any of its code."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gymnasium.spaces import Discrete
 
 from policyserve import spaces
 from policyserve.checkpoints.pickles.inert import attributes
+from policyserve.checkpoints.rllib.env_samples import Sampler
+from policyserve.checkpoints.rllib.given_types import as_given
 from policyserve.checkpoints.rllib.old_stack import pipeline
 from policyserve.checkpoints.rllib.old_stack.action_rules import default_rule, epsilon_greedy
 from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy, class_name
@@ -30,9 +32,8 @@ class Plan:
     name: str
     own_code: tuple[str, ...]
     """The parts that are the user's."""
-    observation_space: Space
+    observing: pipeline.Observing
     action_space: Space
-    input_transforms: list[Transform]
     action_transforms: list[Transform]
     rule: Distribution | None
 
@@ -41,7 +42,7 @@ class Plan:
         return not self.own_code and not self.policy.config.get("noisy")
 
 
-def plan_for(policy: SavedPolicy) -> Plan | None:
+def plan_for(policy: SavedPolicy, sampler: Sampler) -> Plan | None:
     """None if the installed RLlib cannot stand in for the one that trained it."""
     observations, actions = policy.observation_space, policy.action_space
     if observations is None or actions is None or policy.release < _OLDEST or policy.module:
@@ -68,21 +69,21 @@ def plan_for(policy: SavedPolicy) -> Plan | None:
         policy,
         next(iter(own_code), usual),
         tuple(dict.fromkeys(own_code)),
-        observations,
+        _observing(policy, observations, sampler),
         actions,
-        _observing(policy, observations),
         pipeline.action_transforms(policy, actions),
         None if model.get("custom_action_dist") else _rule(policy, actions, own_class),
     )
 
 
-def _observing(policy: SavedPolicy, space: Space) -> list[Transform]:
+def _observing(policy: SavedPolicy, space: Space, sampler: Sampler) -> pipeline.Observing:
     if not spaces.is_ragged(space):
-        return pipeline.observing(policy, space, keep_nests=True).transforms
+        return pipeline.observing(policy, space, sampler, keep_nests=True)
     pipeline.check_connectors(policy)
     if policy.config["observation_filter"] != "NoFilter" or not pipeline.is_preprocessed(policy):
         raise UnsupportedError("its lists of observations are filtered, or not preprocessed.")
-    return []
+    given = as_given(space, sampler, {})
+    return replace(pipeline.arranging(policy, space, sampler), space=given.space)
 
 
 def _rule(policy: SavedPolicy, actions: Space, own_class: bool) -> Distribution | None:
