@@ -26,7 +26,7 @@ from policyserve.spaces import Space
 
 _ATARI_SCREEN = (210, 160, 3)
 _ATARI_RAM = (128,)
-_COUNTS_FROM_START = (2, 3)
+_COUNTS_FROM_START = (2, 1)
 _FILTER_CONNECTORS = (
     "MeanStdObservationFilterAgentConnector",
     "ConcurrentMeanStdObservationFilterAgentConnector",
