@@ -76,6 +76,8 @@ spec:
                 - { name: RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S, value: "120" }
                 # On SIGTERM, time to start replicas elsewhere and then drain these for 30 s.
                 - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110" }
+                # A policy with a `log` is refused unless overlays/decision-log mounts a volume here.
+                - { name: POLICYSERVE_LOG_RESCUE, value: /var/lib/policyserve/log-rescue }
               envFrom: &storage-credentials
                 - secretRef: { name: policyserve-storage, optional: true }
 

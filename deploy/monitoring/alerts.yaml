@@ -88,6 +88,26 @@ spec:
               {{ $value | humanizePercentage }} of the observations sent to {{ $labels.policy }}
               are outside its training range.
 
+        - alert: DecisionLogDropping
+          expr: sum by (namespace, policy) (rate(policyserve_log_dropped_total[10m])) > 0
+          labels: { severity: critical }
+          annotations:
+            summary: "The decision log of {{ $labels.policy }} is dropping rows."
+
+        - alert: DecisionLogWaiting
+          expr: |
+            sum by (namespace, policy) (policyserve_log_queue_bytes) > 0
+            and (
+              sum by (namespace, policy) (rate(policyserve_log_written_total[10m])) == 0
+              or max by (namespace, policy) (
+                policyserve_log_queue_bytes / policyserve_log_queue_limit_bytes
+              ) > 0.5
+            )
+          for: 2m
+          labels: { severity: warning }
+          annotations:
+            summary: "{{ $value | humanize1024 }}B of the log of {{ $labels.policy }} wait in memory."
+
         - alert: JobsStalled
           expr: |
             sum by (namespace) (policyserve_job_backlog_shards) > 0

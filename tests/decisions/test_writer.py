@@ -11,7 +11,7 @@ import pytest
 from api.toy_policies import linear
 from decisions.toy_logs import Replica, replicas, seen
 from policyserve import log_compare, log_dataset, log_show
-from policyserve.decisions import writer
+from policyserve.decisions import outbox
 from policyserve.policy.transforms import Transform
 from s3_server import BUCKET, running_s3
 from serving.servers import wait_until
@@ -38,7 +38,7 @@ def test_a_full_queue_drops_and_counts_and_then_recovers(tmp_path):
 
 
 def test_a_stop_during_an_outage_leaves_the_rows_on_disk(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(writer, "STOP_PATIENCE_S", 0.05)
+    monkeypatch.setattr(outbox, "STOP_PATIENCE_S", 0.05)
     (tmp_path / "log").write_text("")
     with replicas(tmp_path / "log", a=linear()) as (a,):
         a.play("e", [1, 2])

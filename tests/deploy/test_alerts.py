@@ -21,6 +21,8 @@ FAULTS = {
     "PolicyUpdateStuck": lambda it: it.set(metrics.REPLICAS, 1, version="new"),
     "EpisodesCutShort": lambda it: it.count(metrics.REQUESTS, outcome="state_version_mismatch"),
     "ObservationsDrifting": lambda it: it.count(metrics.OUT_OF_RANGE, 50),
+    "DecisionLogDropping": lambda it: it.count(metrics.LOG_DROPPED, kind="rewards"),
+    "DecisionLogWaiting": lambda it: it.set(metrics.LOG_QUEUE, 600),
 }
 
 
@@ -44,6 +46,10 @@ class Stage:
             meter.count(metrics.REQUESTS, busy * 10, outcome="invalid_input")
             meter.count(metrics.OBSERVATIONS, busy * 100)
             meter.count(metrics.OUT_OF_RANGE, busy * 1)
+            meter.count(metrics.LOG_WRITTEN, busy * 100, kind="rewards")
+            meter.count(metrics.LOG_DROPPED, 0, kind="rewards")
+            meter.set(metrics.LOG_QUEUE, busy * 100)
+            meter.set(metrics.LOG_LIMIT, 1000)
             latency = meter.histogram(metrics.LATENCY)
             for _ in range(busy * 10):
                 latency.observe(0.01)
@@ -83,6 +89,11 @@ def test_each_alert_goes_off_for_its_own_fault(tmp_path):
         assert alerts.keys() == expected
         assert alerts["PolicyUpdateStuck", "PolicyUpdateStuck"].startswith("2 versions of Policy")
         assert not [text for text in alerts.values() if "error expanding" in text or "<no" in text]
+
+        stage.others.set(metrics.LOG_QUEUE, 1, policy="stuck")
+        stage.others.count(metrics.LOG_WRITTEN, 0, policy="stuck")
+        wait_until(lambda: ("DecisionLogWaiting", "stuck") in server.alerts())
+        stage.others.set(metrics.LOG_QUEUE, 0, policy="stuck")
 
         stage.others.set(metrics.UPDATE_FAILED, 0, policy="_gateway")
         stage.others.count(metrics.JOB_STEPS, 500)

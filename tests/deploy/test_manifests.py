@@ -23,6 +23,7 @@ from deploy.manifests import (
     ray_object,
     render,
 )
+from policyserve.decisions.rescue import RESCUE_VARIABLE
 from policyserve.serving.launcher.config import check_config
 from policyserve.serving.launcher.modes import FAST_MODES, HAPROXY_SCRIPT, RECOVERY
 
@@ -201,3 +202,14 @@ def test_the_images_wrapper_finds_the_real_haproxy():
     assert b"HAProxy version" in subprocess.check_output(
         [HAPROXY_SCRIPT, "-v"], env=env, timeout=20
     )
+
+
+def test_rescued_rows_outlive_every_pod():
+    objects = render("overlays/decision-log")
+    [claim] = of_kind(objects, "PersistentVolumeClaim")
+    for group in groups_of(ray_object("overlays/decision-log")).values():
+        container, pod = container_of(group), group["template"]["spec"]
+        [place] = [it["value"] for it in container["env"] if it["name"] == RESCUE_VARIABLE]
+        [name] = [it["name"] for it in container["volumeMounts"] if it["mountPath"] == place]
+        [volume] = [it for it in pod["volumes"] if it["name"] == name]
+        assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]

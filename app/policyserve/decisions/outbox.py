@@ -1,34 +1,44 @@
 """Files on their way to storage. They wait out an outage in memory."""
 
-import logging
-import tempfile
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from policyserve.errors import StorageError
+from policyserve.decisions import files
+from policyserve.decisions.rescue import logger, rescue
+from policyserve.errors import StorageError, summarize
 from policyserve.storage import Location
 
-logger = logging.getLogger("policyserve")
+STOP_PATIENCE_S = 5.0
+"""For how long a stop waits for the next file to be stored. In all it waits three times that."""
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
+_RENAMED_AT, _GIVEN_UP_AT = 3, 10
 
 
-class Letter(NamedTuple):
+@dataclass(eq=False)
+class Letter:
     name: str
     content: bytes
     kind: str
     rows: int
+    refusals: int = 0
+    """How often it has failed although storage took another file since its last try."""
+    others_stored: int | None = None
 
 
 class Outbox:
-    """Stores files in order, in a thread. A second try has the same name, so it adds no copy."""
+    """Stores files in a thread. One that fails goes to the back, so it holds up no other."""
 
-    def __init__(self, uri: str, on_stored: Callable[[Letter], None]) -> None:
-        self._uri = uri
-        self._on_stored = on_stored
-        self._waiting: deque[Letter] = deque()
+    def __init__(self, uri: str, on_done: Callable[[Letter, bool], None]) -> None:
+        """`on_done` is told of each file that leaves, and whether it is in the log."""
+        self._uri, self._on_done = uri, on_done
+        self._root: Location | None = None
+        self._new: deque[Letter] = deque()
+        self._failed: deque[Letter] = deque()
+        self._stored = 0
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="log outbox", daemon=True)
@@ -36,52 +46,79 @@ class Outbox:
 
     def put(self, letter: Letter) -> None:
         with self._changed:
-            self._waiting.append(letter)
+            self._new.append(letter)
             self._changed.notify_all()
 
-    def close(self, patience_s: float) -> None:
-        """What storage will not take in time is left on the local disk."""
+    def close(self) -> None:
+        """What storage will not take in time is left in the rescue folder."""
+        ends = time.monotonic() + 3 * STOP_PATIENCE_S
         with self._changed:
-            self._changed.wait_for(lambda: not self._waiting, patience_s)
-            self._closed, left = True, list(self._waiting)
+            while self._new or self._failed:
+                if not self._changed.wait(min(STOP_PATIENCE_S, ends - time.monotonic())):
+                    break
+            self._closed, left = True, [*self._failed, *self._new]
             self._changed.notify_all()
-        if not left:
-            return
-        rows = sum(letter.rows for letter in left)
-        try:
-            folder = Location.parse(tempfile.mkdtemp(prefix="policyserve-log-"))
-            for letter in left:
-                (folder / letter.name).write_bytes(letter.content)
-        except (StorageError, OSError) as error:
-            logger.error(f"The last {rows:,} rows of the decision log are lost. {error}")
-        else:
-            logger.error(
-                f"Storage did not take the last {rows:,} rows of the decision log. They are in "
-                f"{folder}: copy what it holds into the log's folder."
-            )
+        if left:
+            self._rescue(left)
 
     def _run(self) -> None:
-        root, pause = None, 0.0
+        pause, is_out = 0.0, False
         while True:
             with self._changed:
-                if pause:
-                    self._changed.wait_for(lambda: self._closed, pause)
-                self._changed.wait_for(lambda: self._waiting or self._closed)
+                self._changed.wait_for(lambda: self._closed or self._new, pause)
+                self._changed.wait_for(lambda: self._closed or self._new or self._failed)
                 if self._closed:
                     return
-                letter = self._waiting[0]
-            try:
-                root = root or Location.parse(self._uri)  # which may itself need the store
-                (root / letter.name).write_bytes(letter.content)
-            except StorageError as error:
-                if not pause:
-                    logger.warning(f"The decision log waits in memory. {error}")
-                pause = min(2 * pause or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+                queue = self._new or self._failed
+            letter, refusals = queue[0], queue[0].refusals
+            error = self._store(letter)
+            if error and not is_out:
+                logger.warning(f"The decision log waits in memory. {summarize(error)}")
+            is_out |= error is not None
+            # Storage works while files are refused one by one, so those earn no pause.
+            is_down = error and letter.refusals == refusals
+            pause = min(2 * pause or _FIRST_PAUSE_S, _LONGEST_PAUSE_S) if is_down else 0.0
+            if error and letter.refusals < _GIVEN_UP_AT:
+                with self._changed:
+                    self._failed.append(queue.popleft())
                 continue
-            if pause:
-                logger.warning("The decision log is being stored again.")
-            pause = 0.0
-            self._on_stored(letter)
+            if error:
+                logger.warning(f"Storage takes other files, but not this one. {summarize(error)}")
+                self._rescue([letter])
+            self._on_done(letter, not error)
             with self._changed:
-                self._waiting.popleft()
+                queue.popleft()
                 self._changed.notify_all()
+            if is_out and not (error or self._failed):
+                is_out = False
+                logger.warning("The decision log is being stored again.")
+
+    def _store(self, letter: Letter) -> Exception | None:
+        """A try whose answer was lost may have stored the file, and a store may refuse to
+        overwrite it. Then it is looked for, and a writer that may not look uses another name.
+        """
+        is_renamed = letter.refusals >= _RENAMED_AT
+        name = files.second_name(letter.name) if is_renamed else letter.name
+        try:
+            self._root = self._root or Location.parse(self._uri)  # which may itself need the store
+            try:
+                (self._root / name).write_bytes(letter.content)
+            except StorageError:
+                if letter.others_stored is None or not _holds(self._root / name, letter.content):
+                    raise
+        except Exception as error:  # whatever it is, later files must get their turn
+            letter.refusals += letter.others_stored not in (None, self._stored)
+            letter.others_stored = self._stored
+            return error
+        self._stored += 1
+        return None
+
+    def _rescue(self, letters: list[Letter]) -> None:
+        rescue(self._uri, {it.name: it.content for it in letters}, sum(it.rows for it in letters))
+
+
+def _holds(file: Location, content: bytes) -> bool:
+    try:
+        return file.read_if_there() == content
+    except StorageError:
+        return False

@@ -1,6 +1,5 @@
 """One replica's side of the log. An answer only ever waits for an append to a list."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -13,16 +12,13 @@ from policyserve import nests, spaces
 from policyserve.decisions import files
 from policyserve.decisions.files import DECISIONS, REWARDS, Origin
 from policyserve.decisions.outbox import Letter, Outbox
+from policyserve.decisions.rescue import logger
 from policyserve.decisions.rows import Decided, Rewarded, decision_columns, reward_columns
 from policyserve.errors import summarize
 from policyserve.nests import Nest
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
 from policyserve.spaces import Space
-
-logger = logging.getLogger("policyserve")
-
-STOP_PATIENCE_S = 10.0
 
 # What Python's own objects take, generously, so that the bound is one on real memory.
 _BATCH_BYTES, _ROW_BYTES, _KEY_BYTES, _ARRAY_BYTES = 600, 100, 200, 160
@@ -65,7 +61,7 @@ class DecisionLog:
         self._held_bytes = 0
         self._lock, self._due = threading.Lock(), threading.Event()
         self._closed = False
-        self._outbox = Outbox(uri, self._count_stored)
+        self._outbox = Outbox(uri, self._count_done)
         self._thread = threading.Thread(target=self._run, name="log encoder", daemon=True)
         self._thread.start()
 
@@ -127,13 +123,13 @@ class DecisionLog:
         return self._hold(REWARDS, row, 1, size)
 
     def close(self) -> None:
-        """Returns once every row is stored, or has been left on the local disk."""
+        """Returns once every row is stored, or has been left in the rescue folder."""
         with self._lock:
             was_closed, self._closed = self._closed, True
         if not was_closed:
             self._due.set()
             self._thread.join()
-            self._outbox.close(STOP_PATIENCE_S)
+            self._outbox.close()
 
     def _hold(self, kind: str, entry: Decided | Rewarded, rows: int, size: int) -> bool:
         with self._lock:
@@ -186,10 +182,10 @@ class DecisionLog:
         name = files.file_name(kind, self._origin.policy, latest)
         return Letter(name, content, kind, rows)
 
-    def _count_stored(self, letter: Letter) -> None:
+    def _count_done(self, letter: Letter, is_stored: bool) -> None:
         with self._lock:
             self.queued_bytes -= len(letter.content)
-            self.written[letter.kind] += letter.rows
+            (self.written if is_stored else self.dropped)[letter.kind] += letter.rows
             self._on_change(self)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from policyserve.api import metrics
@@ -75,7 +76,9 @@ class HostedPolicy:
     async def close(self) -> None:
         """Called once its last request has been answered."""
         if self._log:
-            await asyncio.to_thread(self._log.close)
+            # In an outage each log waits, so in the loop's few threads they would wait in turn.
+            with ThreadPoolExecutor(1, "log closer") as thread:
+                await asyncio.wrap_future(thread.submit(self._log.close))
 
     def _observe(self, route: str, outcome: str, seconds: float) -> None:
         self.meter.count(metrics.REQUESTS, outcome=outcome)

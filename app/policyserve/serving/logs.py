@@ -3,10 +3,11 @@
 import copy
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from policyserve.api import metrics
+from policyserve.decisions.rescue import EVENT, check_rescue_folder
 from policyserve.errors import StorageError
 from policyserve.installs import explaining_missing
 from policyserve.policy.function import PolicyFunction
@@ -35,6 +36,7 @@ def open_log(
             meter.set(metrics.LOG_WRITTEN, log.written[kind], kind=kind)
             meter.set(metrics.LOG_DROPPED, log.dropped[kind], kind=kind)
 
+    meter.set(metrics.LOG_LIMIT, args.log_queue_bytes)
     limits = args.log_flush_s, args.log_queue_bytes
     report(log := DecisionLog(args.log, policy_id, function, *limits, on_change=report))
     return log
@@ -54,15 +56,38 @@ def keeps_a_log(config: dict[str, Any]) -> bool:
 
 
 def check_logs(config: dict[str, Any]) -> None:
-    """A bucket only earns a warning: a server must be able to start during its outage."""
+    """Of the config that a server starts from."""
     given = (args.get("log") for args in _policy_args(config))
     for uri in {uri for uri in given if uri and isinstance(uri, str)}:
-        try:
-            Location.parse(uri).check_writable()
-        except StorageError as error:
-            if not uri.lower().startswith(("s3://", "gs://", "gcs://")):
-                raise StorageError(f"log: {error}") from error
-            logger.warning(f"The decision log will wait in memory until it can be stored. {error}")
+        check_log(uri, is_update=False)
+
+
+def check_log(uri: str, *, is_update: bool) -> None:
+    """At the start a bucket only earns a warning: a server must be able to start in an outage."""
+    check_rescue_folder()
+    try:
+        Location.parse(uri).check_writable()
+    except StorageError as error:
+        if is_update or not uri.lower().startswith(("s3://", "gs://", "gcs://")):
+            raise StorageError(f"log: {error}") from error
+        logger.warning(f"The decision log will wait in memory until it can be stored. {error}")
+
+
+@contextmanager
+def noting_unstored_rows() -> Iterator[list[logging.LogRecord]]:
+    """Gives a list that gains each report of rows that have not reached a log."""
+    reports: list[logging.LogRecord] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if getattr(record, "event", None) == EVENT and record.levelno >= logging.ERROR:
+            reports.append(record)
+        return True
+
+    logger.addFilter(note)
+    try:
+        yield reports
+    finally:
+        logger.removeFilter(note)
 
 
 def _policy_args(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -2,28 +2,50 @@
 
 import logging
 from contextlib import suppress
+from hashlib import sha256
 
 import ray
 from ray import serve
 from starlette.types import ASGIApp
 
 from policyserve.errors import ServerError
+from policyserve.serving import ray_private
 from policyserve.serving.apps.gpu_share import choose_device
 from policyserve.serving.apps.replica_lane import ReplicaLane
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
-from policyserve.serving.arguments import PolicyArgs
+from policyserve.serving.arguments import POLICIES_PREFIX, PolicyArgs
 from policyserve.serving.directory import Introduction
 from policyserve.serving.hosting import HostedPolicy
+from policyserve.serving.logs import check_log
 from policyserve.serving.metrics.reporting import start_reporting
 from policyserve.serving.pinning import PinnedPolicy, pin
 
 logger = logging.getLogger("policyserve")
 
+_STOP_WITH_A_LOG_S = 60
+"""Serve drains a replica for 30 s, and by default kills it then, before its log is closed."""
+
 
 def build(args: PolicyArgs) -> serve.Application:
     """Loads the policy first: if that fails no replica is touched, and the old ones go on."""
-    deployment = serve.deployment(serve.ingress()(Policy), name="Policy", **REPLICA_OPTIONS)
+    options = dict(REPLICA_OPTIONS)
+    if args.log:
+        _check_log_once(args.log)
+        options["graceful_shutdown_timeout_s"] = _STOP_WITH_A_LOG_S
+    deployment = serve.deployment(serve.ingress()(Policy), name="Policy", **options)
     return deployment.bind(args, pin(args))
+
+
+def _check_log_once(uri: str) -> None:
+    """An outage of a log that the cluster has accepted before must hold up no rollback."""
+    if not ray.is_initialized():
+        return
+    store, key = ray_private.ClusterStore(), f"accepted-log/{sha256(uri.encode()).hexdigest()}"
+    if store.get(key) is None:
+        apps = ray_private.applications().values() if serve.status().applications else ()
+        running = (app.route_prefix or "" for app in apps if app.replicas)
+        check_log(uri, is_update=any(route.startswith(POLICIES_PREFIX) for route in running))
+        store.put(key, b"yes")
 
 
 class Policy:

@@ -53,7 +53,7 @@ class _ToServeLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        fields: dict[str, Any] = {"event": "note"}
+        fields: dict[str, Any] = {"event": getattr(record, "event", "note")}
         if record.name == "policyserve.requests":
             fields = json.loads(message)
             record.msg, record.args = fields["event"], None

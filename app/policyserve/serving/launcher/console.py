@@ -9,6 +9,7 @@ from functools import partial
 from policyserve.serving.launcher.config import Config
 from policyserve.serving.launcher.following import ConfigFollower
 from policyserve.serving.launcher.local_server import LocalServer
+from policyserve.serving.logs import noting_unstored_rows
 from policyserve.signals import stopping_on
 
 logger = logging.getLogger("policyserve")
@@ -25,7 +26,11 @@ def run_server(
 ) -> int:
     """Serve until a signal comes."""
     try:
-        with stopping_on("SIGINT", "SIGTERM", "SIGHUP"), _launch(config, on_ray) as server:
+        with (
+            noting_unstored_rows() as unstored,
+            stopping_on("SIGINT", "SIGTERM", "SIGHUP"),
+            _launch(config, on_ray) as server,
+        ):
             _print_policies(server)
             on_ready(server)
             logger.info(" ".join([*server.remarks(), "Press Ctrl-C to stop."]))
@@ -37,6 +42,9 @@ def run_server(
                 ):
                     _print_policies(server)
     except KeyboardInterrupt:
+        if unstored:
+            logger.error("Stopped, and the decision log is not whole. See above.")
+            return 1
         logger.info("Stopped.")
         return 0
 

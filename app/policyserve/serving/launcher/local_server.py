@@ -9,6 +9,7 @@ from policyserve.serving import exposure
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import Config
 from policyserve.serving.launcher.preflight import Loaded, preflight
+from policyserve.serving.logs import check_log
 
 logger = logging.getLogger("policyserve")
 
@@ -43,6 +44,11 @@ class LocalServer(ABC):
         """A policy whose arguments have not changed keeps its weights."""
         kept = {name: it for name, it in self.policies.items() if wanted.get(name) == it.args}
         fresh = {name: args for name, args in wanted.items() if name not in kept}
+        # Only a new place is tried, or a storage outage would hold up a rollback.
+        known = {it.args.log for it in self.policies.values()}
+        for uri in {args.log for args in fresh.values()} - known if known else ():
+            if uri:
+                check_log(uri, is_update=True)
         if fresh:
             logger.info("Loading %s ...", ", ".join(fresh))
         loaded = preflight(fresh, meanwhile)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from policyserve.decisions import rescue
 from policyserve.errors import InputError, ServerError, summarize
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher import modes
@@ -118,15 +119,19 @@ class RayServer(LocalServer):
         from policyserve.serving import ray_private
 
         logger.info("Storing the rest of the decision log.")
-        ends = time.monotonic() + _DRAIN_S
+        ends, has_stopped = time.monotonic() + _DRAIN_S, False
         with suppress(Exception):
             if ray_private.node_is_alive():
                 ray_private.deploy(self._running | {"applications": []})
-            while ray_private.node_is_alive() and time.monotonic() < ends:
-                if not ray_private.applications(_DRAIN_S):
-                    return
+            while not has_stopped and ray_private.node_is_alive() and time.monotonic() < ends:
                 time.sleep(_POLL_S)
-        logger.warning("Replicas did not stop in good order, so the log may lack its last rows.")
+                has_stopped = not ray_private.applications(_DRAIN_S)
+        if self._logs:
+            self._logs.new_lines()  # which tells of rows that replicas could not store
+        if not has_stopped:
+            rescue.logger.error(
+                "Replicas did not stop in good order, so the log may lack its last rows."
+            )
 
     def _restore(
         self, running: Config, cause: BaseException, superseded: Callable[[], bool]

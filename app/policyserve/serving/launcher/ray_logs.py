@@ -1,7 +1,11 @@
 """Our own records among those that replicas write."""
 
 import json
+import logging
+from contextlib import suppress
 from pathlib import Path
+
+from policyserve.decisions import rescue
 
 _FIELDS = ("asctime", "event", "request_id", "path", "status", "code", "exception", "stack")
 _NOTICE = "fast lane"  # a replica says once that it has none
@@ -31,7 +35,18 @@ class LogFollower:
             except OSError:
                 continue
             lines += whole.decode(errors="replace").split("\n")
+        for line in lines:
+            if f'"event": "{rescue.EVENT}"' in line:
+                _say_again(line)
         return [line for line in lines if '"event": "request_failed"' in line or _NOTICE in line]
+
+
+def _say_again(line: str) -> None:
+    """What a replica says of its decision log is said here too, however much else there is."""
+    with suppress(ValueError, LookupError):
+        record = json.loads(line)
+        level = logging.getLevelNamesMapping()[record["levelname"]]
+        rescue.logger.log(level, "%s: %s", record.get("application"), record["message"])
 
 
 def _shortened(line: str) -> str:
