@@ -5,14 +5,13 @@ it is used. Foreign bytecode would otherwise crash the interpreter.
 """
 
 import io
-import opcode
 import pathlib
 import pickle
-import types
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 from policyserve.checkpoints.rllib.saved import SavedCode, SavedState
 from policyserve.errors import CheckpointError, summarize
+from policyserve.verification.helper.bytecode import checked_code
 
 
 def unpickle(saved: SavedCode, *, whole: bool = False) -> Any:
@@ -90,7 +89,7 @@ class _TolerantUnpickler(pickle.Unpickler):
         except Exception as error:
             return self._missing(f"{module}.{name}", error)
         if "cloudpickle" in module and name == "_builtin_type":
-            return lambda type_name: _checked_code if type_name == "CodeType" else found(type_name)
+            return lambda type_name: checked_code if type_name == "CodeType" else found(type_name)
         if "cloudpickle" in module and name == "subimport":
             return lambda module_name: self._import(found, module_name)
         return found
@@ -109,39 +108,6 @@ class _TolerantUnpickler(pickle.Unpickler):
         )
         self.problems.append(problem)
         return type("Missing", (_Missing,), {"problem": problem, "unpickler": self})
-
-
-def _checked_code(*fields: Any) -> types.CodeType:
-    bytecode = next(field for field in fields if isinstance(field, bytes))
-    if _is_native(bytecode):
-        return types.CodeType(*fields)
-    free_variables = fields[-2]  # the function that is built around it has a cell for each
-    return _stale.__code__.replace(co_freevars=free_variables)
-
-
-def _stale(*args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError(
-        "this function was pickled as bytecode by another version of Python; export it with "
-        "--python, or move the code into a module that can be imported"
-    )
-
-
-def _is_native(bytecode: bytes) -> bool:
-    """Releases differ in their opcodes and in how many blank cache slots follow each."""
-    cache_sizes = opcode._inline_cache_entries  # type: ignore[attr-defined]
-    names, position = set(), 0
-    while position < len(bytecode):
-        number = bytecode[position]
-        name = opcode.opname[number]
-        if name == "CACHE" or name not in opcode.opmap or name.startswith("INSTRUMENTED"):
-            return False
-        names.add(name)
-        slots = cache_sizes.get(name, 0) if isinstance(cache_sizes, dict) else cache_sizes[number]
-        cache = bytecode[position + 2 : position + 2 + 2 * slots]
-        if cache != bytes(2 * slots):
-            return False
-        position += 2 + 2 * slots
-    return "RESUME" in names
 
 
 def _cpu(*_: Any) -> Any:

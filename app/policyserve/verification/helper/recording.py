@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .bytecode import checking_code
 from .env_runner import EARLY_MODULES, MODULES, EnvRunnerRun
 from .failures import EnvFailure, Refusal, explain
 from .owners_code import Pickles, blank_env, gym_module, make_env
@@ -37,6 +38,7 @@ class Request:
     hand_over: bool = False
 
 
+@checking_code()
 def record(request: Request, env_by_name: Callable[[str, Any], Any] | None = None) -> Any:
     """Raises a Refusal, whatever went wrong."""
     pickles = Pickles()
@@ -44,8 +46,6 @@ def record(request: Request, env_by_name: Callable[[str, Any], Any] | None = Non
         return _record(request, _open_run(request, pickles), env_by_name)
     except Exception as error:
         why = explain(error).rstrip(".")
-        if re.search(r"unknown opcode|code\(\) |code expected", why):
-            why += ". It holds code that another minor version of Python pickled"
         if pickles.missing and not isinstance(error, EnvFailure):
             why += f". It names {', '.join(sorted(set(pickles.missing))[:3])}, not found here"
         raise (type(error) if isinstance(error, Refusal) else Refusal)(why) from error
