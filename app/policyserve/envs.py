@@ -2,20 +2,18 @@
 
 import copy
 import difflib
-import hashlib
 import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 from gymnasium import spaces
 
-from policyserve import lives
+from policyserve import lives, redaction
 from policyserve.errors import EnvError, InputError, PolicyServeError, summarize
 from policyserve.sampler_rules import SamplerRules
 from policyserve.spaces import adopted
@@ -76,13 +74,18 @@ class EnvSpec:
     deepmind: Mapping[str, Any] | None = None
     """The options of `wrap_deepmind`, which the old API stack put around any raw Atari game."""
     rules: SamplerRules = field(default_factory=SamplerRules)
+    check_name: Callable[[], None] | None = None
+    check_config: Callable[[], None] | None = None
+    """Each raises if what a bundle says may not be used, and goes when the user gives their own."""
 
     def overridden(self, name: str | None, config: Mapping[str, Any] | None) -> "EnvSpec":
         """With the user's choices. The saved config stays unless another one is given."""
-        spec = self if name is None else replace(self, name=name, saved_class=None)
+        spec = self if name is None else replace(self, name=name, saved_class=None, check_name=None)
         if name is not None or config is not None:
             spec = replace(spec, rules=replace(self.rules, task_set_by=None))
-        return spec if config is None else replace(spec, config=config, rebuild=None)
+        if config is not None:
+            spec = replace(spec, config=config, rebuild=None, check_config=None)
+        return spec
 
     def opened(self) -> "EnvSpec":
         """With the real config, which may run the checkpoint's code."""
@@ -94,9 +97,11 @@ class EnvSpec:
     def maker(self, *, whole_games: bool = False) -> "EnvMaker":
         if self.name is None:
             raise EnvError(f"The checkpoint names no env that can be imported. {_HOW_TO_NAME}")
+        for check in filter(None, (self.check_name, self.check_config)):
+            check()
         factory = partial(_call, self.saved_class()) if self.saved_class else _resolve(self.name)
         spec = replace(self.opened(), saved_class=None)
-        return EnvMaker(spec, factory, hash_source(self.name), whole_games)
+        return EnvMaker(spec, factory, whole_games)
 
 
 @dataclass(frozen=True)
@@ -105,12 +110,16 @@ class EnvMaker:
 
     spec: EnvSpec
     factory: Callable[[EnvConfig, dict[str, Any]], Any]
-    code: str
-    """A hash of the file that `module:name` names; empty for a plain ID."""
     whole_games: bool = False
 
     def __call__(self, index: SubEnvIndex | None = None, *, rendering: bool = False) -> Any:
         name, config = self.spec.name, dict(self.spec.config)
+        if hidden := redaction.hidden_keys(config):
+            raise EnvError(
+                f"The config of {name} lacks the secrets under {hidden}, since a bundle or a job "
+                "never stores them. Give the whole config with --env-config, or lay only those "
+                "keys over the rest with --scenario NAME=JSON."
+            )
         keywords = {"render_mode": "rgb_array"} if rendering else {}
         try:
             index = index or SubEnvIndex(self.spec.rules)
@@ -126,10 +135,11 @@ class EnvMaker:
         except PolicyServeError:
             raise
         except Exception as error:
-            raise EnvError(
-                f"Making the env {name} with the config {config} failed "
-                f"({summarize(error)}). Check --env and --env-config."
-            ) from error
+            with redaction.hiding(config):
+                raise EnvError(
+                    f"Making the env {name} with the config {redaction.redacted(config)} failed "
+                    f"({summarize(error)}). Check --env and --env-config."
+                ) from error
 
 
 class OldGymAdapter(gymnasium.Env[Any, Any]):
@@ -312,15 +322,6 @@ def _resolve(name: str) -> Callable[[EnvConfig, dict[str, Any]], Any]:
         if callable(target):
             return partial(_call, target)
     return partial(_from_registry, name, gymnasium.registry.get(attribute, attribute))
-
-
-def hash_source(name: str) -> str:
-    module_name = name.rpartition(":")[0]
-    file = getattr(sys.modules.get(module_name), "__file__", None)
-    # A script that defines its env is edited for many other reasons.
-    if module_name == "__main__" or not file or not Path(file).is_file():
-        return ""
-    return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
 def _from_registry(name: str, entry: Any, config: EnvConfig, keywords: dict[str, Any]) -> Any:

@@ -52,18 +52,6 @@ def test_each_episode_side_by_side_has_its_own_state():
     assert returns(summary, 2) == [by_hand(toy_rules.press, Walk(), seed) for seed in range(40)]
 
 
-def test_a_rule_with_a_state_outside_it_plays_one_episode_at_a_time():
-    summary = policyserve.evaluate(
-        toy_rules.shares, env=Walk, env_config={"length": 4}, episodes=24
-    )
-    alternating = [toy_rules.Alternate(), toy_rules.Alternate()]
-    alternating[1].last = 1
-    assert returns(summary) in [
-        [by_hand(rule, Walk({"length": 4}), seed) for seed in range(24)] for rule in alternating
-    ]
-    assert "shares changes a global" in summary["notes"][0]
-
-
 @pytest.mark.parametrize("source", ["random", lambda _: np.random.randint(2)], ids=["ours", "own"])
 @pytest.mark.parametrize("first", [[], [toy_rules.idle]], ids=["first", "second"])
 def test_a_random_episode_depends_on_its_seed_alone(source, first):

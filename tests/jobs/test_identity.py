@@ -15,7 +15,7 @@ from jobs import toy_envs
 from jobs.toy_jobs import returns, run, walker
 from parity.training import algorithm_of
 from policyserve import InputError
-from policyserve.jobs import loaded
+from policyserve.jobs import identity
 from policyserve.policy.fingerprint import fingerprint, former_fingerprint
 
 
@@ -54,7 +54,7 @@ def test_a_config_that_cannot_be_read_is_never_taken_for_another():
 def test_a_job_that_the_first_release_hashed_is_recognised_with_a_note(tmp_path, monkeypatch):
     config, policy = {"data": Path("train.csv")}, walker()
     with monkeypatch.context() as patch:
-        patch.setattr(loaded, "fingerprint", lambda value, **_: former_fingerprint(value))
+        patch.setattr(identity, "CONFIG_HASHES", [former_fingerprint] * 3)
         then = run(tmp_path, config=config, policies=[policy])
     spec = tmp_path / "spec.json"
     spec.write_text(spec.read_text().replace('"notes": []', '"notes": null'))

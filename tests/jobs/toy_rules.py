@@ -36,13 +36,6 @@ class Alternate:
         return self.last
 
 
-_SHARED = Alternate()
-
-
-def shares(observation):
-    return _SHARED(observation)
-
-
 class Highest:
     def __init__(self, action_space):
         self.space = action_space

@@ -1,25 +1,25 @@
 """A job with its sources opened: who plays whom, on which envs."""
 
 import json
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from policyserve import envs, nests
+from policyserve import envs, nests, redaction
 from policyserve.checkpoints.base import Evaluation
 from policyserve.checkpoints.imports import Imported, import_modules
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.envs import EnvMaker, EnvSpec
 from policyserve.errors import EnvError, InputError
+from policyserve.jobs import identity
 from policyserve.jobs.report import caveats
 from policyserve.jobs.settings import JobSettings
 from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
-from policyserve.policy.fingerprint import fingerprint, former_fingerprint
+from policyserve.policy.fingerprint import fingerprint
 from policyserve.rollouts.envs.sub_envs import make_as_sampled
-from policyserve.rollouts.players.baselines import RULE, Baseline
+from policyserve.rollouts.players.baselines import Baseline
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.sampler_rules import SamplerRules
 
@@ -81,12 +81,12 @@ class LoadedPolicy:
         lineup = self.lineup
         return lineup.seated(self.name, env) if isinstance(lineup, Baseline) else lineup
 
-    def describe(self) -> PolicySpec:
+    def describe(self, release: int = 0) -> PolicySpec:
         lineup = self.lineup
         return PolicySpec(
             name=self.name,
             source=self.source,
-            version=lineup.version,
+            version=lineup.known_versions[release],
             algorithm=lineup.algorithm,
             modules=lineup.versions,
             agents=dict(lineup.agents) if lineup.agents else None,
@@ -103,6 +103,7 @@ class LoadedJob:
     opponents: Mapping[str, LoadedPolicy] = field(default_factory=dict)
     """By the agent that each plays."""
     make_env: EnvMaker = field(init=False)
+    env_code: str = field(init=False)
     requested: RequestedSpec = field(init=False)
     """Taken once, since a copy of an object need not hash as the original does."""
 
@@ -114,7 +115,10 @@ class LoadedJob:
         env = _common_env(self.policies, list(self.opponents.values()))
         env = replace(env, rules=self._common_rules(env.rules))
         object.__setattr__(self, "make_env", env.maker(whole_games=True))
-        object.__setattr__(self, "requested", self._describe())
+        code = identity.env_code(self.make_env, self.settings.scenarios)
+        object.__setattr__(self, "env_code", code)
+        requested, *former = map(self._describe, range(len(identity.CONFIG_HASHES)))
+        object.__setattr__(self, "requested", requested.model_copy(update={"former": former}))
 
     @property
     def rules(self) -> SamplerRules:
@@ -140,14 +144,6 @@ class LoadedJob:
             return [ours.against(dict.fromkeys(rest, theirs or ours)) for ours, theirs in pairs]
         theirs = {agent: policy.seated(env) for agent, policy in self.opponents.items()}
         return [lineup.against(theirs) for lineup in own] if theirs else own
-
-    def shared_states(self) -> dict[str, str]:
-        """Of each rule, by its name."""
-        return {
-            it.name: it.lineup.shared_state()
-            for it in (*self.policies, *self.opponents.values())
-            if isinstance(it.lineup, Baseline) and it.lineup.algorithm == RULE
-        }
 
     def notes(self, multi_agent: bool) -> list[str]:
         notes: list[str] = []
@@ -192,31 +188,26 @@ class LoadedJob:
             )
         return rules
 
-    def _describe(self) -> RequestedSpec:
+    def _describe(self, release: int) -> RequestedSpec:
+        """With the hashes of the release that is this many before ours."""
         env, settings = self.make_env.spec, self.settings
         assert env.name is not None
-        lineups, former = [policy.lineup for policy in self.policies], dict[str, Any]()
-        if any(lineup.former_version != lineup.version for lineup in lineups):
-            former["policy versions"] = [lineup.former_version for lineup in lineups]
-        config_hash = _hash(env.config)
-        if (former_hash := former_fingerprint(env.config)) != config_hash:
-            former["env_config hash"] = former_hash
+        hashed = identity.CONFIG_HASHES[release]
         return RequestedSpec(
-            policies=[policy.describe() for policy in self.policies],
-            env=EnvRecord(name=env.name, config=_plain(env.config), config_hash=config_hash),
+            policies=[policy.describe(release) for policy in self.policies],
+            env=EnvRecord(name=env.name, config=_plain(env.config), config_hash=hashed(env.config)),
             episodes=settings.episodes,
             seed=settings.seed,
             max_steps=settings.max_steps,
             explore=settings.explore,
             record=settings.record,
             scenarios=[
-                ScenarioSpec(name=name, config=_plain(config), config_hash=_hash(config))
+                ScenarioSpec(name=name, config=_plain(config), config_hash=hashed(config))
                 for name, config in settings.scenarios.items()
             ],
             measures=list(settings.measures),
-            opponents={agent: policy.describe() for agent, policy in self.opponents.items()},
+            opponents={agent: policy.describe(release) for agent, policy in self.opponents.items()},
             cross_play=settings.cross_play,
-            former=former,
         )
 
 
@@ -233,9 +224,9 @@ def _common_env(policies: Sequence[LoadedPolicy], opponents: Sequence[LoadedPoli
         a, b = first.env, other.env
         if a.name != b.name or fingerprint(a.config) != fingerprint(b.config):
             raise EnvError(
-                f"{first.name} would play {a.name} with {dict(a.config)}, but {other.name} "
-                f"would play {b.name} with {dict(b.config)}. Give --env and --env-config to "
-                "compare them on one env, or evaluate them apart."
+                f"{first.name} would play {a.name} with {redaction.redacted(dict(a.config))}, but "
+                f"{other.name} would play {b.name} with {redaction.redacted(dict(b.config))}. Give "
+                "--env and --env-config to compare them on one env, or evaluate them apart."
             )
     return first.env
 
@@ -249,11 +240,6 @@ def _other_side(env: Any) -> list[str]:
             f"possible_agents, and this one lists {agents or 'none'}."
         )
     return agents[1:]
-
-
-def _hash(config: Mapping[str, Any]) -> str:
-    """A config that cannot be read is like no other, so its job is never taken for another."""
-    return fingerprint(config, unreadable=uuid.uuid4().hex)
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:

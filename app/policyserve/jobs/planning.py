@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from policyserve import nests, spaces
+from policyserve import nests, redaction, spaces
 from policyserve.errors import PolicyServeError
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.report import caveats
@@ -33,7 +33,7 @@ _SEARCH_S = 20.0
 
 def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> JobSpec:
     settings, keys = job.settings, InfoKeys(job.settings.measures)
-    on_env, before = partial(_on_env, job, should_stop), job.shared_states()
+    on_env = partial(_on_env, job, should_stop)
     found = {
         name: on_env(name, partial(_probe, job, keys)) for name in job.requested.scenario_names
     }
@@ -42,15 +42,8 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
         name: settings.max_steps or each.own_step_limit or DEFAULT_MAX_STEPS
         for name, (each, _) in found.items()
     }
-    # A step later too, since a state that goes round may be back where it began.
-    states = (
-        [job.shared_states(), on_env(next(iter(found)), partial(_step, job, keys))]
-        if before
-        else []
-    )
-    sharing = [name for name in before if any(it[name] != before[name] for it in states)]
     width = 1
-    if not sharing and all(each.side_by_side for each, _ in found.values()):
+    if all(each.side_by_side for each, _ in found.values()):
         width = int(settings.envs_per_worker or _width_for(lineup))
     sub_envs = job.rules.sub_envs if any(each.sub_envs_differ for each, _ in found.values()) else 1
     if sub_envs > 1:
@@ -78,14 +71,16 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
         shards=plan_shards(int(settings.episodes), width) * len(found),
         minari=minari,
         rules=job.rules,
-        notes=notes + list(map(caveats.shared_state, sharing)),
+        notes=notes,
     )
 
 
 @contextmanager
-def naming_scenario(scenario: str | None) -> Iterator[None]:
+def naming_scenario(job: LoadedJob, scenario: str | None) -> Iterator[None]:
+    """An error names its scenario, and none of the config's secrets."""
     try:
-        yield
+        with redaction.hiding(job.maker(scenario).spec.config):
+            yield
     except PolicyServeError as error:
         if scenario is None:
             raise
@@ -105,7 +100,7 @@ def _on_env(
             make_alike(pool, 1)
             return work(pool, job.lineups(pool.envs[0]))
 
-    with naming_scenario(scenario), global_rng.preserved():
+    with naming_scenario(job, scenario), global_rng.preserved():
         return watched(run, pool, job.settings.step_timeout_s, should_stop)
 
 
@@ -129,14 +124,6 @@ def _probe(
         rules=job.rules,
     )
     return findings, lineups[0]
-
-
-def _step(
-    job: LoadedJob, keys: InfoKeys, pool: TapingPool, lineups: list[Lineup]
-) -> dict[str, str]:
-    for lineup in lineups:
-        _play(job, keys, pool, lineup, indices=range(1), max_steps=1, width=1)
-    return job.shared_states()
 
 
 def _search(

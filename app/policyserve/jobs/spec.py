@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Final, Literal, TypeVar
+from typing import Annotated, Any, Final, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from policyserve.redaction import redacted
 from policyserve.rollouts.measures import Measure
 from policyserve.sampler_rules import SamplerRules
 
@@ -20,6 +21,8 @@ MOST_SIDE_BY_SIDE = 64
 DEFAULT_MAX_STEPS = 10_000
 
 Format = Literal["columns", "episodes", "minari"]
+Redacted = AfterValidator(redacted)
+"""Also when it is read, since earlier releases stored secrets."""
 
 _FEWEST_SHARDS = 8
 
@@ -47,14 +50,14 @@ class PolicySpec(Stored):
 
 class EnvRecord(Stored):
     name: str
-    config: dict[str, Any]
+    config: Annotated[dict[str, Any], Redacted]
     """For people: what JSON cannot hold is only described."""
     config_hash: str
 
 
 class ScenarioSpec(Stored):
     name: str
-    config: dict[str, Any]
+    config: Annotated[dict[str, Any], Redacted]
     """What it lays over the env's."""
     config_hash: str
     step_cap: int | None = None
@@ -76,8 +79,8 @@ class RequestedSpec(Stored):
     opponents: dict[str, PolicySpec] = optional({})
     """By the agent that each plays."""
     cross_play: bool = optional(False)
-    former: dict[str, Any] = Field(default={}, exclude=True)
-    """The parts of the identity that the first release hashed otherwise, as it had them."""
+    former: list["RequestedSpec"] = Field(default=[], exclude=True)
+    """The same request as each earlier release hashed it."""
 
     @property
     def scenario_names(self) -> list[str | None]:
@@ -117,8 +120,10 @@ class RequestedSpec(Stored):
         ]
 
     def unsure_of(self, other: "RequestedSpec") -> list[str]:
-        """What agrees only as far as the first release looked: by the types of its objects."""
-        return [key for key, value in other.former.items() if self._identity()[key] == value]
+        """What agrees only as far as an earlier release looked."""
+        ours, theirs = self._identity(), other._identity()
+        former = [it._identity() for it in other.former]
+        return [k for k in ours if ours[k] != theirs[k] and any(ours[k] == it[k] for it in former)]
 
     def _identity(self) -> dict[str, Any]:
         return {
@@ -153,7 +158,7 @@ class JobSpec(RequestedSpec):
     A shard plays them in every match.
     """
     minari: dict[str, Any] | None = None
-    notes: list[str] | None = None
+    notes: Annotated[list[str] | None, Redacted] = None
     """What planning found that the user should know. None in a job of the first release."""
     rules: SamplerRules | None = None
     """None in a job of a release that played every checkpoint by the new API stack's."""

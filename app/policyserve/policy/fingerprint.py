@@ -1,6 +1,7 @@
 """A hash of values. For plain ones it does not change with the machine, Python or our release."""
 
 import copyreg
+import dis
 import hashlib
 import json
 import sys
@@ -29,6 +30,13 @@ def fingerprint(value: Any, *, unreadable: str = "") -> str:
 def former_fingerprint(value: Any) -> str:
     """As the first release had it, which knew an object only by its type. The same for the rest."""
     return _Types().digest(value)
+
+
+def modules_behind(value: Any) -> set[str]:
+    """The modules of the classes and functions that a value holds, and those that these use."""
+    walk = _Modules()
+    walk.digest(value)
+    return walk.found
 
 
 @dataclass(frozen=True)
@@ -105,6 +113,27 @@ class _Contents(_Types):
                     found = type(value).__qualname__ + self._unreadable
                 self._seen[id(value)] = value, found
             yield self._seen[id(value)][1].encode()
+
+
+class _Modules(_Contents):
+    def __init__(self) -> None:
+        super().__init__("")
+        self.found: set[str] = set()
+
+    def _object(self, value: Any) -> Iterator[bytes]:
+        is_new = id(value) not in self._seen
+        yield from super()._object(value)
+        if isinstance(value, types.ModuleType):
+            self.found.add(value.__name__)
+        elif isinstance(value, types.CodeType):
+            steps = dis.get_instructions(value)
+            self.found.update(step.argval for step in steps if step.opname == "IMPORT_NAME")
+        elif isinstance(value, type | types.FunctionType):
+            self.found.add(str(value.__module__))
+            if is_new and value.__module__ == "__main__":  # its special methods too
+                self.digest([it for it in vars(value).values() if callable(it)])
+        else:
+            self.found.add(type(value).__module__)
 
 
 def _space_form(space: Any) -> dict[str, Any] | None:

@@ -55,8 +55,10 @@ class PolicyFunction:
     """None where the network chooses the actions itself."""
     action_transforms: Sequence[Transform]
     version: str
+    previous_version: str | None = None
+    """What it was called before versions covered the user's files, if that differs."""
     former_version: str | None = None
-    """What the first release called it, if that differs. Its tokens and jobs carry that."""
+    """What the first release called it, if that differs."""
     algorithm: str
     masked: bool = False
     """Whether the network obeys the observation's `action_mask`."""
@@ -94,6 +96,12 @@ class PolicyFunction:
                 self.lookback, turn.observations, turn.module_actions, state, given
             )
 
+    @property
+    def known_versions(self) -> list[str]:
+        """Its version, and what each earlier release called it. Their tokens and jobs say so."""
+        previous = self.previous_version or self.version
+        return [self.version, previous, self.former_version or previous]
+
     def __call__(self, batch: Batch, turn: Turn | None = None) -> Outcome:
         """`turn` is given where it has been through the network already, with other agents'."""
         if self.guards:
@@ -120,8 +128,14 @@ class PolicyFunction:
                 "guards: the actions of a masked policy cannot be limited, since the nearest one "
                 "that is allowed may be masked. Put the limits into the action mask."
             )
-        version = fingerprint([self.version, guards.settings()])
-        return replace(self, guards=guards, version=version, former_version=None)
+        version, previous = (fingerprint([it, guards.settings()]) for it in self.known_versions[:2])
+        return replace(
+            self,
+            guards=guards,
+            version=version,
+            previous_version=self.previous_version and previous,
+            former_version=None,
+        )
 
     def begin(self, batch: Batch) -> Turn:
         history = state = None

@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
-from policyserve import nests
+from policyserve import nests, redaction
 from policyserve.checkpoints.base import Evaluation
 from policyserve.checkpoints.pickles.inert import Inert
 from policyserve.envs import EnvSpec
@@ -86,13 +86,6 @@ def varying_sides(name: str, modules: list[str]) -> str:
     )
 
 
-def shared_state(name: str) -> str:
-    return (
-        f"{name} changes a global or a closure as it plays, so one episode may sway the next, and "
-        "the score may depend on --workers. Give a class, of which each episode gets its own."
-    )
-
-
 def describe(value: Any) -> str:
     """For what JSON cannot hold. Most objects' own text would have an address in it."""
     if isinstance(value, PurePath | date | Enum | Decimal):
@@ -113,5 +106,6 @@ def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 
 def _show(config: Mapping[str, Any]) -> str:
-    text = json.dumps(nests.to_plain(dict(config)), default=describe)
+    plain = json.loads(json.dumps(nests.to_plain(dict(config)), default=describe))
+    text = json.dumps(redaction.redacted(plain))
     return text if len(text) <= _LONGEST_CONFIG else f"{text[:_LONGEST_CONFIG]}..."

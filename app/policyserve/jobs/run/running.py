@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 
 from policyserve.errors import EnvError, InputError, JobError, PolicyServeError, StorageError
+from policyserve.jobs.identity import is_same_code
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.planning import plan
 from policyserve.jobs.report.filming import film_extremes
@@ -73,7 +74,7 @@ def _refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> N
         played_with = read_episodes(folder, spec).env_codes
     except JobError:  # it has lost a shard, and is unfinished again
         return
-    if played_with and job.make_env.code not in played_with:
+    if played_with and not any(is_same_code(it, job.env_code) for it in played_with):
         raise InputError(
             f"{folder} holds a finished job, and the source of {spec.env.name} has changed since. "
             "It was left as it is: choose another --out."

@@ -22,6 +22,7 @@ from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.rollouts.envs.watchdog import watched
 from policyserve.rollouts.episodes import Episode, Play
+from policyserve.rollouts.players.baselines import check_rules
 from policyserve.rollouts.players.lineup import Actor, Lineup
 from policyserve.rollouts.playing import make_alike, play_episodes
 from policyserve.rollouts.step_log import StepLog
@@ -72,13 +73,15 @@ class ShardPlayer:
                 (make_alike if spec.repeatable else EnvPool.grow)(pool, 1)
                 lineups = self._job.lineups(pool.envs[0])
                 self._actors = lineups[0].actors
-                return [self._play_lineup(pool, it, shard, logs, on_episode) for it in lineups]
+                played = [self._play_lineup(pool, it, shard, logs, on_episode) for it in lineups]
+                check_rules(lineups)
+                return played
             except BaseException:
                 pool.close()
                 raise
 
         try:
-            with naming_scenario(scenario), global_rng.preserved():
+            with naming_scenario(self._job, scenario), global_rng.preserved():
                 played = watched(work, pool, self._job.settings.step_timeout_s, should_stop)
             files = self._store(shard, logs) if spec.record else []
         except BaseException as error:
@@ -96,7 +99,7 @@ class ShardPlayer:
                 log.close()
         if files is None:
             return STORED_BY_ANOTHER
-        encoded = episode_table.encode_shard(spec, shard, played, files, self._job.make_env.code)
+        encoded = episode_table.encode_shard(spec, shard, played, files, self._job.env_code)
         steps = sum(episode.length for episodes in played for episode in episodes)
         if spec.record:
             episode_table.commit_shard(self._folder, shard, encoded)

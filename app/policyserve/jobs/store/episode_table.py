@@ -125,6 +125,7 @@ def read_episodes(folder: JobFolder, spec: JobSpec) -> Episodes:
         table, size = table.replace_schema_metadata(), len(spec.episodes_of(shard))
         for match in range(len(table) // size):
             parts[scenario, match].append(table.slice(match * size, size))
+    codes -= {code.partition("/")[0] for code in codes if "/" in code}  # an earlier release's
     return Episodes(
         list(map(pa.concat_tables, parts.values())), list(map(traces.get, parts)), codes
     )

@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
@@ -20,9 +20,11 @@ from policyserve.checkpoints.base import DEFAULT_MODULE
 from policyserve.errors import EnvError, InputError, summarize
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.code_files import code_files, hash_file
 from policyserve.policy.fingerprint import fingerprint, names_in
 from policyserve.rollouts.envs.pool import blame
 from policyserve.rollouts.players.lineup import Actor, Lineup
+from policyserve.rollouts.players.rule_state import shared_state
 from policyserve.spaces import MASK_KEY, Space
 from policyserve.wire.observations import describe_value, read_observation
 
@@ -60,6 +62,8 @@ class Baseline:
     version: str
     target: Any
     """A function, a class or a callable object. None for `random`."""
+    previous_version: str | None = None
+    """What it was called before versions covered the files that a rule imports."""
     agents, guarded = None, False
 
     @classmethod
@@ -68,29 +72,29 @@ class Baseline:
             return cls(RANDOM, fingerprint(RANDOM), None)
         target = _imported(source) if isinstance(source, str) else source
         code = _code_of(target)
-        name = f"{getattr(code, '__module__', None)}:{code.__qualname__}"
+        module = str(getattr(code, "__module__", None))
+        name = source if isinstance(source, str) else f"{module}:{code.__qualname__}"
         # Plain values may be loaded from a file, or set later. Other objects vary by process.
         settings = {k: v for k, v in _read_by(code).items() if isinstance(v, _PLAIN)}
-        identity = [target, envs.hash_source(name), settings]
+        identity = [target, hash_file(module), settings]
         # What cannot be read is like nothing else, so that its job is never taken for another.
         version = fingerprint(identity, unreadable=uuid.uuid4().hex)
-        return cls(source if isinstance(source, str) else name, version, target)
+        files = code_files([module, name.partition(":")[0]], [target, settings])
+        if files.keys() <= {module}:
+            return cls(name, version, target)
+        return cls(name, fingerprint([version, files]), target, version)
 
     @property
     def algorithm(self) -> str:
         return RANDOM if self.target is None else RULE
 
     @property
-    def former_version(self) -> str:
-        return self.version
+    def known_versions(self) -> list[str]:
+        return [self.version, *[self.previous_version or self.version] * 2]
 
     @property
     def versions(self) -> dict[str, str]:
         return {DEFAULT_MODULE: self.version}
-
-    def shared_state(self) -> str:
-        """Changes if playing alters something of which episodes get no copy of their own."""
-        return fingerprint([self.target, _read_by(_code_of(self.target))])
 
     def seated(self, name: str, env: Any) -> Lineup:
         """Agents that have the same spaces are one module, which is named for the first of them."""
@@ -132,6 +136,20 @@ class BaselineActor:
         self.random_when_greedy = baseline.target is None
         self.memory = self
         self.rescales = any(map(_is_scaled, nests.leaves(self._parts)))
+        self._calls = 0
+        self._shared: dict[str, str] = {}
+
+    def check_shared_state(self) -> None:
+        """Nothing could reset such a state, so each episode would sway the next."""
+        now = {} if self._target is None else shared_state(self._target)
+        self._shared = now | self._shared
+        if changed := [name for name in now if now[name] != self._shared[name]]:
+            raise InputError(
+                f"The baseline {self._name} uses {min(changed, key=len)}, which changed as it "
+                "played and which all episodes share, so its score would depend on their order. "
+                "Keep its state in the attributes of a class, since each episode gets an instance "
+                "of its own. For a cache, use functools.cache."
+            )
 
     def initial(self, count: int) -> Array:
         return np.full(count, None, object)
@@ -141,6 +159,10 @@ class BaselineActor:
         rules, rows = batch.memory.copy(), []
         seeds = batch.greedy_seeds if batch.seeds is None else batch.seeds
         for row in range(batch.size):
+            # Ever more seldom, since it may read a large table. A shard ends with a check too.
+            if self._calls.bit_count() <= 1:
+                self.check_shared_state()
+            self._calls += 1
             try:
                 if rules[row] is None:
                     rules[row] = self._begin(0 if seeds is None else int(seeds[row]))
@@ -187,6 +209,14 @@ class BaselineActor:
                 f"{spaces.shorthand(self.action_space)}: {str(error).removeprefix('action: ')}",
             ) from None
         return nests.map_leaves(np.ndarray.copy, read)  # a rule may reuse its array
+
+
+def check_rules(lineups: Iterable[Lineup]) -> None:
+    for lineup in lineups:
+        for side in (lineup, *lineup.opponents.values()):
+            for actor in side.actors.values():
+                if isinstance(actor, BaselineActor):
+                    actor.check_shared_state()
 
 
 class _Dice:

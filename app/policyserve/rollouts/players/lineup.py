@@ -146,15 +146,17 @@ class Lineup:
         return self._combine(self.versions)
 
     @property
-    def former_version(self) -> str:
-        """What a job of the first release knows it by."""
-        return self._combine({module: self._former(module) for module in self.actors})
+    def known_versions(self) -> list[str]:
+        """Its version, and then what each earlier release called it."""
+        by_release = zip(*map(self._known_versions, self.actors), strict=True)
+        return [self._combine(dict(zip(self.actors, it, strict=True))) for it in by_release]
 
     def has_version(self, module: str, version: str) -> bool:
-        return module in self.actors and version in (self.versions[module], self._former(module))
+        return module in self.actors and version in self._known_versions(module)
 
-    def _former(self, module: str) -> str:
-        return getattr(self.actors[module], "former_version", None) or self.actors[module].version
+    def _known_versions(self, module: str) -> list[str]:
+        actor = self.actors[module]
+        return getattr(actor, "known_versions", [actor.version] * 3)
 
     def _combine(self, versions: dict[str, str]) -> str:
         if len(versions) == 1:

@@ -1,0 +1,48 @@
+"""How a job's folder knows its env again, with no secret in what it stores."""
+
+import hashlib
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from policyserve import redaction
+from policyserve.envs import EnvMaker
+from policyserve.policy.code_files import code_files, hash_file
+from policyserve.policy.fingerprint import fingerprint, former_fingerprint, modules_behind
+
+
+def hash_config(config: Mapping[str, Any]) -> str:
+    """A config that cannot be read is like no other, so its job is never taken for another."""
+    digest = fingerprint(config, unreadable=uuid.uuid4().hex)
+    if not redaction.secrets_in(config):
+        return digest
+    # The rest of the config is shown, so a quick hash would let anyone try passwords against it.
+    return hashlib.scrypt(digest.encode(), salt=b"policyserve", n=2**14, r=8, p=1, dklen=8).hex()
+
+
+CONFIG_HASHES = (hash_config, fingerprint, former_fingerprint)
+"""This release's, and then those of the earlier ones, as in a policy's `known_versions`."""
+
+
+def env_code(maker: EnvMaker, scenarios: Mapping[str, Any]) -> str:
+    """`named/all`: hashes of the file that the env's name gives, and of all its files.
+
+    Earlier releases stored only the first. It is empty for an env with no code of the user's.
+    """
+    named = str(maker.spec.name).rpartition(":")[0]
+    entry = getattr(maker.factory, "args", [None])[-1]
+    points = [getattr(entry, "entry_point", entry)]
+    points += [wrapper.entry_point for wrapper in getattr(entry, "additional_wrappers", ())]
+    own = [it.partition(":")[0] if isinstance(it, str) else _module_of(it) for it in points]
+    uses = [maker.factory, maker.spec.config, scenarios]
+    files = code_files([named, *own], uses)
+    in_script = "__main__" in modules_behind(uses)
+    return hash_file(named) + f"/{fingerprint(files)}" * bool(files or in_script)
+
+
+def is_same_code(stored: str, code: str) -> bool:
+    return stored in (code, code.partition("/")[0])
+
+
+def _module_of(target: Any) -> str:
+    return str(getattr(target, "__module__", ""))
