@@ -121,13 +121,13 @@ class Site:
 
 
 @contextmanager
-def serving(app, port=0, prepare=lambda config: None, **options):
+def serving(app, port=0, prepare=lambda config: None, make_server=uvicorn.Server, **options):
     """Yields the URL of a uvicorn on loopback."""
     listener = socket.create_server(("127.0.0.1", port))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(app, lifespan="off", log_config=None, interface="asgi3", **options)
     prepare(config)
-    server = uvicorn.Server(config)
+    server = make_server(config)
     thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), daemon=True)
     thread.start()
     while not server.started:

@@ -51,6 +51,7 @@ def server(tmp_path_factory):
         "PYTHONPATH": str(ROOT / "tests"),  # for the envs of jobs
         "RAY_OVERRIDE_RESOURCES": '{"GPU": 1}',  # logical: placement needs no device
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
+        "POLICYSERVE_ALLOWED_ORIGINS": "https://app.example",
     }
     with Server(config, tmp_path_factory.mktemp("server"), flags) as server:
         yield server
@@ -60,7 +61,8 @@ def server(tmp_path_factory):
 def lone_server(tmp_path_factory):
     """With --no-ray: the demo policy as `cartpole`."""
     config = build_config({"cartpole": PolicyArgs(source="demo")})
-    with Server(config, tmp_path_factory.mktemp("lone"), on_ray=False) as server:
+    flags = {"POLICYSERVE_ALLOWED_ORIGINS": "https://app.example"}
+    with Server(config, tmp_path_factory.mktemp("lone"), flags, on_ray=False) as server:
         yield server
 
 

@@ -20,6 +20,7 @@ NAMES = {
     f"{SERVE}.controller:ServeController": (
         "get_routing_config_version get_serve_instance_details _all_running_replicas"
     ),
+    f"{SERVE}.proxy": "start_asgi_http_server",
     f"{SERVE}.replica": "start_asgi_http_server",
     f"{SERVE}.replica:Replica": "max_ongoing_requests max_queued_requests get_num_ongoing_requests",
     f"{SERVE}.common": "RUNNING_REQUESTS_KEY",
@@ -55,7 +56,7 @@ def test_serve_still_starts_its_http_server_through_the_function_that_we_wrap():
 
 
 def test_if_ray_moves_that_function_nothing_is_wrapped(monkeypatch):
-    monkeypatch.delattr(f"{SERVE}.replica.start_asgi_http_server")
+    monkeypatch.delattr(f"{SERVE}.proxy.start_asgi_http_server")
     assert not ray_private.on_http_server(print)
 
 

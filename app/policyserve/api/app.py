@@ -1,4 +1,4 @@
-"""What every application of ours does to a request: keys, limits and problem details."""
+"""What every application of ours does to a request: origins, keys, limits and problems."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -15,6 +15,7 @@ from policyserve.api import bodies, docs_page, problems
 from policyserve.api.bodies import Headers
 from policyserve.api.keys import KeyCheck, keys_from_environment
 from policyserve.api.limits import Limits
+from policyserve.api.origins import OriginCheck
 from policyserve.errors import InputError, NotFoundError, PolicyServeError
 
 Shortcut = Callable[[Scope, Headers, Receive, Send], Awaitable[None]]
@@ -46,6 +47,7 @@ class App(FastAPI):
         super().__init__(**{"openapi_url": None, "redirect_slashes": False, **fastapi_options})
         self.limits = limits or Limits()
         self.check_key = KeyCheck(keys_from_environment() if keys is None else keys)
+        self.check_origin = OriginCheck(has_keys=self.check_key.has_keys)
         self.shortcuts: dict[tuple[str, str], Shortcut] = {}
         """By method (WS for a WebSocket) and path. They skip FastAPI, and check keys themselves."""
         self._route_prefix = route_prefix.rstrip("/")
@@ -62,13 +64,20 @@ class App(FastAPI):
         root = scope.get("root_path", "").removesuffix(self._route_prefix)
         path = scope["path"].removeprefix(root).rstrip("/") or "/"
         headers = dict(scope["headers"])
+        if (admitted := await self.check_origin.admit(scope, headers, receive, send)) is None:
+            return
+        send = admitted
         if shortcut := self.shortcuts.get((scope.get("method", "WS"), path)):
             await shortcut(scope, headers, receive, send)
             return
         scope = {**scope, "root_path": root, "path": root + path}
+        if scope.get("method") == "HEAD":  # the server leaves out the body
+            scope["method"] = "GET"
         try:
             if path not in _OPEN_PATHS:
                 self.check_key(headers.get(b"authorization"))
+                if scope.get("method") == "GET":
+                    self.check_origin.check_reader(headers)
             if scope.get("method") == "POST":
                 receive = await self._preread(scope, headers, receive)
             await super().__call__(scope, receive, send)

@@ -8,10 +8,16 @@ from hashlib import blake2s
 from policyserve.errors import UnauthorizedError
 
 KEYS_VARIABLE = "POLICYSERVE_API_KEYS"
+NO_AUTH_VARIABLE = "POLICYSERVE_ALLOW_NO_AUTH"
 
 
 def keys_from_environment() -> list[str]:
     return [key for part in os.environ.get(KEYS_VARIABLE, "").split(",") if (key := part.strip())]
+
+
+def allows_no_auth() -> bool:
+    """Whether the server may listen beyond loopback without keys."""
+    return os.environ.get(NO_AUTH_VARIABLE) == "1"
 
 
 class KeyCheck:
@@ -20,9 +26,10 @@ class KeyCheck:
     def __init__(self, keys: Iterable[str]) -> None:
         # Digests are of one length, so the time of a comparison tells nothing about a key.
         self._digests = [blake2s(key.encode()).digest() for key in keys]
+        self.has_keys = bool(self._digests)
 
     def __call__(self, authorization: bytes | None) -> None:
-        if not self._digests:
+        if not self.has_keys:
             return
         scheme, _, key = (authorization or b"").partition(b" ")
         if scheme.lower() != b"bearer":

@@ -37,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="listen beyond loopback although POLICYSERVE_API_KEYS is not set",
     )
+    parser.add_argument(
+        "--allow-origin",
+        action="append",
+        metavar="URL",
+        help="let web pages from there call the server, as in http://localhost:3000; repeatable",
+    )
     parser.add_argument("--device", choices=("cpu", "cuda"), help="cuda shares one GPU among them")
     parser.add_argument("--runtime", choices=("auto", "torch", "onnx"), help="default: auto")
     parser.add_argument("--log", metavar="URI", help="write each decision and reward there")
@@ -49,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from policyserve.serving.exposure import NO_AUTH_VARIABLE
+    from policyserve.api.keys import NO_AUTH_VARIABLE
+    from policyserve.api.origins import ORIGINS_VARIABLE, read_origin
     from policyserve.serving.launcher import config as configs
     from policyserve.serving.launcher.console import run_server
     from policyserve.serving.launcher.following import ConfigFollower
@@ -63,6 +70,9 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--storage turns on jobs, which need Ray. Leave out --no-ray.")
     if args.allow_no_auth:
         os.environ[NO_AUTH_VARIABLE] = "1"
+    if args.allow_origin:
+        origins = [read_origin(it, "--allow-origin") for it in args.allow_origin]
+        os.environ[ORIGINS_VARIABLE] = ",".join(origins)
 
     for name in _NOT_WITH_CONFIG if args.config else ():
         if getattr(args, name, None):

@@ -1,18 +1,25 @@
-"""Who can reach the server: its address, and the keys that it asks for."""
+"""Who can reach the server: its address, the keys that it asks for, and the pages it allows."""
 
 import errno
 import ipaddress
 import os
 import socket
 
-from policyserve.api.keys import KEYS_VARIABLE, keys_from_environment
+from policyserve.api.keys import (
+    KEYS_VARIABLE,
+    NO_AUTH_VARIABLE,
+    allows_no_auth,
+    keys_from_environment,
+)
+from policyserve.api.origins import origins_from_environment
 from policyserve.errors import InputError
 
-NO_AUTH_VARIABLE = "POLICYSERVE_ALLOW_NO_AUTH"
+_BACKLOG = 4096
 
 
 def check_exposure(host: str) -> None:
-    if keys_from_environment() or os.environ.get(NO_AUTH_VARIABLE) == "1" or _is_loopback(host):
+    origins_from_environment()  # a misspelt one is refused before anything starts
+    if keys_from_environment() or allows_no_auth() or _is_loopback(host):
         return
     raise InputError(
         f"Host {host} can be reached from other machines, and no API key is set. Set "
@@ -35,8 +42,12 @@ def check_port(host: str, port: object) -> None:
     """HAProxy would share a port with another HAProxy, and each would get half the requests."""
     if type(port) is not int or not 0 < port < 2**16:
         raise InputError(f"port: expected a whole number from 1 to 65535, received {port!r}.")
+    listen(host, port).close()
+
+
+def listen(host: str, port: int) -> socket.socket:
     try:
-        socket.create_server((host, port)).close()
+        return socket.create_server((host, port), backlog=_BACKLOG)
     except OSError as error:
         remedy = "--host" if error.errno == errno.EADDRNOTAVAIL else "--port"
         raise InputError(

@@ -1,14 +1,16 @@
 """An HTTP connection that gives plain requests to the fast lane, and all others to uvicorn.
 
 For a small network, an ASGI request's scope, task and messages cost more than its action. This is
-the one file that knows uvicorn's insides.
+the one file that knows the insides of uvicorn's HTTP protocol.
 """
 
 import asyncio
 import itertools
 import uuid
+from time import monotonic
 from typing import Any
 
+import httptools
 import uvicorn
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -17,11 +19,14 @@ from uvicorn.server import ServerState
 from policyserve.api import problems
 from policyserve.api.front.heads import Heads, status_line
 from policyserve.api.front.lane import Head
+from policyserve.api.front.listener import Dismissible
 
 _PATIENCE_S = 0.25  # for the rest of a body; after that the door looks after the upload
 _NEEDED = (
     "cycle flow loop server_state timeout_keep_alive timeout_keep_alive_task "
-    "timeout_keep_alive_handler on_message_begin on_message_complete shutdown"
+    "timeout_keep_alive_handler on_message_begin on_message_complete shutdown "
+    "parser headers on_headers_complete handle_websocket_upgrade _should_upgrade "
+    "send_400_response _unset_keepalive_if_required"
 )
 
 # IDs look like Serve's. A random start and a count are as unique, and far quicker.
@@ -39,7 +44,71 @@ def check_uvicorn(config: uvicorn.Config) -> None:
     list(state.default_headers)
 
 
-class LaneConnection(HttpToolsProtocol):
+class Connection(HttpToolsProtocol, Dismissible):
+    """uvicorn's, except that it can make room, and that it reads on after an offer to upgrade.
+
+    Java's client offers HTTP/2 with each request. The parser takes whatever follows the head of
+    such a request for the other protocol, so the request is read again without its offer.
+    """
+
+    def __init__(self, **uvicorns_own: Any) -> None:
+        super().__init__(**uvicorns_own)
+        self.heard_at = monotonic()
+        self._stopping = False
+
+    def data_received(self, data: bytes) -> None:
+        self.heard_at = monotonic()
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+            except httptools.HttpParserError:
+                self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as offer:
+                if self._should_upgrade():
+                    self.handle_websocket_upgrade()
+                elif self._declines_upgrade():
+                    data = self._head_without_offer() + data[offer.args[0] :]
+                    self.parser = httptools.HttpRequestParser(self)
+                    self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+                    continue
+            return
+
+    def _declines_upgrade(self) -> bool:
+        if not self.parser.should_upgrade() or self._should_upgrade():
+            return False
+        return any(name == b"upgrade" for name, _ in self.headers)  # CONNECT has none
+
+    def _head_without_offer(self) -> bytes:
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        lines = [b"%b: %b\r\n" % it for it in self.headers if it[0] != b"upgrade"]
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines))
+
+    def on_headers_complete(self) -> None:
+        if not self._declines_upgrade():
+            super().on_headers_complete()
+            if self._stopping and self.cycle:
+                self.cycle.keep_alive = False
+
+    def on_message_complete(self) -> None:
+        if not self._declines_upgrade():
+            super().on_message_complete()
+
+    def quiet_s(self) -> float:
+        cycle = self.cycle
+        owes_answer = cycle and not (cycle.more_body or cycle.response_complete)
+        if owes_answer and not self.flow.write_paused:
+            return 0
+        return super().quiet_s()
+
+    def close_now(self) -> None:
+        self.transport.abort()
+
+    def close_after_answer(self) -> None:
+        self._stopping = True
+
+
+class LaneConnection(Connection):
     """While the lane has its request, it is that request's `Call`."""
 
     head: Head
@@ -51,11 +120,12 @@ class LaneConnection(HttpToolsProtocol):
         self._heads = heads
         self._held = b""  # the start of a request, or what came behind one
         self._patience: asyncio.TimerHandle | None = None
-        self._in_lane = self._mid_message = self._used = self._stopping = False
+        self._in_lane = self._mid_message = self._used = False
         self._defaults: Any = None
         self._default_lines = b""
 
     def data_received(self, data: bytes) -> None:
+        self.heard_at = monotonic()
         if self._held:
             data, self._held = self._held + data, b""
         if self._in_lane:
@@ -90,7 +160,11 @@ class LaneConnection(HttpToolsProtocol):
     def refuse(self, problem: dict[str, Any]) -> None:
         response = problems.problem_response(problem, "")
         lines = [b"%b: %b\r\n" % it for it in response.raw_headers if it[0] != b"content-length"]
-        self._write(status_line(response.status_code) + b"".join(lines), bytes(response.body))
+        start = status_line(response.status_code) + b"".join(lines) + self.head.cors
+        self._write(start, bytes(response.body))
+
+    def quiet_s(self) -> float:
+        return 0 if self._in_lane else super().quiet_s()
 
     def _write(self, start: bytes, body: bytes) -> None:
         self._in_lane, self.body, transport = False, b"", self.transport

@@ -12,6 +12,7 @@ from policyserve.api.front.streams import Stream
 from policyserve.api.front.waiting_room import WaitingRoom
 from policyserve.api.keys import KeyCheck, keys_from_environment
 from policyserve.api.limits import Limits
+from policyserve.api.origins import OriginCheck
 from policyserve.errors import PolicyServeError, UnavailableError
 
 _OUR_PATHS = ("/v1/policies/", "/v1/jobs", "/v2/")
@@ -28,6 +29,7 @@ class Door:
         self._app = app
         self._limits = Limits()
         self._check_key = KeyCheck(keys_from_environment())
+        self._check_origin = OriginCheck(has_keys=self._check_key.has_keys)
         self._room = WaitingRoom(places, room_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,8 +38,6 @@ class Door:
         its_id = problems.request_id(scope).encode()
         headers = _tidy_headers(scope, its_id)
         is_ours = scope["path"].removeprefix(scope.get("root_path", "")).startswith(_OUR_PATHS)
-        if scope["type"] == "websocket" and is_ours:
-            return await Stream(self._app, self._room, scope, receive, send).run()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -45,9 +45,17 @@ class Door:
                 message["headers"] = [*others, (_ID, its_id)]
             await send(message)
 
-        if is_ours and scope["method"] == "POST":
-            return await self._upload(scope, headers, receive, send_with_id)
-        return await self._app(scope, receive, send_with_id)
+        if not is_ours:
+            return await self._app(scope, receive, send_with_id)
+        # The application does this too, but the server's own refusals need CORS headers as well.
+        admitted = await self._check_origin.admit(scope, headers, receive, send_with_id)
+        if admitted is None:
+            return None
+        if scope["type"] == "websocket":
+            return await Stream(self._app, self._room, scope, receive, send).run()
+        if scope["method"] == "POST":
+            return await self._upload(scope, headers, receive, admitted)
+        return await self._app(scope, receive, admitted)
 
     async def _upload(
         self, scope: Scope, headers: bodies.Headers, receive: Receive, send: Send

@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 from policyserve.api import bodies, problems
 from policyserve.api.front.lane import FindLane, Head
+from policyserve.api.origins import ForbiddenError
 from policyserve.api.v1.policy_routes import CONTENT_TYPES
 from policyserve.errors import UnauthorizedError
 
@@ -17,8 +18,10 @@ _PLAIN = re.compile(
     rb"POST (/v1/policies/([\w.-]+)/(\w+)) HTTP/1\.1((?:\r\n[\w-]++: [ -~]*+(?<! ))++)"
 )
 _NOT_PLAIN = frozenset(
-    (b"transfer-encoding", b"content-encoding", b"expect", b"upgrade", b"x-request-timeout-seconds")
+    (b"transfer-encoding", b"content-encoding", b"expect", b"x-request-timeout-seconds")
 )
+# Java's client offers HTTP/2 in every request, and the offer may be ignored.
+_PLAIN_CONNECTIONS = (b"keep-alive", b"close", b"upgrade, http2-settings")
 
 
 class Heads:
@@ -27,7 +30,7 @@ class Heads:
         self._kept: dict[bytes, Head] = {}
 
     def read(self, text: bytes) -> Head | None:
-        """None for anything unusual, a wrong key included: the ordinary path answers that."""
+        """None for anything unusual, or a wrong key or origin: the ordinary path answers that."""
         if head := self._kept.get(text):
             if head.lane is self._find_lane(head.policy_id):
                 return head
@@ -53,14 +56,16 @@ class Heads:
         if (
             len(headers) != len(lines)
             or not _NOT_PLAIN.isdisjoint(headers)
-            or connection not in (b"keep-alive", b"close")
+            or connection not in _PLAIN_CONNECTIONS
+            or headers.get(b"upgrade", b"h2c") != b"h2c"
             or not (length.isdigit() and len(length) < 8)
             or int(length) > min(_LONGEST_BODY, lane.app.limits.max_body_bytes)
         ):
             return None
         try:
             lane.app.check_key(headers.get(b"authorization"))
-        except UnauthorizedError:
+            cors = b"".join(b"%b: %b\r\n" % it for it in lane.app.check_origin(headers))
+        except (UnauthorizedError, ForbiddenError):
             return None
         its_id = None
         if b"x-request-id" in headers:
@@ -69,7 +74,19 @@ class Heads:
         wants = bodies.wants_msgpack(headers, sends)
         answer = status_line(route.status) + b"content-type: %b\r\n" % CONTENT_TYPES[wants]
         closes = connection == b"close"
-        return Head(policy_id, lane, route, path, int(length), sends, wants, closes, its_id, answer)
+        return Head(
+            policy_id,
+            lane,
+            route,
+            path,
+            int(length),
+            sends,
+            wants,
+            closes,
+            its_id,
+            cors,
+            answer + cors,
+        )
 
 
 def status_line(status: int) -> bytes:

@@ -18,13 +18,16 @@ logger = logging.getLogger("policyserve")
 
 def put_in_front(config: uvicorn.Config, find_lane: FindLane | None) -> None:
     """Call it before the server runs."""
-    if not config.loaded:
-        config.load()
+    adapt_connections(config, None if os.environ.get(LANE_VARIABLE) == "0" else find_lane)
     config.loaded_app = Door(config.loaded_app)
     # A few kilobytes could inflate to megabytes, and an idle stream would hold zlib's buffers.
     config.ws_per_message_deflate = False
-    if find_lane is None or os.environ.get(LANE_VARIABLE) == "0":
-        return
+
+
+def adapt_connections(config: uvicorn.Config, find_lane: FindLane | None = None) -> None:
+    """The part of `put_in_front` that a server with a door of its own needs."""
+    if not config.loaded:
+        config.load()
     try:
         from policyserve.api.front import connections
 
@@ -32,5 +35,7 @@ def put_in_front(config: uvicorn.Config, find_lane: FindLane | None) -> None:
     except (ImportError, AttributeError, TypeError) as error:
         logger.warning("This uvicorn has moved what the fast lane needs (%s).", error)
         return
-    protocol: Any = partial(connections.LaneConnection, Heads(find_lane))
+    protocol: Any = connections.Connection
+    if find_lane:
+        protocol = partial(connections.LaneConnection, Heads(find_lane))
     config.http_protocol_class = protocol

@@ -23,7 +23,7 @@ from policyserve.policy.batch import Batch
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """What a request says ahead of its body. Its key has been checked."""
+    """What a request says ahead of its body. Its key and its origin have been checked."""
 
     policy_id: str
     lane: "Lane"
@@ -34,8 +34,10 @@ class Head:
     wants_msgpack: bool
     closes: bool
     request_id: bytes | None
+    cors: bytes
+    """The header lines that a web page needs in any answer."""
     answer: bytes
-    """The status line and the content type of a success."""
+    """The status line, the content type and those lines, for a success."""
 
 
 class Call(Protocol):

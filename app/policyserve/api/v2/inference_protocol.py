@@ -20,6 +20,7 @@ from policyserve.wire.packing import pack, unpack
 from policyserve.wire.step_keys import read_key
 
 _FIELDS = ("inputs", "outputs", "parameters", "id")
+_KSERVES_OWN = ("model_name",)  # the path decides which model answers
 _SWITCHES = ("explore", "binary_data_output")
 _PARAMETERS = (*_SWITCHES, "episode_id", "step")
 _TRITONS_OWN = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
@@ -138,7 +139,7 @@ def _check_version(request: Request, served: str) -> None:
 def _read_options(body: dict[str, Any]) -> dict[str, Any]:
     """A misspelt `explore` must not pass for greedy, so unknown names are refused."""
     for name in body:
-        if name not in _FIELDS:
+        if name not in (*_FIELDS, *_KSERVES_OWN):
             raise problems.unknown_field(name, _FIELDS)
     options = tensors.parameters(body)
     for name, value in options.items():

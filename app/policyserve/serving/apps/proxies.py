@@ -3,9 +3,13 @@
 from starlette.middleware import Middleware
 
 from policyserve.api.front.door import Door
+from policyserve.api.front.install import adapt_connections
 from policyserve.serving import ray_private
 
 
 def middlewares() -> list[Middleware]:
     """For Serve's Python proxy. Serve also asks in each replica, where ours have a door already."""
-    return [] if ray_private.in_replica() else [Middleware(Door)]
+    if ray_private.in_replica():
+        return []
+    ray_private.on_http_server(adapt_connections)
+    return [Middleware(Door)]

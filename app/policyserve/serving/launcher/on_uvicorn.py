@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import socket
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -13,9 +14,11 @@ import uvicorn
 
 from policyserve.api.aliases import mixes_spaces
 from policyserve.api.front.install import put_in_front
+from policyserve.api.front.listener import BoundedServer, raise_file_limit
 from policyserve.api.metrics import Meter
 from policyserve.errors import InputError, ServerError, summarize
 from policyserve.serving.arguments import PolicyArgs
+from policyserve.serving.exposure import listen
 from policyserve.serving.hosting import MOST_ONGOING, MOST_QUEUED, HostedPolicy
 from policyserve.serving.launcher.config import (
     GATEWAY,
@@ -33,6 +36,7 @@ logger = logging.getLogger("policyserve")
 
 _STOP_S = 10
 _KEEP_ALIVE_S = 90  # as on Ray Serve
+_SHARE_OF_FILES = 0.75  # for connections; the rest are for the decision log and for updates
 _TLS_OPTIONS = ("ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs")
 
 
@@ -48,8 +52,6 @@ class UvicornServer(LocalServer):
         self._placements: dict[str, tuple[str, float]] = {}
         settings = uvicorn.Config(
             self._site,
-            host=self.bind_address,
-            port=self.port,
             root_path=options.get("root_path") or "",
             timeout_keep_alive=options.get("keep_alive_timeout_s") or _KEEP_ALIVE_S,
             timeout_graceful_shutdown=_STOP_S,
@@ -69,8 +71,9 @@ class UvicornServer(LocalServer):
         put_in_front(settings, self._site.lane)
         if settings.is_ssl:
             self.url = self.url.replace("http", "https", 1)
-        self._uvicorn = uvicorn.Server(settings)
+        self._uvicorn = BoundedServer(settings, int(_SHARE_OF_FILES * raise_file_limit()))
         self._loop = (settings.get_loop_factory() or asyncio.new_event_loop)()
+        self._listeners: list[socket.socket] = []
         self._thread = threading.Thread(target=self._run, name="uvicorn", daemon=True)
 
     def update(self, config: Config, superseded: Callable[[], bool] = lambda: False) -> None:
@@ -103,6 +106,7 @@ class UvicornServer(LocalServer):
         self.policies, self._seats, self._placements = policies, seats, placements
 
     def start(self) -> None:
+        self._listeners.append(listen(self.bind_address, self.port))
         self._thread.start()
         while not self._uvicorn.started:
             self.watch()
@@ -121,7 +125,7 @@ class UvicornServer(LocalServer):
         self._loop.close()
 
     def _run(self) -> None:
-        self._loop.run_until_complete(self._uvicorn.serve())
+        self._loop.run_until_complete(self._uvicorn.serve(self._listeners))
 
     def _call(self, work: Coroutine[Any, Any, None]) -> None:
         if self._thread.is_alive():
