@@ -21,6 +21,29 @@ settings.load_profile("quick")
 TESTS = Path(__file__).parent
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--check-jobs", action="store_true", help="check every job against RLlib, as a user's is"
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unchecked_jobs(request):
+    """A check starts an interpreter with RLlib, so a test asks for it by `checked_jobs`."""
+    from policyserve.jobs import loaded
+
+    real = loaded._why_unchecked
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("--check-jobs"):
+            patch.setattr(loaded, "_why_unchecked", lambda it: real(it) or "The test did not ask.")
+        yield real
+
+
+@pytest.fixture
+def checked_jobs(unchecked_jobs, monkeypatch):
+    monkeypatch.setattr("policyserve.jobs.loaded._why_unchecked", unchecked_jobs)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from policyserve import renamed
 from policyserve.errors import (
     ActionError,
+    CheckError,
     CheckpointError,
     EnvError,
     InputError,
@@ -72,6 +73,7 @@ __all__ = [
     "Agents",
     "AgentsStep",
     "AsyncClient",
+    "CheckError",
     "CheckpointError",
     "Client",
     "EnvError",

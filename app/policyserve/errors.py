@@ -11,6 +11,7 @@ PolicyServeError
 ├── EnvError               an environment cannot be made, or does not fit the policy
 ├── ActionError            the policy could not compute an action
 ├── JobError               a job failed while it ran
+│   └── CheckError         its policy or its episodes differ from RLlib's, so it gives no score
 └── ServerError            a server did not start, or gave an answer that is not ours
     ├── NotFoundError      it has no such route or job
     │   └── UnknownPolicyError
@@ -80,6 +81,10 @@ class ActionError(PolicyServeError):
 
 class JobError(PolicyServeError):
     code = "job_failed"
+
+
+class CheckError(JobError):
+    code = "check_failed"
 
 
 class ServerError(PolicyServeError):

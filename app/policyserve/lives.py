@@ -20,6 +20,11 @@ def joined(env: Any) -> Any:
     return env
 
 
+def has_lives(env: Any) -> bool:
+    names = (*_GAME_OVER_FLAGS, "terminal_on_life_loss")
+    return any(name in vars(layer) for layer in _wrappers(env) for name in names)
+
+
 class WholeGame(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Resets between lives as training did, since that presses FIRE and refills the frames."""
 

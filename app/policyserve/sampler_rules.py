@@ -39,10 +39,14 @@ class SamplerRules:
 
     def check_task_is_known(self) -> None:
         if self.task_set_by:
-            raise EnvError(
-                f"In training, {self.task_set_by} set the env's task, so a new env is not the one "
-                f"that the policy met. {NAME_THE_TASK}"
-            )
+            raise EnvError(task_is_unknown(self.task_set_by))
+
+
+def task_is_unknown(set_by: str) -> str:
+    return (
+        f"In training, {set_by} set the env's task, so a new env is not the one that the policy "
+        f"met. {NAME_THE_TASK}"
+    )
 
 
 NAME_THE_TASK = (

@@ -1,7 +1,8 @@
-"""The one private API of Ray Tune that we touch: the registry behind `register_env`."""
+"""The one private API of Ray Tune that we touch: the registry behind `register_env` and models."""
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -12,3 +13,19 @@ def registered_env(name: str) -> Callable[[Any], Any] | None:
         return None
     entries, key = registry._global_registry, (registry.ENV_CREATOR, name)
     return entries.get(*key) if entries.contains(*key) else None
+
+
+@dataclass(frozen=True)
+class Registry:
+    """All that a process has registered, pickled as Tune keeps it."""
+
+    entries: dict[tuple[str, str], bytes]
+
+    @classmethod
+    def of_this_process(cls) -> "Registry":
+        """Once Ray has started, they are in its cluster instead."""
+        registry = sys.modules.get("ray.tune.registry")
+        return cls(dict(registry._global_registry._to_flush) if registry else {})
+
+    def restore(self) -> None:
+        sys.modules["ray.tune.registry"]._global_registry._to_flush.update(self.entries)

@@ -29,7 +29,9 @@ class ThreadWorkers:
             return self.threads.submit(method, job_id, *arguments, self.closing.is_set)
 
         prepare, play = partial(submit, self.worker.prepare), partial(submit, self.worker.play)
-        return SimpleNamespace(capacity=1, prepare=prepare, play=play)
+        return SimpleNamespace(
+            capacity=1, prepare=prepare, check=partial(submit, self.worker.check), play=play
+        )
 
 
 def served_demo():

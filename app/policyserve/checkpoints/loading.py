@@ -42,7 +42,7 @@ def load(
     for note in function.notes:
         logger.warning(note)
     policy = Policy(function)
-    policy._origin = checkpoint.location, options
+    policy._origin = checkpoint.location, options, checkpoint.choose_module(module_id)
     return policy
 
 

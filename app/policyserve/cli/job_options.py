@@ -92,6 +92,11 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="when an env call counts as hung; 0 waits for ever (default: 30)",
     )
+    parser.add_argument(
+        "--no-check",
+        action="store_true",
+        help="do not compare with RLlib's own sampler: for a simulator that cannot run twice",
+    )
     add_source_options(parser)
 
 
@@ -119,6 +124,7 @@ def run_and_print(args: argparse.Namespace, job: Callable[..., "Summary"]) -> in
         options["agents"] |= by_name("--agent", "AGENT=MODULE", [text])
     if args.step_timeout is not None:
         options["step_timeout"] = args.step_timeout
+    options["check"] = not args.no_check
     with _stdout_to_stderr():
         summary = job(**options, **source_arguments(args), progress=True)
     if args.json:

@@ -40,7 +40,8 @@ def print_summary(summary: Summary) -> None:
     if "cross_play" not in summary and "verdicts" not in summary:
         _print_comparisons(summary, label)
     _print_verdicts(summary, label)
-    lines = [f"note: {note}" for note in summary["notes"]]
+    lines = [f"check: {line}" for line in wording.checked(summary["results"], label)]
+    lines += [f"note: {note}" for note in summary["notes"]]
     if summary["dataset"]:
         lines.append(f"dataset: {summary['dataset']}")
     if summary["uri"]:

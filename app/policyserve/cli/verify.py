@@ -1,8 +1,9 @@
-"""Check that a checkpoint acts here as it does in RLlib.
+"""Check that a checkpoint acts and scores here as it does in RLlib.
 
-RLlib's own code restores the checkpoint and plays seeded episodes, and each of its observations
-is fed to our policy. For a bundle, the steps of its proof are replayed, with no need of Ray.
-Exits with 1 at the first action that differs by more than 1e-4.
+RLlib's own code restores the checkpoint and plays seeded episodes. Our policy must choose its
+actions, to within 1e-4, and our episode loop must meet its observations, rewards and endings.
+For a bundle, the steps of its proof are replayed, with no need of Ray. Exits with 1 at the first
+difference.
 """
 
 import argparse
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from policyserve.nests import to_plain
     from policyserve.verification.comparison import TOLERANCE
+    from policyserve.verification.findings import explain_failure
     from policyserve.verification.verify import verify
 
     result = verify(
@@ -50,13 +52,20 @@ def run(args: argparse.Namespace) -> int:
     runtimes = ", ".join(f"{module} in {runtime}" for module, runtime in result.runtimes.items())
     for note in result.notes:
         print(f"Note: {note}")
-    if (first := result.disagreement) is None:
+    if result:
+        episodes = f"Only actions were compared. {result.checked_reason}"
+        if result.checked == "episodes":
+            same = "Its observations, rewards and endings are the same here."
+            episodes = f"{same} {result.checked_reason or ''}".rstrip()
         print(
             f"All {result.actions:,} actions of {result.episodes} episode(s) agree with "
             f"{result.reference} within {TOLERANCE:g}.\n"
-            f"Largest difference: {result.largest_difference:.1g} ({runtimes})."
+            f"Largest difference: {result.largest_difference:.1g} ({runtimes}).\n{episodes}"
         )
         return 0
+    if (first := result.disagreement) is None or result.callback_change:
+        print(explain_failure(result))
+        return 1
     agent = "" if first.agent_id is None else f", agent {first.agent_id}"
     print(
         f"After {result.actions:,} that agree, an action differs at seed {first.seed}, step "

@@ -35,6 +35,7 @@ class AsyncJobs:
         cross_play: bool | None = None,
         baseline: str | None = None,
         max_regression: float | None = None,
+        check: bool | None = None,
         idempotency_key: str | None = None,
     ) -> Job:
         """Queue a job. The same `idempotency_key` gives the same job, however often it is sent."""
@@ -57,6 +58,7 @@ class AsyncJobs:
             "cross_play": cross_play,
             "baseline": baseline,
             "max_regression": max_regression,
+            "check": check,
         }
         # A server of the first release refuses fields that it does not know.
         body |= {name: value for name, value in more.items() if value is not None}

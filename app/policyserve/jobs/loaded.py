@@ -7,13 +7,15 @@ from functools import partial
 from typing import Any
 
 from policyserve import envs, nests, redaction
-from policyserve.checkpoints.base import Evaluation
+from policyserve.checkpoints.base import Checkpoint, Evaluation
+from policyserve.checkpoints.bundle.reader import BundleCheckpoint
 from policyserve.checkpoints.imports import Imported, import_modules
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.envs import EnvMaker, EnvSpec
 from policyserve.errors import EnvError, InputError
 from policyserve.jobs import identity
+from policyserve.jobs.origin import Origin
 from policyserve.jobs.report import caveats
 from policyserve.jobs.settings import JobSettings
 from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
@@ -22,6 +24,7 @@ from policyserve.rollouts.envs.sub_envs import make_as_sampled
 from policyserve.rollouts.players.baselines import Baseline
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.sampler_rules import SamplerRules
+from policyserve.verification.references import has_release, why_no_release
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class LoadedPolicy:
     """It is one module of a multi-agent run, and the user did not say that it plays all sides."""
     brings_env: bool = True
     """False for a baseline or a URL, whose `env` holds only where no source brings one."""
+    origin: Origin | None = None
+    why_unchecked: str | None = "It is not a checkpoint, so RLlib cannot play it."
+    """Why it has no origin."""
 
     @classmethod
     def open(
@@ -57,6 +63,10 @@ class LoadedPolicy:
         env = trained = checkpoint.env.opened()
         if options.env_config is not None:
             trained = checkpoint.trained_env
+        why_unchecked = _why_unchecked(checkpoint)
+        origin = Origin(
+            location=checkpoint.location, options=options, has_callbacks=checkpoint.has_callbacks
+        )
         return cls(
             name or where,
             where,
@@ -66,6 +76,8 @@ class LoadedPolicy:
             checkpoint.evaluation,
             checkpoint.partial and module_id is None and len(checkpoint.module_ids) == 1,
             imported=import_modules(options.imports),
+            origin=None if why_unchecked else origin,
+            why_unchecked=why_unchecked,
         )
 
     @classmethod
@@ -209,6 +221,14 @@ class LoadedJob:
             opponents={agent: policy.describe(release) for agent, policy in self.opponents.items()},
             cross_play=settings.cross_play,
         )
+
+
+def _why_unchecked(checkpoint: Checkpoint) -> str | None:
+    if isinstance(checkpoint, BundleCheckpoint):
+        return "It is a bundle, which RLlib cannot play."
+    callbacks = " Its callbacks, which may have set the env's task, were not run."
+    unplayable = why_no_release(checkpoint) + callbacks * checkpoint.has_callbacks
+    return None if has_release(checkpoint) else unplayable
 
 
 def _common_env(policies: Sequence[LoadedPolicy], opponents: Sequence[LoadedPolicy]) -> EnvSpec:

@@ -42,6 +42,7 @@ class JobOptions(SourceKeywords, total=False):
     cross_play: bool
     baseline: str | None
     max_regression: float | None
+    check: bool
 
 
 def evaluate(
@@ -63,6 +64,8 @@ def evaluate(
         cross_play: Play each source against each.
         baseline, max_regression: Add `verdicts` on whether each other source's mean return is
             at most this far below that of the source with this name.
+        check: Compare each checkpoint's first episodes with those of RLlib's own sampler, and
+            raise a `CheckError` if they differ. Turn it off for a simulator that cannot run twice.
         episodes: How many each policy plays; 100 by default.
         seed: Episode `i` starts with `env.reset(seed=seed + i)`.
         max_steps: Cuts episodes. Default: the env's own limit, or 10,000.
@@ -103,6 +106,7 @@ def _run(
         measures=read_measures(options.get("info")),
         cross_play=options.get("cross_play", False),
         gate=Gate.of(options.get("baseline"), options.get("max_regression")),
+        check=options.get("check", True),
     )
     with tempfile.TemporaryDirectory(prefix="policyserve-") as scratch:
         folder = JobFolder(Location.parse(out or scratch))

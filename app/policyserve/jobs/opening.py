@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from policyserve.checkpoints.base import DEFAULT_MODULE
 from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import SourceOptions
-from policyserve.checkpoints.sources import best_checkpoints, open_ranked
+from policyserve.checkpoints.sources import best_checkpoints, open_checkpoint, open_ranked
 from policyserve.errors import CheckpointError, InputError, StorageError
 from policyserve.jobs.loaded import LoadedPolicy
 from policyserve.jobs.report import caveats
@@ -79,13 +80,17 @@ class Opener:
         return LoadedPolicy.open(name, source, self.options, module_id, agents, self.device)
 
     def _loaded(self, name: str | None, policy: Policy) -> LoadedPolicy:
-        """It acts as it is. Its checkpoint, if still there, only says which env it plays."""
+        """It acts as it is. Its checkpoint, if still there, names the env and is the reference."""
         lineup = Lineup.alone(DEFAULT_MODULE, policy._function)
         if policy._origin is not None:
-            location, keywords = policy._origin
+            location, keywords, module_id = policy._origin
             options = SourceOptions.of({**keywords, **self.options.given(), "guards": None})
             with suppress(CheckpointError, StorageError):
-                return LoadedPolicy.open(name, location, options, lineup=lineup)
+                loaded = LoadedPolicy.open(name, location, options, lineup=lineup)
+                changed = partial(_has_changed, location, keywords, module_id, policy.version)
+                origin = loaded.origin
+                origin = origin and replace(origin, module_id=module_id, has_changed=changed)
+                return replace(loaded, origin=origin)
         return LoadedPolicy.without_env(name, f"policy {policy.version}", lineup, self.options)
 
     def _served(self, name: str | None, url: str) -> LoadedPolicy:
@@ -98,6 +103,11 @@ class Opener:
             )
         lineup = Lineup.alone(DEFAULT_MODULE, ServedActor(url))
         return LoadedPolicy.without_env(name, url, lineup, self.options)
+
+
+def _has_changed(location: Any, keywords: Mapping[str, Any], module_id: str, version: str) -> bool:
+    checkpoint = open_checkpoint(location, SourceOptions.of(keywords))
+    return checkpoint.build(module_id, device="cpu").version != version
 
 
 def _named(sources: Any) -> list[Named]:

@@ -64,6 +64,7 @@ class JobSettings:
     measures: Sequence[Measure] = ()
     cross_play: bool = False
     gate: Gate | None = None
+    check: bool = True
 
     def __post_init__(self) -> None:
         check_whole("episodes", self.episodes, 1, 10**9)
@@ -71,7 +72,7 @@ class JobSettings:
         for name in ("max_steps", "envs_per_worker"):
             if getattr(self, name) is not None:
                 check_whole(name, getattr(self, name), 1, 2**62)
-        for name in ("explore", "cross_play"):
+        for name in ("explore", "cross_play", "check"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name}: expected a bool, received {describe_value(value)}.")
         if not (isinstance(self.step_timeout_s, int | float) and self.step_timeout_s >= 0):

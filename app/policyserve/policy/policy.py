@@ -15,7 +15,7 @@ class Policy:
     """A trained policy, from `policyserve.load`. It holds no episode, and it pickles."""
 
     _origin: Any = None
-    """The location and options that it was loaded with, by which a job finds its env."""
+    """Its location, options and module, by which a job finds its env and checks its score."""
 
     def __init__(self, function: PolicyFunction) -> None:
         self._function = function

@@ -1,10 +1,11 @@
 """Feed a recording's observations to our policies, and compare each action."""
 
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from policyserve.wire.steps import Step
 
 TOLERANCE = 1e-4
 _TIE = 1e-5
-_ACTIONS_A_TIE = 100
+ACTIONS_A_TIE = 100
 """A network that has lost its weights ties at every step, so only rare ties are excused."""
 
 
@@ -34,8 +35,25 @@ class Disagreement:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Difference:
+    """Where our episode loop, given RLlib's actions, met something else than RLlib did."""
+
+    what: str
+    seed: int
+    step: int
+    agent_id: Any
+    ours: str
+    rllib: str
+
+    @classmethod
+    def of(cls, what: str, seed: int, step: int, agent: Any, ours: Any, rllib: Any) -> "Difference":
+        ours, rllib = _first_unlike(ours, rllib)
+        return cls(what=what, seed=seed, step=step, agent_id=agent, ours=ours, rllib=rllib)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verification:
-    """True in a condition if every action agreed."""
+    """True in a condition if everything that was compared agreed."""
 
     episodes: int
     actions: int
@@ -49,10 +67,19 @@ class Verification:
     """Who played the steps, such as `RLlib 2.9.3`."""
     notes: tuple[str, ...] = ()
     """What limits the check, such as observations that came from no env."""
+    checked: Literal["episodes", "actions"] = "actions"
+    checked_reason: str | None = None
+    """Why it is not `episodes`, or what else the comparison of episodes left out."""
+    difference: Difference | None = None
+    callback_change: str | None = None
+    """Set if the difference or the disagreement comes only with the checkpoint's callbacks."""
+    task_set_by: str | None = None
+    """A callback that sets the env's task in a way that no comparison can show."""
+    ties: int = 0
 
     @property
     def ok(self) -> bool:
-        return self.disagreement is None
+        return not (self.disagreement or self.difference or self.task_set_by)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -73,6 +100,7 @@ def compare(recording: Recording, functions: Mapping[str, PolicyFunction]) -> Ve
             disagreement=disagreement,
             reference=recording.played_by,
             notes=(*recording.notes(), *tied),
+            ties=ties,
         )
 
     for count, episode in enumerate(recording.episodes, 1):
@@ -93,11 +121,11 @@ def compare(recording: Recording, functions: Mapping[str, PolicyFunction]) -> Ve
             )
             step = together.get((played.step, played.agent)) or act()
             states[played.agent], runtimes[played.module_id] = step.state, policy.runtime
-            difference = _difference(step.action, played.action)
+            difference = action_difference(step.action, played.action)
             if difference <= TOLERANCE:
                 agreed, largest = agreed + 1, max(largest, difference)
             elif (
-                ties < agreed // _ACTIONS_A_TIE
+                ties < agreed // ACTIONS_A_TIE
                 and not together
                 and "probabilities" in functions[played.module_id].includes
                 and _is_tie(act(include=["probabilities"]).probabilities, played.action)
@@ -148,12 +176,25 @@ def _act_together(
     return steps
 
 
+def _first_unlike(ours: Any, theirs: Any) -> tuple[str, str]:
+    """As short texts. Of two arrays too long to show, the first entry that differs."""
+    plain = [nests.to_plain(value) for value in (ours, theirs)]
+    texts = [value if isinstance(value, str) else reprlib.repr(value) for value in plain]
+    if texts[0] == texts[1]:
+        mine, other = (nests.named_leaves(value, "") for value in (ours, theirs))
+        for name in mine.keys() & other.keys():
+            a, b = np.asarray(mine[name]), np.asarray(other[name])
+            for index in np.argwhere(a != b)[:1].tolist() if a.shape == b.shape else ():
+                return f"{a[*index]} at {name}{index}", str(b[*index])
+    return texts[0], texts[1]
+
+
 def _is_tie(probabilities: Any, theirs: Any) -> bool:
     pairs = zip(nests.leaves(probabilities), np.ravel(theirs), strict=False)
     return all(i in np.flatnonzero(each >= each.max() * (1 - _TIE)).tolist() for each, i in pairs)
 
 
-def _difference(ours: Any, theirs: Any) -> float:
+def action_difference(ours: Any, theirs: Any) -> float:
     """Absolute up to 1, and relative for larger floats, where float32 has no fourth decimal."""
     mine, reference = (nests.named_leaves(action, "") for action in (ours, theirs))
     if mine.keys() != reference.keys():

@@ -1,4 +1,4 @@
-"""Run the helper in the owner's interpreter, and leave no trace there."""
+"""Run the helper in another interpreter, the owner's or ours, and leave no trace there."""
 
 import os
 import re
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from shutil import which
@@ -15,6 +16,7 @@ from typing import Any
 import psutil
 
 from policyserve.errors import CheckpointError, InputError, PolicyServeError, summarize
+from policyserve.rollouts.envs.pool import Stopped
 from policyserve.verification import helper
 from policyserve.verification.helper import plain
 
@@ -38,19 +40,32 @@ _CACHES = ("TMPDIR", "KERAS_HOME", "MPLCONFIGDIR", "NUMBA_CACHE_DIR", "RAY_TMPDI
 
 
 def ask(program: str, request: dict[str, Any]) -> dict[str, Any]:
+    try:
+        encoded = plain.dumps(request)
+    except TypeError as error:
+        raise InputError(f"env_config: with python=, it must be JSON, but {error}.") from error
+    arguments = ["-c", _START, helper.__file__]
+    return dict(plain.loads(run_python(program, arguments, encoded, {"CUDA_VISIBLE_DEVICES": ""})))
+
+
+def run_python(
+    program: str,
+    arguments: list[str],
+    request: bytes,
+    variables: dict[str, str],
+    should_stop: Callable[[], bool] = lambda: False,
+) -> bytes:
+    """The program is given the files of the request and of its answer."""
     patience = _patience()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         asked, answered, log = (Path(scratch, name) for name in ("request", "answer", "log"))
-        try:
-            asked.write_bytes(plain.dumps(request))
-        except TypeError as error:
-            raise InputError(f"env_config: with python=, it must be JSON, but {error}.") from error
+        asked.write_bytes(request)
         os.utime(asked, (0, 0))  # the helper touches it as a sign of life
         with log.open("wb") as output:
             try:
                 process = subprocess.Popen(
-                    [program, "-B", "-c", _START, helper.__file__, asked, answered],
-                    env=_environment(program, scratch),
+                    [program, "-B", *arguments, asked, answered],
+                    env=_environment(program, scratch) | variables,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,
@@ -60,22 +75,26 @@ def ask(program: str, request: dict[str, Any]) -> dict[str, Any]:
                 why = summarize(error)
                 raise InputError(f"python (--python): {program} cannot run: {why}.") from error
         try:
-            code = _wait(process, asked, patience)
+            code = _wait(process, asked, patience, should_stop)
         finally:
             _end(process)
         printed = log.read_text(errors="replace")
         if os.environ.get("POLICYSERVE_DEBUG"):
             sys.stderr.write(printed)
         if code == 0 and answered.is_file():
-            return dict(plain.loads(answered.read_bytes()))
+            return answered.read_bytes()
         began = asked.stat().st_mtime > 0 and "RLlib cannot be imported" not in printed
         raise _no_answer(program, code, printed, patience, began=began)
 
 
-def _wait(process: subprocess.Popen[bytes], sign: Path, patience: float) -> int | None:
+def _wait(
+    process: subprocess.Popen[bytes], sign: Path, patience: float, should_stop: Callable[[], bool]
+) -> int | None:
     """The exit code, or None if it gave no sign of life for too long."""
     last, since = 0.0, time.monotonic()
     while time.monotonic() - since < (patience if last else min(patience, _START_S)):
+        if should_stop():
+            raise Stopped
         with suppress(subprocess.TimeoutExpired):
             return process.wait(0.2)
         if (touched := sign.stat().st_mtime) != last:
@@ -147,14 +166,13 @@ def find_interpreter(python: Any) -> str:
 
 
 def _environment(program: str, scratch: str) -> dict[str, str]:
-    """No file is written outside `scratch`, no GPU is taken, and Ray cannot start by itself."""
+    """No file is written outside `scratch`, and Ray cannot start by itself."""
     return (
         {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
         | dict.fromkeys(_CACHES, scratch)
         | {
             "PATH": os.pathsep.join([os.path.dirname(program), os.environ.get("PATH", "")]),
             "PYTHONDONTWRITEBYTECODE": "1",
-            "CUDA_VISIBLE_DEVICES": "",
             "RAY_ENABLE_AUTO_CONNECT": "0",
         }
     )

@@ -41,7 +41,7 @@ def proof_bytes(recording: Recording) -> bytes:
                 or sizes[step.agent] * lives <= _OBSERVATION_BYTES
             ):
                 kept.append({key: value for key, value in vars(step).items() if key != "leaving"})
-        episodes.append(vars(episode) | {"steps": kept})
+        episodes.append({"seed": episode.seed, "drawn": episode.drawn, "steps": kept})
     content = {
         "format": _FORMAT,
         "format_version": _FORMAT_VERSION,

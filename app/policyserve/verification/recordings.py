@@ -1,6 +1,6 @@
 """Steps that a reference played, which a policy is then asked to repeat."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,11 +24,43 @@ class Played:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Transition:
+    """What an env was given and gave, by agent. A single agent is None, and a reset has no more."""
+
+    observations: dict[Any, Any]
+    actions: dict[Any, Any] = field(default_factory=dict)
+    rewards: dict[Any, Any] = field(default_factory=dict)
+    endings: Sequence[dict[Any, Any]] = ()
+    """The terminations and the truncations."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlayedEpisode:
     seed: int
     drawn: bool
     """Whether its observations were drawn from the space, and came from no env."""
     steps: list[Played]
+    transitions: Sequence[Transition] = ()
+    cut: bool = False
+    """Whether it was ended for its length, and not by the env or the sampler."""
+    reported_return: float | None = None
+
+    @classmethod
+    def from_plain(cls, form: dict[str, Any]) -> "PlayedEpisode":
+        steps = [Played(**step) for step in form["steps"]]
+        transitions = [Transition(**each) for each in form.get("transitions", ())]
+        return cls(**(form | {"steps": steps, "transitions": transitions}))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallbackReport:
+    """The helper's Callbacks says what each field means."""
+
+    not_run: list[str]
+    stopped: dict[str, str]
+    changes: list[str]
+    unseen_setter: str | None
+    """A hook that changes the env, and that the sampler did not run to its end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,18 +72,17 @@ class Recording:
     """Why the env was not played."""
     idle: dict[str, str] = field(default_factory=dict)
     """Why each of these modules gave no action."""
+    callbacks: CallbackReport | None = None
 
     @classmethod
     def from_plain(cls, played_by: str, form: dict[str, Any]) -> "Recording":
-        episodes = [
-            PlayedEpisode(**(episode | {"steps": [Played(**step) for step in episode["steps"]]}))
-            for episode in form["episodes"]
-        ]
+        episodes = map(PlayedEpisode.from_plain, form["episodes"])
         return cls(
             played_by=played_by,
             episodes=[episode for episode in episodes if episode.steps],
             no_env=form.get("no_env"),
             idle=form.get("idle", {}),
+            callbacks=CallbackReport(**form["callbacks"]) if "callbacks" in form else None,
         )
 
     @property

@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from importlib import metadata
@@ -51,29 +51,63 @@ def _installed() -> str:
     return metadata.version("ray") if has("ray") else "none"
 
 
-def play_here(checkpoint: Checkpoint, options: SourceOptions, wish: Wish) -> Recording:
-    """In this process, so that envs and models which the caller has registered are known."""
+def why_no_release(checkpoint: Checkpoint) -> str:
+    return (
+        f"Ray {checkpoint.ray_version or 'of an unknown release'} wrote it, and the Ray here is "
+        f"{_installed()}."
+    )
+
+
+def require_release(checkpoint: Checkpoint, options: SourceOptions, module_id: str | None) -> None:
     if not has_release(checkpoint):
-        given = flags(options.given() | {"module_id": wish.module_id})
+        given = flags(options.given() | {"module_id": module_id})
         command = ["policyserve", "verify", str(checkpoint.location), *given, "--python", "PATH"]
         raise UnsupportedError(
-            f"There is no reference to compare {checkpoint.location} with: Ray "
-            f"{checkpoint.ray_version or 'of an unknown release'} wrote it, and the Ray here is "
-            f"{_installed()}.\nTo verify it with the Python that trained it, whose path is PATH: "
-            + shlex.join(command)
+            f"There is no reference to compare {checkpoint.location} with: "
+            f"{why_no_release(checkpoint)}\nTo verify it with the Python that trained it, whose "
+            f"path is PATH: {shlex.join(command)}"
         )
-    from policyserve.checkpoints.rllib.process_state import hushed, seeded
-    from policyserve.verification.helper.failures import EnvFailure, Refusal
-    from policyserve.verification.helper.recording import Request, record
 
-    with _request(checkpoint.location, options, wish) as request:
+
+@dataclass(frozen=True)
+class Reference:
+    """The installed RLlib, with a checkpoint in a local folder and what it is to play."""
+
+    name: str
+    request: dict[str, Any]
+
+    def play(
+        self,
+        make_env: Callable[[str, Any], Any] | None = None,
+        call_env: Callable[[Callable[[], Any]], Any] | None = None,
+        **more: Any,
+    ) -> Recording:
+        """In this process, so that envs and models which the caller has registered are known."""
+        from policyserve.checkpoints.rllib.process_state import hushed, seeded
+        from policyserve.verification.helper.failures import EnvFailure, Refusal
+        from policyserve.verification.helper.recording import EnvAccess, Request, record
+
+        by_name = make_env or (lambda *env: EnvSpec(*env).make())
+        access = EnvAccess(by_name, call_env) if call_env else EnvAccess(by_name)
         try:
             with hushed(), seeded(0), redirect_stdout(sys.stderr):
-                answer = record(Request(**request), lambda *env: EnvSpec(*env).make())
+                answer = record(Request(**self.request, **more), access)
         except Refusal as refusal:
             of_env = isinstance(refusal, EnvFailure)
-            raise _refused(checkpoint.location, "RLlib", str(refusal), of_env) from refusal
-    return _recording(checkpoint.location, answer, wish)
+            raise _refused(self.name, "RLlib", str(refusal), of_env) from refusal
+        return _recording(self.name, answer, self.request["module_id"])
+
+
+@contextmanager
+def reference_for(location: Location, options: SourceOptions, wish: Wish) -> Iterator[Reference]:
+    with _request(location, options, wish) as request:
+        yield Reference(str(location), request)
+
+
+def play_here(checkpoint: Checkpoint, options: SourceOptions, wish: Wish) -> Recording:
+    require_release(checkpoint, options, wish.module_id)
+    with reference_for(checkpoint.location, options, wish) as reference:
+        return reference.play()
 
 
 def play_there(
@@ -88,15 +122,15 @@ def play_there(
         answer = ask(program, request | {"imports": options.imports, "hand_over": True})
     if "refusal" in answer:
         raise _refused(folder, f"The RLlib of {program}", answer["refusal"], answer["of_env"])
-    return _recording(folder, answer, wish), answer
+    return _recording(folder, answer, wish.module_id), answer
 
 
-def _recording(folder: Location, answer: dict[str, Any], wish: Wish) -> Recording:
+def _recording(folder: object, answer: dict[str, Any], module_id: str | None) -> Recording:
     recording = Recording.from_plain(f"RLlib {answer['ray_version']}", answer)
-    if wish.module_id not in (None, *answer["module_ids"]):
+    if module_id not in (None, *answer["module_ids"]):
         raise InputError(
             f"module_id (--module-id): expected one of {answer['module_ids']}, the modules of "
-            f"{folder}, received {wish.module_id!r}."
+            f"{folder}, received {module_id!r}."
         )
     if not recording.episodes:
         why = "; ".join(f"{module_id}: {why}" for module_id, why in recording.idle.items())
@@ -104,7 +138,7 @@ def _recording(folder: Location, answer: dict[str, Any], wish: Wish) -> Recordin
     return recording
 
 
-def _refused(folder: Location, who: str, why: str, of_env: bool) -> PolicyServeError:
+def _refused(folder: object, who: str, why: str, of_env: bool) -> PolicyServeError:
     why = why.rstrip(".")
     if of_env:
         return EnvError(

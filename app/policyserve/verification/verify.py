@@ -1,24 +1,36 @@
 """`policyserve.verify`: proof, on the user's own checkpoint, that we act as RLlib does."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
 from policyserve.checkpoints.base import Checkpoint
 from policyserve.checkpoints.bundle.manifest import damaged
 from policyserve.checkpoints.bundle.reader import BundleCheckpoint
+from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import (
     SourceKeywords,
     SourceOptions,
     spelling_out_options,
 )
 from policyserve.checkpoints.sources import open_checkpoint
-from policyserve.errors import InputError, PolicyServeError, UnsupportedError
+from policyserve.errors import (
+    CheckpointError,
+    EnvError,
+    InputError,
+    PolicyServeError,
+    UnsupportedError,
+)
 from policyserve.policy.function import PolicyFunction
+from policyserve.rollouts.players.lineup import Lineup
+from policyserve.verification.check import NAMED_ENV, Check
+from policyserve.verification.check_process import CheckProcess
 from policyserve.verification.comparison import Verification, compare
 from policyserve.verification.proofs import FILE, read_proof
 from policyserve.verification.recordings import Recording
-from policyserve.verification.references import Wish, play_here
+from policyserve.verification.references import Wish, reference_for, require_release
 
 
 @spelling_out_options
@@ -34,7 +46,7 @@ def verify(
     runtime: str = "auto",
     **options: Unpack[SourceKeywords],
 ) -> Verification:
-    """Let RLlib play greedy episodes, and compare our action at each of its steps.
+    """Let RLlib play greedy episodes, and compare our actions and our episodes with its own.
 
     Episode `i` starts with `env.reset(seed=seed + i)`. `python` is the interpreter whose RLlib
     plays, if not this one. A bundle needs no RLlib: the steps of its proof are replayed.
@@ -84,9 +96,10 @@ def verify(
         functions = build(checkpoint, [checkpoint.choose_module(module_id)] if is_known else [])
         if isinstance(checkpoint, BundleCheckpoint):
             recording = _proof(checkpoint).only(functions or checkpoint.module_ids)
+            functions = functions or build(checkpoint, recording.module_ids)
         else:
-            recording = play_here(checkpoint, chosen, wish)
-        functions = functions or build(checkpoint, recording.module_ids)
+            result = _check(checkpoint, wish, lambda ids: functions or build(checkpoint, ids))
+            return replace(result, notes=(*result.notes, *dict.fromkeys(notes)))
     try:
         result = compare(recording, functions)
     except InputError as error:
@@ -94,7 +107,40 @@ def verify(
             why = f"its steps do not fit the policy: {str(error).rstrip('.')}"
             raise damaged(checkpoint.location / FILE, why) from error
         raise
-    return replace(result, notes=(*result.notes, *dict.fromkeys(notes)))
+    why = "A proof holds no episodes." if python is None else "The env ran in another Python."
+    return replace(result, checked_reason=why, notes=(*result.notes, *dict.fromkeys(notes)))
+
+
+def _check(
+    checkpoint: Checkpoint, wish: Wish, build: Callable[[list[str]], dict[str, PolicyFunction]]
+) -> Verification:
+    """In this process, and then in another if there are callbacks to keep in bounds."""
+    options, lineups, maker = checkpoint.options, [], None
+    require_release(checkpoint, options, wish.module_id)
+    with suppress(EnvError):
+        maker = checkpoint.env.maker()
+
+    def lineup_for(recording: Recording) -> Lineup:
+        mapping = None
+        with suppress(CheckpointError):
+            mapping = checkpoint.agent_mapping() if len(checkpoint.module_ids) > 1 else None
+        lineups.append(Lineup(build(recording.module_ids), mapping))
+        return lineups[0]
+
+    with reference_for(checkpoint.location, options, wish) as reference:
+        named = NAMED_ENV if options.env is not None else None
+        check = Check(
+            reference=reference, maker=maker, max_steps=wish.max_steps + 1, actions_only=named
+        )
+        result = check.run(lineup_for)
+        if not (result and checkpoint.has_callbacks) or named:
+            return result
+        task = import_modules(options.imports), replace(check, with_callbacks=True), lineups[0]
+        (found,) = CheckProcess([task]).run()
+    if isinstance(found, PolicyServeError):
+        why = f"RLlib could not play with the checkpoint's callbacks. {found}"
+        return replace(result, checked="actions", checked_reason=why)
+    return found
 
 
 def _proof(bundle: Checkpoint) -> Recording:

@@ -7,7 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from typing import Protocol
 
@@ -18,6 +18,7 @@ from policyserve.jobs.queue.schemas import PinnedRequest
 from policyserve.jobs.run import driver
 from policyserve.jobs.run.shards import ShardReport
 from policyserve.jobs.spec import MOST_SIDE_BY_SIDE, JobSpec, plan_shards
+from policyserve.jobs.store.checks import Checks, read_checks
 from policyserve.rollouts.envs.pool import Stopped
 
 logger = logging.getLogger("policyserve")
@@ -32,6 +33,8 @@ class ServerWorkers(driver.Workers, Protocol):
     """They also plan their job, so that no policy or env is ever loaded beside the API."""
 
     def prepare(self) -> Future[JobSpec]: ...
+
+    def check(self) -> Future[Checks]: ...
 
 
 class Scheduler:
@@ -116,13 +119,18 @@ class Scheduler:
             self._backlog[job_id] = max(self._backlog.get(job_id, 0) - 1, 0)
             self._on_backlog(sum(self._backlog.values()))
             self._on_shard(report)
+            poll_check()
 
         folder, workers = self._queue.folder(job_id).patient(), self._workers_for(job_id)
         spec = folder.spec() or driver.prepare(workers.prepare, should_stop)
         missing = driver.missing_shards(folder, spec)
         self._backlog[job_id] = len(missing)
         self._on_backlog(sum(self._backlog.values()))
-        driver.play_shards(folder, spec, missing, workers, on_shard, should_stop)
+        checking: AbstractContextManager[Callable[[], None]] = nullcontext(lambda: None)
+        if spec.rules is not None and read_checks(folder) is None:
+            checking = driver.checking(folder, spec, workers.check, should_stop)
+        with checking as poll_check:
+            driver.play_shards(folder, spec, missing, workers, on_shard, should_stop)
         if self._queue.is_unfinished(job_id):
             driver.finish(folder, spec, self._queue.gate(job_id))
 

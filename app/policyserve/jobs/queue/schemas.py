@@ -53,6 +53,9 @@ class JobRequest(BaseModel):
     max_regression: float | None = optional(
         None, ge=0, allow_inf_nan=False, description="How far below it a mean return may be."
     )
+    check: bool = optional(
+        True, description="Compare each checkpoint's first episodes with RLlib's own sampler's."
+    )
 
     @property
     def matches(self) -> int:
@@ -95,6 +98,7 @@ class PinnedRequest(Stored):
             measures=read_measures(request.info),
             cross_play=request.cross_play,
             gate=Gate.of(request.baseline, request.max_regression),
+            check=request.check,
         )
 
 

@@ -122,6 +122,7 @@ def render_report(spec: JobSpec, summary: Summary, traces: list[Trace | None], c
         groups=[{result["policy"]: result for result in group} for group in groups],
         verdicts={(v["policy"], wording.conditions(v)): v for v in summary.get("verdicts", ())},
         results=results,
+        checked=wording.checked(results, wording.labels(names)),
         to_time_limit=wording.run_to_time_limit(results),
         behaviour=[_behaviour(group, trace_of) for group in groups] if trace_of else [],
         clips=[(summary["results"][number], its) for number, its in clips.items()],

@@ -56,6 +56,10 @@ class Result(Conditions):
     lengths: list[int]
     mean_agent_returns: dict[str, float] | None
     agent_returns: dict[str, list[float | None]] | None
+    checked: NotRequired[Literal["episodes", "actions"] | None]
+    """What agreed with RLlib's own sampler. Only the summaries of earlier releases lack it."""
+    checked_reason: NotRequired[str | None]
+    """Why it is not `episodes`, or what that comparison left out."""
     info: NotRequired[dict[str, InfoResult]]
     mean_opponent_return: NotRequired[float]
     win_rate: NotRequired[float]

@@ -6,6 +6,11 @@ from typing import Any
 from policyserve.jobs.report.results import Comparison, Result, Verdict
 
 _LONGEST_LABEL = 24
+_CHECKED = {
+    "episodes": "The first episodes agree with RLlib's own sampler.",
+    "actions": "The actions agree with RLlib's, and the episodes are unchecked.",
+    None: "Not compared with RLlib.",
+}
 
 
 def number(value: float | None) -> str:
@@ -51,6 +56,15 @@ def conditions(item: Mapping[str, Any]) -> str:
     """Of a result, a comparison or a verdict. Empty in a job without scenarios or opponents."""
     scenario, opponent = item.get("scenario"), item.get("opponent")
     return " ".join(filter(None, [scenario, opponent and f"against {opponent}"]))
+
+
+def checked(results: list[Result], label: Mapping[str, str]) -> list[str]:
+    """A sentence for each outcome of the check, which names its policies if it is not of all."""
+    names: dict[str, dict[str, None]] = {}
+    for result in results:
+        text = f"{_CHECKED[result.get('checked')]} {result.get('checked_reason') or ''}".rstrip()
+        names.setdefault(text, {})[label[result["policy"]]] = None
+    return [f"{', '.join(its)}: " * (len(names) > 1) + text for text, its in names.items()]
 
 
 def run_to_time_limit(results: list[Result]) -> bool:

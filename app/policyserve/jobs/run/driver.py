@@ -1,11 +1,11 @@
 """Take a job from its plan to its summary, on whichever workers it is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
-from policyserve.errors import EnvError, JobError, PolicyServeError, summarize
+from policyserve.errors import CheckError, EnvError, JobError, PolicyServeError, summarize
 from policyserve.jobs.report.page import Clips, render_report
 from policyserve.jobs.report.results import Summary
 from policyserve.jobs.report.summary import summarize_job
@@ -14,6 +14,7 @@ from policyserve.jobs.run.tasks import Tries, WorkerLost, run_tasks
 from policyserve.jobs.settings import Gate
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store import episode_table
+from policyserve.jobs.store.checks import Checks, write_checks
 from policyserve.jobs.store.folder import FAILURE, REPORT, SUMMARY, DamagedError, JobFolder
 from policyserve.rollouts.envs.pool import EnvFault
 
@@ -37,6 +38,40 @@ def prepare(
     tries = Tries(lambda _: "loaded the policy or tried the env")
     run_tasks([0], lambda _: submit(), 1, specs.__setitem__, tries, should_stop)
     return specs[0]
+
+
+@contextmanager
+def checking(
+    folder: JobFolder,
+    spec: JobSpec,
+    submit: Callable[[], Future[Checks]],
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Iterator[Callable[[], None]]:
+    """Checks the job while the block plays it. The function raises once the check has failed."""
+    pending = [submit()]
+
+    def wait() -> None:
+        def store(_: int, checks: Checks) -> None:
+            write_checks(folder, checks)
+
+        if pending:
+            tries = Tries(lambda _: "checked the job against RLlib")
+            run_tasks(
+                [0], lambda _: pending.pop() if pending else submit(), 1, store, tries, should_stop
+            )
+
+    try:
+        if spec.exclusive:
+            wait()
+        yield lambda: wait() if pending and pending[0].done() else None
+        wait()
+    except CheckError:
+        for name in folder.names() & {SUMMARY, REPORT}:  # of a run with --no-check
+            folder.remove(name)
+        raise
+    finally:
+        for future in pending:
+            future.cancel()
 
 
 def play_shards(

@@ -1,12 +1,21 @@
 """Run a job from this process, to its end."""
 
 import logging
-from collections.abc import Iterator
-from concurrent.futures import Future
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 
-from policyserve.errors import EnvError, InputError, JobError, PolicyServeError, StorageError
+from policyserve.errors import (
+    CheckError,
+    EnvError,
+    InputError,
+    JobError,
+    PolicyServeError,
+    StorageError,
+)
+from policyserve.jobs.checking import job_check
 from policyserve.jobs.identity import is_same_code
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.planning import plan
@@ -18,8 +27,16 @@ from policyserve.jobs.run.progress import JobProgress
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
 from policyserve.jobs.run.tasks import run_here
 from policyserve.jobs.spec import JobSpec
+from policyserve.jobs.store.checks import read_checks
 from policyserve.jobs.store.episode_table import read_episodes
-from policyserve.jobs.store.folder import CANCELLED, REPORT, SUMMARY, JobFolder
+from policyserve.jobs.store.folder import (
+    CANCELLED,
+    FAILURE,
+    REPORT,
+    SUMMARY,
+    DamagedError,
+    JobFolder,
+)
 from policyserve.lives import WholeGame
 from policyserve.rollouts.envs import global_rng, sub_envs
 from policyserve.rollouts.envs.pool import EnvPool
@@ -33,7 +50,7 @@ def run_job(
     """`kept` says whether the folder outlives the call, so that the job could be resumed."""
     spec = folder.spec_for(job.requested)
     folder.location.check_writable()
-    if spec and SUMMARY in folder.names():
+    if spec and (SUMMARY in folder.names() or _failed_its_check(folder)):
         _refuse_stale_results(job, spec, folder)
     if spec:
         _check_width(job, spec, folder)
@@ -48,7 +65,8 @@ def run_job(
     if CANCELLED in folder.names():
         folder.remove(CANCELLED)
     try:
-        _play(job, spec, folder.patient(), workers, progress)
+        with _checking(job, spec, folder.patient()) as poll_check:
+            _play(job, spec, folder.patient(), workers, progress, poll_check)
         spec, gate = spec.renamed(job.requested), job.settings.gate
         if not video and {SUMMARY, REPORT} <= folder.names():  # its report may have clips
             summary = summarize_job(spec, read_episodes(folder, spec), folder, gate)
@@ -59,13 +77,41 @@ def run_job(
     except PolicyServeError as error:
         with suppress(StorageError):
             driver.record_failure(folder, error)
+        if isinstance(error, CheckError):
+            raise
         resume = f" Finished shards are kept in {folder}; the same command resumes the job."
         raise JobError(f"{error}{resume if kept else ''}") from error
 
 
 def _conclusions(summary: Summary) -> object:
     """What a rerun may change though it plays nothing."""
-    return [result["policy"] for result in summary.get("results", ())], summary.get("verdicts")
+    results = [(result["policy"], result.get("checked")) for result in summary.get("results", ())]
+    return results, summary.get("verdicts")
+
+
+@contextmanager
+def _checking(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> Iterator[Callable[[], None]]:
+    """A job of an earlier release is not checked, since another loop played its episodes."""
+    held = read_checks(folder)
+    holds = held and held.env_code == job.env_code and (held.final or not job.settings.check)
+    if holds or spec.rules is None:
+        yield lambda: None
+        return
+    ended = threading.Event()
+    with job_check(job, spec) as check, ThreadPoolExecutor(1) as thread:
+        try:
+            with driver.checking(
+                folder, spec, partial(thread.submit, check.run, ended.is_set)
+            ) as poll:
+                yield poll
+        finally:
+            ended.set()
+
+
+def _failed_its_check(folder: JobFolder) -> bool:
+    with suppress(DamagedError):
+        return bool((folder.read_json(FAILURE) or {}).get("code") == CheckError.code)
+    return False
 
 
 def _refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
@@ -98,7 +144,8 @@ def _check_width(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
 
 def _refuse_other_rules(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
     """Its release knew no horizon, and made every env as the one local worker's."""
-    ignored = "the horizon" if (job.rules.horizon or spec.step_cap) < spec.step_cap else None
+    horizon = job.rules.horizon
+    ignored = "the horizon" if horizon and (spec.max_steps or horizon + 1) > horizon else None
     make = job.sampled(spec.scenario_of(0))
     if job.rules.sub_envs > 1:
         with suppress(EnvError), global_rng.preserved(), closing(EnvPool(make)) as pool:
@@ -129,7 +176,14 @@ def _from_first_release(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> Job
     return spec.model_copy(update={"notes": notes})
 
 
-def _play(job: LoadedJob, spec: JobSpec, folder: JobFolder, workers: int, shown: bool) -> None:
+def _play(
+    job: LoadedJob,
+    spec: JobSpec,
+    folder: JobFolder,
+    workers: int,
+    shown: bool,
+    poll_check: Callable[[], None],
+) -> None:
     missing = driver.missing_shards(folder, spec)
     if len(missing) < len(spec.shards):
         done = len(spec.shards) - len(missing)
@@ -144,8 +198,13 @@ def _play(job: LoadedJob, spec: JobSpec, folder: JobFolder, workers: int, shown:
         from policyserve.jobs.run.ray_workers import ray_workers
 
         starting = ray_workers(job, spec, folder, min(workers, len(missing)))
+
+    def on_shard(shard: int, report: ShardReport) -> None:
+        progress.on_shard(shard, report)
+        poll_check()
+
     with starting as started, progress:
-        driver.play_shards(folder, spec, missing, started, progress.on_shard)
+        driver.play_shards(folder, spec, missing, started, on_shard)
 
 
 class _InProcess:

@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 REQUEST = "request.json"
 SPEC = "spec.json"
+CHECK = "check.json"
 SUMMARY = "summary.json"
 REPORT = "report.html"
 FAILURE = "failure.json"

@@ -120,6 +120,11 @@ class Lineup:
         return str(agent) not in self.opponents
 
     @property
+    def module_for_all(self) -> str | None:
+        """The one that plays every agent that is not assigned, in place of a saved mapping."""
+        return self.mapping.module if isinstance(self.mapping, _Always) else None
+
+    @property
     def may_vary(self) -> bool:
         """Whether an agent may get another module in another episode, as in self-play."""
         return len(self.actors) > 1 and not (

@@ -26,6 +26,7 @@ from policyserve.jobs.queue.worker import JobWorker
 from policyserve.jobs.run.shards import ShardReport
 from policyserve.jobs.run.tasks import WorkerLost, as_value
 from policyserve.jobs.spec import JobSpec
+from policyserve.jobs.store.checks import Checks
 from policyserve.serving.apps.gpu_share import choose_device
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
 from policyserve.serving.arguments import JobsArgs
@@ -70,6 +71,9 @@ class RolloutWorker:
 
     async def prepare(self, job_id: str) -> JobSpec | PolicyServeError:
         return await self._work(partial(self._worker.prepare, job_id))  # type: ignore[no-any-return]
+
+    async def check(self, job_id: str) -> Checks | PolicyServeError:
+        return await self._work(partial(self._worker.check, job_id))  # type: ignore[no-any-return]
 
     async def play(self, job_id: str, shard: int) -> ShardReport | PolicyServeError:
         return await self._work(partial(self._worker.play, job_id, shard))  # type: ignore[no-any-return]
@@ -138,6 +142,9 @@ class _ServeWorkers:
 
     def prepare(self) -> Future[JobSpec]:
         return _start(self._call("prepare", self.job_id), self.loop)
+
+    def check(self) -> Future[Checks]:
+        return _start(self._call("check", self.job_id), self.loop)
 
     def play(self, shard: int) -> Future[ShardReport]:
         return _start(self._call("play", self.job_id, shard), self.loop)

@@ -37,7 +37,7 @@ _LOCAL = {
 
 
 class EnvRunnerRun(Run):
-    format, sums_rewards = "new API stack", True
+    format, sums_rewards, has_vector_index = "new API stack", True, False
 
     def __init__(self, root: Path, pickles: Pickles) -> None:
         self._root, self._pickles = root, pickles
@@ -54,7 +54,7 @@ class EnvRunnerRun(Run):
             config = config["class"].from_state(dict(config))
         elif isinstance(config, dict):
             config = cls.get_default_config().update_from_dict(config)
-        self.config = config
+        self.config, self.settings = config, vars(config)
         self.algorithm, self.env, self.env_config = cls.__name__, config.env, config.env_config
         self.module_ids = sorted(path.name for path in self._modules.iterdir() if path.is_dir())
         multi_agent = config.is_multi_agent
@@ -85,6 +85,8 @@ class EnvRunnerRun(Run):
         settings.update({key: value for key, value in _LOCAL.items() if key in settings})
         settings.update({key: None for key in settings if key.startswith("callbacks_on_")})
         settings["callbacks_class"] = AlgorithmConfig().callbacks_class
+        if self.callbacks is not None:
+            settings.update(callbacks_class=self.callbacks.as_class(), env_config=self.env_config)
         settings["env"] = type("GivenEnv", (), {"__new__": lambda *_: env})  # it wants a class
         if self.multi_agent:
             settings["policy_mapping_fn"] = stage.mapping(self.config.policy_mapping_fn)
@@ -106,7 +108,11 @@ class EnvRunnerRun(Run):
             seed_when_random(name, module, stage, self.calls[name])
 
     def sample(self) -> None:
-        self.runner.sample(num_episodes=1, explore=False)
+        self._sampled = self.runner.sample(num_episodes=1, explore=False)
+
+    def returns(self) -> list[float]:
+        may_shape = self.callbacks or any(self.settings.get(f"_{name}") for name in _PIPELINES)
+        return [] if may_shape else [episode.get_return() for episode in self._sampled]
 
     def agents_of(self, module_id: str | None) -> dict[Any, Any]:
         raw, prepared = self.raw_observation_space, self.pipelines[0].observation_space

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from . import generators
 from .failures import EnvFailure, Refusal, explain
 
 _EAGER = re.compile(rb"\x8c\x03tf[2e]\x94")
@@ -118,7 +119,9 @@ def gym_module() -> Any:
     return multi_agent_env.gym
 
 
-def make_env(env: Any, config: Any, by_name: Callable[[str, Any], Any] | None) -> Any:
+def make_env(
+    env: Any, config: Any, by_name: Callable[[str, Any], Any] | None, sub_env: dict[str, int]
+) -> Any:
     """`by_name` replaces our own way with names that Tune's registry lacks."""
     from ray.rllib.env.env_context import EnvContext
     from ray.tune.registry import ENV_CREATOR, _global_registry
@@ -126,7 +129,8 @@ def make_env(env: Any, config: Any, by_name: Callable[[str, Any], Any] | None) -
     if env is None:
         raise EnvFailure("the checkpoint names no env")
     context = EnvContext(dict(config or {}), worker_index=0)
-    context.num_workers = 0
+    vars(context).update({"num_workers": 0, **sub_env})
+    generators.seed(0)
     try:
         if not isinstance(env, str):
             made = _call(env, context)

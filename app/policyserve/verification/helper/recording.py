@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .bytecode import checking_code
+from .callbacks import Callbacks
 from .env_runner import EARLY_MODULES, MODULES, EnvRunnerRun
 from .failures import EnvFailure, Refusal, explain
 from .owners_code import Pickles, blank_env, gym_module, make_env
@@ -19,6 +22,8 @@ from .policy_files import read_folders, read_single_file
 from .rollout_worker import RolloutWorkerRun
 from .runs import Run
 from .stage import Scene, Stage
+
+_MOST_SUB_ENVS = 4
 
 
 @dataclass
@@ -36,14 +41,31 @@ class Request:
     """Fail if the env does, rather than draw observations."""
     training_config: str | None = None
     hand_over: bool = False
+    whole_episodes: bool = False
+    """Play in training's sub-envs, and report each transition and RLlib's own returns."""
+    most_actions: float = float("inf")
+    callbacks: bool = False
+    assigned: dict[str, str] = field(default_factory=dict)
+    """Modules by agent, in place of the checkpoint's mapping."""
+    sole_module: str | None = None
+    """Plays every agent that is not assigned."""
+
+
+@dataclass
+class EnvAccess:
+    """For a caller in the same process."""
+
+    by_name: Callable[[str, Any], Any] | None = None
+    call: Callable[[Callable[[], Any]], Any] = lambda work: work()
+    """Every call into an env goes through it."""
 
 
 @checking_code()
-def record(request: Request, env_by_name: Callable[[str, Any], Any] | None = None) -> Any:
+def record(request: Request, access: EnvAccess | None = None) -> Any:
     """Raises a Refusal, whatever went wrong."""
     pickles = Pickles()
     try:
-        return _record(request, _open_run(request, pickles), env_by_name)
+        return _record(request, _open_run(request, pickles), access or EnvAccess())
     except Exception as error:
         why = explain(error).rstrip(".")
         if pickles.missing and not isinstance(error, EnvFailure):
@@ -63,21 +85,32 @@ def _open_run(request: Request, pickles: Pickles) -> Run:
     raise Refusal("it is not a whole checkpoint, and RLlib needs the config of one to play it")
 
 
-def _record(request: Request, run: Run, env_by_name: Any) -> dict[str, Any]:
+def _record(request: Request, run: Run, access: EnvAccess) -> dict[str, Any]:
     import ray
 
     env_name = run.env if request.env is None else request.env
     env_config = run.env_config if request.env_config is None else request.env_config
     agents: list[Any] = []
+    if request.callbacks:
+        run.callbacks = Callbacks(run.settings)
     try:
-        env = make_env(env_name, env_config, env_by_name)
-        run.meet(env)
-        agents = list(getattr(env, "possible_agents", None) or getattr(env, "_agent_ids", ()))
-        try:
-            report = _play(request, run, env, blank=False)
-        finally:
-            with suppress(Exception):
-                env.close()
+        report: dict[str, Any] = {"episodes": []}
+        shares = _shares(request, run)
+        for number, (sub_env, seeds) in enumerate(shares):
+            left = request.most_actions - sum(len(e["steps"]) for e in report["episodes"])
+            if left <= 0 or report.get("full"):
+                break
+            env = access.call(partial(make_env, env_name, env_config, access.by_name, sub_env))
+            run.meet(env)
+            agents = list(getattr(env, "possible_agents", None) or getattr(env, "_agent_ids", ()))
+            try:
+                share = replace(request, seeds=seeds, most_actions=left)
+                played = _play(share, run, env, access, enough=left / (len(shares) - number))
+            finally:
+                with suppress(Exception):
+                    access.call(env.close)
+            episodes = sorted(report["episodes"] + played["episodes"], key=_in_order_of_play)
+            report = {**played, "episodes": episodes}
     except EnvFailure as failure:
         if request.needs_env:
             raise
@@ -86,7 +119,9 @@ def _record(request: Request, run: Run, env_by_name: Any) -> dict[str, Any]:
             env = blank_env(run.saved_spaces(), run.multi_agent)
         except Refusal as refusal:
             raise EnvFailure(f"{failure}, and {refusal}") from failure
-        report = {**_play(request, run, env, blank=True), "no_env": str(failure)}
+        report = {**_play(request, run, env, access, blank=True), "no_env": str(failure)}
+    if run.callbacks is not None:
+        report["callbacks"] = run.callbacks.report()
     report.update(ray_version=ray.__version__, algorithm=run.algorithm, module_ids=run.module_ids)
     if request.hand_over:
         steps = [{**s, "drawn": e["drawn"]} for e in report["episodes"] for s in e["steps"]]
@@ -102,12 +137,38 @@ def _record(request: Request, run: Run, env_by_name: Any) -> dict[str, Any]:
     return report
 
 
-def _play(request: Request, run: Run, env: Any, *, blank: bool) -> dict[str, Any]:
+def _shares(request: Request, run: Run) -> list[tuple[dict[str, int], list[int]]]:
+    """Each sub-env that plays, with its seeds. They take turns."""
+    sub_envs = run.sub_envs() if request.whole_episodes else [{}]
+    seeds: dict[int, list[int]] = {}
+    for seed in request.seeds:
+        seeds.setdefault(seed % len(sub_envs), []).append(seed)
+    shares = [(sub_envs[number], own) for number, own in seeds.items()]
+    return shares[:_MOST_SUB_ENVS] if request.most_actions < float("inf") else shares
+
+
+def _in_order_of_play(episode: dict[str, Any]) -> int:
+    return sys.maxsize if episode["drawn"] else int(episode["seed"])
+
+
+def _play(
+    request: Request,
+    run: Run,
+    env: Any,
+    access: EnvAccess,
+    *,
+    blank: bool = False,
+    enough: float = float("inf"),
+) -> dict[str, Any]:
+    """No episode begins once there are `enough` actions."""
     stage = Stage(
         multi_agent=run.multi_agent,
         old_gym=gym_module().__name__ == "gym",
         sums_rewards=run.sums_rewards,
         max_steps=request.max_steps,
+        most_actions=request.most_actions,
+        module_for=lambda agent: request.assigned.get(str(agent), request.sole_module),
+        call_env=access.call,
     )
     wanted = run.module_ids if request.module_id is None else [request.module_id]
     idle = {}
@@ -115,7 +176,9 @@ def _play(request: Request, run: Run, env: Any, *, blank: bool) -> dict[str, Any
     def scenes() -> Iterator[Scene]:
         everyone = run.agents_of(None) if blank else None
         if everyone or not blank:
-            yield from (Scene(seed, everyone) for seed in request.seeds)
+            for seed in request.seeds:
+                if stage.actions < enough and not stage.is_full:
+                    yield Scene(seed, everyone)
         acted = {step["module_id"] for episode in stage.episodes for step in episode["steps"]}
         if request.every_module or not acted.intersection(wanted):
             for name in sorted(set(wanted).intersection(run.module_ids) - acted):
@@ -123,14 +186,21 @@ def _play(request: Request, run: Run, env: Any, *, blank: bool) -> dict[str, Any
                 idle[name] = "no agent has its spaces"
                 yield from (Scene(seed, agents, name) for seed in request.seeds if agents)
 
+    if run.callbacks is not None:
+        run.callbacks.env = env
     run.restore(env, stage, blank=blank)
     stage.begin(scenes())
     while stage.scene is not None:
-        scene = stage.scene
+        scene, before = stage.scene, len(stage.episodes)
         try:
             run.sample()
+            if stage.scene is scene:  # all its agents are done, though the env did not say so
+                stage.finish()
             if stage.scene is scene:
                 raise Refusal("its sampler returned without finishing an episode")
+            returns = run.returns() if request.whole_episodes else []
+            if len(returns) == len(stage.episodes) - before == 1:
+                stage.episodes[-1]["reported_return"] = float(returns[0])
         except Exception as error:
             failed = stage.scene
             if stage.env_failure is not None:
@@ -142,8 +212,11 @@ def _play(request: Request, run: Run, env: Any, *, blank: bool) -> dict[str, Any
                 stage.skip()
     for episode in stage.episodes:
         episode["steps"] = [step for step in episode["steps"] if step["module_id"] in wanted]
+        if episode["drawn"] or not request.whole_episodes:
+            del episode["transitions"]
     acted = {step["module_id"] for episode in stage.episodes for step in episode["steps"]}
-    return {"episodes": stage.episodes, "idle": {m: idle[m] for m in idle if m not in acted}}
+    idle = {module: why for module, why in idle.items() if module not in acted}
+    return {"episodes": stage.episodes, "idle": idle, "full": stage.is_full}
 
 
 def _hand_over(run: Run, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:

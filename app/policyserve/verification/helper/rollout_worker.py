@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import ray
 import tree
 
 from .failures import Refusal
@@ -40,7 +41,7 @@ _LOCAL: dict[str, Any] = {
 
 
 class RolloutWorkerRun(Run):
-    format, sums_rewards = "old API stack", False
+    format, has_vector_index = "old API stack", True
 
     def __init__(self, files: PolicyFiles) -> None:
         self._files, self._group_class = files, _worker_group_class()
@@ -56,6 +57,7 @@ class RolloutWorkerRun(Run):
             config = default.update_from_dict(config)
         self._config = config
         settings, multi = _settings(config)
+        self.settings, self.sums_rewards = settings, not re.match(r"1\.[0-3]\.", ray.__version__)
         self.module_ids = sorted(files.states)
         self.multi_agent = self._has_several = self.module_ids != [DEFAULT_MODULE]
         self.env, self.env_config = settings.get("env"), settings.get("env_config")
@@ -81,6 +83,8 @@ class RolloutWorkerRun(Run):
         settings, multi = _settings(config)
         stage.max_steps = min(stage.max_steps, settings.get("horizon") or stage.max_steps)
         _localize(settings)
+        if self.callbacks is not None:
+            settings["callbacks_class"] = self.callbacks.as_class()
         prepare_tensorflow(settings.get("framework", settings.get("framework_str")))
         specs = self._specs()
         policy_class = specs[self.module_ids[0]][0]
@@ -121,6 +125,10 @@ class RolloutWorkerRun(Run):
     def sample(self) -> None:
         self.worker.sample()
 
+    def returns(self) -> list[float]:
+        reported = [metrics.episode_reward for metrics in self.worker.get_metrics()]
+        return [] if self.callbacks else reported
+
     def agents_of(self, module_id: str | None) -> dict[Any, Any]:
         if self.multi_agent and module_id is None:
             return {}
@@ -154,6 +162,8 @@ class RolloutWorkerRun(Run):
             saved = self._files.specs.get(name, own)
             overrides = dict(own[3] if name in listed or not self._has_several else saved[3])
             _localize(overrides)
+            if self.callbacks is not None:  # or a policy's would replace the worker's
+                overrides = {k: v for k, v in overrides.items() if not k.startswith("callbacks")}
             spaces = [
                 next((s for s in (own[i], saved[i], settings.get(key)) if s is not None), None)
                 for i, key in ((1, "observation_space"), (2, "action_space"))
@@ -198,8 +208,6 @@ class RolloutWorkerRun(Run):
 
 def _as_the_trainer_wraps(env: Any, settings: dict[str, Any]) -> Any:
     """Before Ray 1.5 it was an env wrapper that unsquashed the actions."""
-    import ray
-
     if not (settings.get("normalize_actions") and re.match(r"1\.[0-4]\.", ray.__version__)):
         return env
     from ray.rllib.env.normalize_actions import NormalizeActionWrapper
@@ -216,8 +224,6 @@ def _worker_group_class() -> Any:
 
 def _without_cluster(cls: Any, arguments: dict[str, Any]) -> Any:
     """Even with no remote workers, a group would store its config for them and wait for them."""
-    import ray
-
     alone = type("Alone", (cls,), {"add_workers": lambda *_, **__: None})
     local_ray = SimpleNamespace(**{**vars(ray), "put": lambda value: value})
     with replaced(sys.modules[cls.__module__], ray=local_ray):

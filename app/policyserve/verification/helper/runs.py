@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .callbacks import Callbacks
 from .failures import Refusal
 from .stage import Stage
 
@@ -29,7 +30,12 @@ class Run(ABC):
     env_config: Any
     mapping: Callable[..., Any] | None
     sums_rewards: bool
+    has_vector_index: bool
     calls: dict[str, Calls]
+    settings: dict[str, Any]
+    """Those of its config."""
+    callbacks: Callbacks | None = None
+    """Set to have the checkpoint's own run."""
 
     @abstractmethod
     def saved_spaces(self) -> dict[Any, tuple[Any, Any]]:
@@ -44,6 +50,20 @@ class Run(ABC):
     @abstractmethod
     def sample(self) -> None:
         """Play at least one greedy episode."""
+
+    @abstractmethod
+    def returns(self) -> list[float]:
+        """What RLlib reports of the last sample's episodes, if it adds up raw rewards."""
+
+    def sub_envs(self) -> list[dict[str, int]]:
+        """What the EnvContext of each one that sampled in training said."""
+        workers = self.settings.get("num_env_runners") or 0
+        vectors = self.settings.get("num_envs_per_env_runner") if self.has_vector_index else 1
+        return [
+            {"worker_index": worker, "vector_index": vector, "num_workers": workers}
+            for worker in (range(1, workers + 1) if workers else [0])
+            for vector in range(vectors or 1)
+        ]
 
     @abstractmethod
     def agents_of(self, module_id: str | None) -> dict[Any, Any]:

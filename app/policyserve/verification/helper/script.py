@@ -15,6 +15,24 @@ from typing import Any
 
 
 def main(request_file: str, answer_file: str) -> None:
+    begin(request_file)
+    from . import plain, progress
+    from .failures import EnvFailure, Refusal, explain
+    from .owners_code import import_module
+    from .recording import Request, record
+
+    try:
+        request = plain.loads(Path(request_file).read_bytes())
+        stopped = [name for name in request.pop("imports") if not import_module(name)]
+        progress.tick()
+        answer = plain.dumps({**record(Request(**request)), "imports_train": bool(stopped)})
+    except (Refusal, TypeError) as error:
+        traceback.print_exc()
+        answer = plain.dumps({"refusal": explain(error), "of_env": isinstance(error, EnvFailure)})
+    end(answer_file, answer)
+
+
+def begin(request_file: str) -> None:
     from . import progress
 
     progress.file = request_file
@@ -27,22 +45,14 @@ def main(request_file: str, answer_file: str) -> None:
         import ray.rllib  # noqa: F401
     except ImportError as error:
         sys.exit(f"RLlib cannot be imported ({error})")
-    from . import plain
-    from .failures import EnvFailure, Refusal, explain
-    from .owners_code import forbid_training, import_module
-    from .recording import Request, record
+    from .owners_code import forbid_training
 
-    try:
-        request = plain.loads(Path(request_file).read_bytes())
-        progress.tick()
-        _load_gpu_tensors_on_cpu()
-        forbid_training()
-        stopped = [name for name in request.pop("imports") if not import_module(name)]
-        progress.tick()
-        answer = plain.dumps({**record(Request(**request)), "imports_train": bool(stopped)})
-    except (Refusal, TypeError) as error:
-        traceback.print_exc()
-        answer = plain.dumps({"refusal": explain(error), "of_env": isinstance(error, EnvFailure)})
+    _load_gpu_tensors_on_cpu()
+    forbid_training()
+    progress.tick()
+
+
+def end(answer_file: str, answer: bytes) -> None:
     Path(answer_file).write_bytes(answer)
     # An env's threads would keep the interpreter from ending.
     sys.stdout.flush()

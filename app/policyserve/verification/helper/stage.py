@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 import inspect
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tree
 
+from . import generators
 from .failures import EnvFailure, explain
 from .gym_spaces import draw
 from .progress import tick
 
 DEFAULT_MODULE = "default_policy"
 _DRAWN_STEPS = 60
+_MOST_BYTES = 128 << 20
 
 
 @dataclass
@@ -33,8 +35,20 @@ class Scene:
 class Stage:
     """RLlib's connectors overwrite what its episodes hold, so the env is the place to listen."""
 
-    def __init__(self, *, multi_agent: bool, old_gym: bool, sums_rewards: bool, max_steps: int):
+    def __init__(
+        self,
+        *,
+        multi_agent: bool,
+        old_gym: bool,
+        sums_rewards: bool,
+        max_steps: int,
+        most_actions: float,
+        module_for: Callable[[Any], str | None],
+        call_env: Callable[[Callable[[], Any]], Any],
+    ) -> None:
         self.max_steps = max_steps
+        self.actions, self._most_actions, self._bytes = 0, most_actions, 0
+        self._module_for, self._call_env = module_for, call_env
         self.episodes: list[dict[str, Any]] = []
         self.scene: Scene | None = None
         self.env_failure: EnvFailure | None = None
@@ -43,6 +57,7 @@ class Stage:
         self._scenes: Iterator[Scene] = iter(())
         self._modules: dict[Any, str] = {}
         self._steps: list[dict[str, Any]] = []
+        self._transitions: list[dict[str, Any]] = []
         self._time = 0
         self._playing = Scene(0)
 
@@ -52,7 +67,7 @@ class Stage:
 
     def mapping(self, saved: Callable[..., Any]) -> Callable[..., Any]:
         def module_for(agent: Any, *arguments: Any, **keywords: Any) -> Any:
-            forced = self.scene and self.scene.module_id
+            forced = (self.scene and self.scene.module_id) or self._module_for(agent)
             self._modules[agent] = forced or saved(agent, *arguments, **keywords)
             return self._modules[agent]
 
@@ -70,23 +85,29 @@ class Stage:
         """For a module that samples even when it is greedy."""
         return ((self.scene.seed if self.scene else 0) * 100_003 + self._time) % 2**63
 
-    def _finish(self) -> None:
-        if self.scene is not None:
-            drawn = self.scene.drawn is not None
-            self.episodes.append({"seed": self.scene.seed, "drawn": drawn, "steps": self._steps})
+    @property
+    def is_full(self) -> bool:
+        bounded = self._most_actions < float("inf")
+        return self.actions >= self._most_actions or (bounded and self._bytes >= _MOST_BYTES)
+
+    def finish(self, *, cut: bool = False) -> None:
+        if self.scene is not None and self._time:
+            episode = {"seed": self.scene.seed, "drawn": self.scene.drawn is not None, "cut": cut}
+            self.episodes.append(
+                {**episode, "steps": self._steps, "transitions": self._transitions}
+            )
             self.skip()
 
     def _reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         """The old stack begins an episode ahead of time, even after the last scene."""
-        if self._time:
-            self._finish()
+        self.finish()
         self._playing = self.scene or self._playing
         self._rewards: dict[Any, float] = {}
         self._ended: set[Any] = set()
         self._leaving: list[Any] = []
         seed, drawn = self._playing.seed, self._playing.drawn
-        random.seed(seed)
-        np.random.seed([seed % 2**32, seed >> 32])
+        generators.seed(seed)
+        self._generators = generators.state()
         self._rng = np.random.RandomState(seed % 2**32)
         if drawn is None:
             result = self._in_env(self._seeded_reset, seed, options)
@@ -94,6 +115,7 @@ class Stage:
             observations = self._outward(self._draw(drawn))
             result = observations if self._old_gym else (observations, {})
         self._observations = self._inward(result if self._old_gym else result[0])
+        self._transitions = [{"observations": dict(self._observations)}]
         return result
 
     def _seeded_reset(self, seed: int, options: Any) -> Any:
@@ -106,7 +128,9 @@ class Stage:
 
     def _step(self, actions: Any) -> Any:
         tick()
-        for agent, action in self._inward(actions).items():
+        given = self._inward(actions)
+        self.actions += max(len(given), 1)
+        for agent, action in given.items():
             module_id = self._modules[agent] if self._multi_agent else DEFAULT_MODULE
             self._steps.append(
                 {
@@ -130,7 +154,17 @@ class Stage:
             rewards = self._outward({agent: float(self._rng.normal()) for agent in drawn})
             going_on = {"__all__": False} if self._multi_agent else False
             endings = [copy.copy(going_on) for _ in range(1 if self._old_gym else 2)]
-        self._observations.update(self._inward(observations))
+        seen = self._inward(observations)
+        self._observations.update(seen)
+        self._bytes += sum(getattr(leaf, "nbytes", 0) for leaf in tree.flatten(list(seen.values())))
+        self._transitions.append(
+            {
+                "actions": given,
+                "observations": seen,
+                "rewards": self._inward(rewards),
+                "endings": [self._inward(flags) for flags in endings],
+            }
+        )
         self._note_rewards(self._inward(rewards))
         self._time += 1
         if self._multi_agent:
@@ -140,29 +174,35 @@ class Stage:
                 for agent in observations
                 if agent in self._ended and agent in self._rewards
             ]
-        if self._time >= limit and self._multi_agent:
+        ended = any(flag.get("__all__") if self._multi_agent else flag for flag in endings)
+        cut = not ended and (self._time >= limit or self.is_full)
+        if cut and self._multi_agent:
             # RLlib wants a last observation for each agent that is cut off, also between its turns.
             waiting = {a: o for a, o in self._observations.items() if a not in self._ended}
             observations = {**copy.deepcopy(waiting), **observations}
             rewards = {**dict.fromkeys(waiting, 0.0), **rewards}
-        if self._time >= limit:
+        if cut:
             endings[-1] = {**endings[-1], "__all__": True} if self._multi_agent else True
-        if any(flag.get("__all__") if self._multi_agent else flag for flag in endings):
-            self._finish()
+        if ended or cut:
+            self.finish(cut=cut)
         return (observations, rewards, *endings, infos)
 
     def _note_rewards(self, rewards: dict[Any, Any]) -> None:
-        """The new stack adds up what an agent earns while it waits for its turn."""
+        """From Ray 1.4, RLlib adds up what an agent earns while it waits for its turn."""
         for agent, so_far in self._rewards.items():
             kept = so_far if self._sums_rewards else 0.0
             self._rewards[agent] = kept + float(np.sum(rewards.get(agent) or 0.0))
 
     def _in_env(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """The env draws from global generators of its own, whatever RLlib draws in between."""
+        others = generators.swap(self._generators)
         try:
-            return method(*arguments)
+            return self._call_env(lambda: method(*arguments))
         except Exception as error:  # kept, since RLlib may swallow it or raise another
             self.env_failure = EnvFailure(explain(error))
             raise
+        finally:
+            self._generators = generators.swap(others)
 
     def _draw(self, spaces: dict[Any, Any]) -> dict[Any, Any]:
         return {agent: draw(space, self._rng) for agent, space in spaces.items()}
