@@ -17,6 +17,7 @@ from policyserve.checkpoints.base import SourceOptions
 from policyserve.checkpoints.rllib.saved import SavedCode
 from policyserve.checkpoints.rllib.unpickling import unpickle
 from policyserve.checkpoints.sources import open_checkpoint
+from policyserve.verification.helper.bytecode import checked_code
 
 TWO_AGENTS = "2.49.2/new-torch-ppo_two_agents"
 PIPELINE = "env_runner/env_to_module_connector/class_and_ctor_args.pkl"
@@ -79,6 +80,41 @@ def test_what_was_lost_fails_when_it_is_used():
         opened("stale lambda")("agent")
     with pytest.raises(CheckpointError, match=r"ray\.rllib\.renamed\.OldName.*PYTHONPATH"):
         opened("renamed class").anything()
+
+
+# `lambda agent, *_: 0 if agent.strip() in "ab" else 1`: the count of fields, bytecode and lines.
+COMPILED = {
+    "3.7": (15, "7c00a000a10064016b0672106402530064035300", ""),
+    "3.8": (16, "7c00a000a10064016b0672106402530064035300", ""),
+    "3.9": (16, "7c00a000a1006401760072106402530064035300", ""),
+    "3.10": (16, "7c00a000a1006401760072086402530064035300", "1400"),
+    "3.11": (
+        18,
+        "97007c00a0000000000000000000000000000000000000000000a6000000ab00000000000000000064017600720264026e0164035300",
+        "",
+    ),
+    "3.12": (
+        18,
+        "97007c006a01000000000000000000000000000000000000ab000000000000006401760072026402530064035300",
+        "",
+    ),
+    "3.13": (
+        18,
+        "950055005201000000000000000000000000000000000000350000000000000053013b000000610200005302240053032400",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("python", [v for v in COMPILED if not sys.version.startswith(v)])
+def test_the_python_that_wrote_a_function_is_named(python):
+    count, *parts = COMPILED[python]
+    bytecode, lines = map(bytes.fromhex, parts)
+    fields = [bytecode, "C:\\runs\\train.py", "choose", lines, ("league",), ()]
+    code = checked_code(*[0] * (count - len(fields)), *fields)
+    function = types.FunctionType(code, {}, closure=(types.CellType(0),))
+    with pytest.raises(RuntimeError, match=rf"^choose of train\.py .* Python, {python}.*--python"):
+        function("agent")
 
 
 def test_a_lambda_of_this_python_runs():

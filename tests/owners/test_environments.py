@@ -84,6 +84,13 @@ def test_acting_needs_no_training_code(trained, export, python_of, tmp_path, rel
     assert policyserve.load(bundle).version == policyserve.load(export(release, case)).version
 
 
+def test_the_python_that_wrote_a_checkpoint_is_named(trained, python_of):
+    source = trained("1.3", "torch_turns")["checkpoint"]
+    imports = [PROJECT / "own_torch.py", PROJECT / "own_envs.py"]
+    with pytest.raises(policyserve.CheckpointError, match=r"by_name of train\.py .* 3\.7, which"):
+        policyserve.verify(source, python=python_of("1.13"), imports=imports)
+
+
 def test_a_branch_that_the_reference_never_took_gives_no_action(export):
     policy = policyserve.load(export("2.9", "torch_branching"))
     with pytest.raises(policyserve.ActionError):

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import shutil
 import sys
 
 import numpy as np
@@ -172,6 +173,18 @@ def test_a_model_that_cannot_act_is_refused_at_its_line(sampled, monkeypatch):
 def test_a_model_that_the_other_python_lacks_is_named(sampled):
     with pytest.raises(CheckpointError, match=r"custom_model, Masks, is not registered.*--import"):
         policyserve.verify(sampled("mask")[0], python=sys.executable)
+
+
+@pytest.mark.slow
+def test_rllib_is_kept_from_the_bytecode_of_another_python(sampled, tmp_path):
+    """Its StateBufferConnector opens a pickle of its own, whose lambda would crash the process."""
+    folder = shutil.copytree(sampled("mask")[0], tmp_path / "copy")
+    native = (lambda: (None, None, None)).__code__.co_code
+    file = folder / "policies/default_policy/policy_state.pkl"
+    assert native in file.read_bytes()
+    file.write_bytes(file.read_bytes().replace(native, b"\t\x00" + native[2:]))
+    with pytest.raises(CheckpointError, match=r"state_buffer\.py was pickled as bytecode by an"):
+        policyserve.verify(folder)
 
 
 def test_exploring_follows_the_seed_and_the_distribution(sampled):

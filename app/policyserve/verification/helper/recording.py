@@ -208,7 +208,9 @@ def _play(
             if failed is not None and failed.module_id is None:
                 raise
             if failed is not None and failed.module_id is not None:  # a critic cannot act
-                idle[failed.module_id] = explain(error)
+                # A sampler that has failed gives only StopIteration from then on.
+                if not isinstance(error, StopIteration) or scene.seed == request.seeds[0]:
+                    idle[failed.module_id] = explain(error)
                 stage.skip()
     for episode in stage.episodes:
         episode["steps"] = [step for step in episode["steps"] if step["module_id"] in wanted]
