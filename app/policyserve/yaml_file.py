@@ -1,7 +1,8 @@
-"""Read a YAML file that a person wrote. Whatever it holds, the only error is an InputError."""
+"""Read YAML or JSON that a person wrote. Whatever it holds, the only error is an InputError."""
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,11 @@ from policyserve.errors import InputError, summarize
 
 _MOST_BYTES = 2**20
 _MOST_VALUES = 200_000
+
+_TAG = "tag:yaml.org,2002:"
+_NEWER_NUMBER = re.compile(r"[-+]?(\.[0-9]+|([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+)\Z")
+_OLDER_NUMBER = re.compile(r"[-+]?0[0-9_]+|.*:.*")  # octal, or base 60
+_UNCHECKED_KEYS = ("env_config", "scenarios")  # what is under them goes to the user's env as it is
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,47 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
 
 
 def parse_yaml(content: bytes, path: str | os.PathLike[str], *, many: bool = False) -> Document:
-    """With `many`, the value is a list of all its documents."""
+    """As Ray reads a config, in YAML 1.1. With `many`, the value is a list of all its documents."""
+    return _parse(_Loader if many else _ConfigLoader, content, path, many=many)
+
+
+def parse_settings(content: bytes, path: str | os.PathLike[str]) -> Any:
+    """A file that Ray does not read: YAML, unless its name says JSON, where tabs are allowed."""
+    if not os.fspath(path).lower().endswith(".json"):
+        return _parse(_SettingsLoader, content, path, many=False).value
     try:
-        loader = _Loader(content)
+        return parse_json(content)
+    except InputError as error:
+        raise InputError(f"{path} is not valid JSON ({error}).") from None
+
+
+def parse_json(content: str | bytes) -> Any:
+    """Python keeps the last of two equal keys and says nothing."""
+
+    def read_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = {}
+        for key, value in pairs:
+            if key in fields:
+                raise InputError(f"the key {key!r:.80} is repeated")
+            fields[key] = value
+        return fields
+
+    try:
+        return json.loads(content, object_pairs_hook=read_object)
+    except (ValueError, RecursionError) as error:
+        raise InputError(summarize(error)) from None
+
+
+def as_number(value: Any) -> Any:
+    """YAML 1.1 reads `-.5` and `1e-3` as text. Those become numbers, and all else is kept."""
+    return float(value) if isinstance(value, str) and _NEWER_NUMBER.match(value) else value
+
+
+def _parse(
+    kind: type["_Loader"], content: bytes, path: str | os.PathLike[str], *, many: bool
+) -> Document:
+    try:
+        loader = kind(content)
         value = list(_documents(loader)) if many else loader.get_single_data()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -52,16 +96,6 @@ def parse_yaml(content: bytes, path: str | os.PathLike[str], *, many: bool = Fal
     except Exception as error:  # PyYAML lets Python's own errors out, as for "\U99999999"
         raise InputError(f"{path} is not valid YAML: {summarize(error)}") from None
     return Document(value, loader.has_end_marker, ends_its_line=loader.column == 0)
-
-
-def parse_settings(content: bytes, path: str | os.PathLike[str]) -> Any:
-    """YAML, unless its name says JSON, whose tabs and exponents YAML 1.1 does not take."""
-    if not os.fspath(path).lower().endswith(".json"):
-        return parse_yaml(content, path).value
-    try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({summarize(error)}).") from None
 
 
 def _documents(loader: Any) -> Iterator[Any]:
@@ -111,9 +145,49 @@ class _Loader(yaml.SafeLoader):
             raise _problem(node, problem) from None
 
 
+class _PlainLoader(_Loader):
+    """Refuses the numbers that YAML 1.1 would read as other numbers than they look."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        is_older = type(value) in (int, float) and _OLDER_NUMBER.fullmatch(node.value)
+        if is_older and abs(value) >= 8:  # below 8, octal and decimal agree
+            problem = f"{node.value:.80} would be read as {value}. Write the number plainly"
+            raise _problem(node, f"{problem} or, if it is text, put it in quotes")
+        return value
+
+
+class _SettingsLoader(_PlainLoader):
+    """It also takes the numbers of YAML 1.2."""
+
+
+class _ConfigLoader(_PlainLoader):
+    """Under `serve run` Ray reads the file itself, so no value may mean more here than there."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        value = super().construct_document(node)  # first, since it bounds the walk below
+        waiting = [(node, False)]
+        while waiting:
+            it, unchecked = waiting.pop()
+            if isinstance(it, yaml.MappingNode):
+                waiting += [(v, unchecked or k.value in _UNCHECKED_KEYS) for k, v in it.value]
+            elif isinstance(it, yaml.SequenceNode):
+                waiting += [(part, unchecked) for part in it.value]
+            elif unchecked and _is_number_read_as_text(it):
+                number = yaml.safe_dump(float(it.value)).split()[0]
+                problem = f"Ray would read {it.value:.80} as text. Write {number}, or use quotes"
+                raise _problem(it, problem)
+        return value
+
+
+def _is_number_read_as_text(node: Any) -> bool:
+    return node.tag == f"{_TAG}str" and not node.style and bool(_NEWER_NUMBER.match(node.value))
+
+
 def _problem(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 # As `yaml.dump` writes a tuple.
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)  # type: ignore[type-var]
+_Loader.add_constructor(f"{_TAG}python/tuple", _Loader.construct_yaml_seq)  # type: ignore[type-var]
+_SettingsLoader.add_implicit_resolver(f"{_TAG}float", _NEWER_NUMBER, "+-.0123456789")  # type: ignore[no-untyped-call]

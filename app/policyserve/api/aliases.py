@@ -16,6 +16,7 @@ from policyserve.errors import InputError, StateVersionError, UnavailableError
 from policyserve.policy.state.tokens import version_of
 from policyserve.wire.assignment import assign
 from policyserve.wire.splits import write_split
+from policyserve.yaml_file import as_number
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _chance = random.SystemRandom()
@@ -30,12 +31,13 @@ def check_aliases(aliases: Any) -> dict[str, dict[str, float]]:
             raise mismatch("aliases", f"names that match {_NAME.pattern}", alias)
         if not isinstance(weights, Mapping):
             raise mismatch(f"aliases.{alias}", "a map from policy ID to weight", weights)
-        for policy_id, weight in weights.items():
+        for policy_id, given in weights.items():
+            weight = as_number(given)
             if not isinstance(policy_id, str) or policy_id in aliases:
                 raise mismatch(f"aliases.{alias}", "policy IDs, not aliases", policy_id)
             if type(weight) not in (int, float) or not 0 <= weight < math.inf:
                 raise mismatch(f"aliases.{alias}.{policy_id}", "a weight of 0 or more", weight)
-        if not any(weights.values()):
+        if not any(map(float, weights.values())):
             raise InputError(f"aliases.{alias}: expected a weight above 0, received none.")
     return {
         alias: {policy_id: float(weight) for policy_id, weight in weights.items()}

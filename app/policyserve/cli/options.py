@@ -1,7 +1,6 @@
 """Arguments that several commands share."""
 
 import argparse
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from policyserve.checkpoints.source_options import OPTION_NAMES, SourceOptions
 from policyserve.errors import InputError
+from policyserve.yaml_file import parse_json
 
 SOURCE_HELP = "a checkpoint, bundle or Tune folder: a path, s3:// or gs://"
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -85,14 +85,13 @@ def split_named_source(argument: str) -> tuple[str | None, str]:
 
 
 def json_object(text: str) -> dict[str, Any]:
+    problem = f"expected a JSON object such as '{{\"size\": 3}}', received {text!r}"
     try:
-        value = json.loads(text)
-    except ValueError as error:
-        value = error
+        value = parse_json(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(f"{problem} ({error})") from None
     if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(
-            f"expected a JSON object such as '{{\"size\": 3}}', received {text!r}"
-        )
+        raise argparse.ArgumentTypeError(problem)
     return value
 
 

@@ -1,7 +1,6 @@
 """The owner's limits on what a policy does, and on what it may be asked."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,20 +12,19 @@ from policyserve.errors import InputError, OutsideSpaceError
 from policyserve.nests import Array, Nest
 from policyserve.spaces import Space
 from policyserve.wire.observations import describe_value
-from policyserve.yaml_file import parse_settings, parse_yaml, read_bytes
+from policyserve.yaml_file import as_number, parse_settings, read_bytes
 
 KINDS = {"bounds": 1, "change": 2}
 """The bit that each kind of intervention sets in `Outcome.interventions`."""
 
 _UNLIMITED = {"low": -np.inf, "high": np.inf, "max_change": np.inf, "start": np.nan}
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # YAML 1.1 reads 1e-3 as text
 KEYS = (*_UNLIMITED, "strict")
 
 
 def read_guards(guards: Any) -> dict[str, Any]:
     """From a mapping, its text or a file, with the checks that need no policy."""
     if isinstance(guards, str) and guards.lstrip().startswith("{"):
-        guards = parse_yaml(guards.encode(errors="replace"), "guards").value
+        guards = parse_settings(guards.encode(errors="replace"), "guards")
     elif isinstance(guards, str | os.PathLike):
         guards = parse_settings(read_bytes(guards), guards)
     if not isinstance(guards, Mapping):
@@ -178,8 +176,7 @@ def _numbers(field: str, given: Any, unlimited: float, name: str, part: Space) -
     shape = part.shape or ()
     items = np.array(nests.to_plain(given), object)
     for at, item in np.ndenumerate(items):
-        if isinstance(item, str) and _EXPONENT.fullmatch(item):
-            items[at] = float(item)
+        items[at] = as_number(item)
     sound = all(x is None or (type(x) in (int, float) and abs(x) < 1e300) for x in items.flat)
     if not sound or items.shape not in ((), shape):
         listed = f", or a list of shape {shape} with null where there is no limit" if shape else ""
