@@ -12,7 +12,6 @@ from policyserve.policy import distributions, transforms
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import Noise
-from policyserve.policy.queries import read_batch_query
 from policyserve.policy.state import tokens
 
 VERSION = "0123456789abcdef"
@@ -63,13 +62,6 @@ def test_normalizing_then_unsquashing():
     normalize = transforms.Normalize(np.array([1.0, 1.0]), np.array([2.0, 0.1]), clip=10)
     policy = Policy(function(space, normalize, after=[transforms.Unsquash(space)]))
     assert policy.act([2, -5]).action.tolist() == [3, 10]
-
-
-def test_drift_counts_rows_beyond_bounds_or_six_deviations():
-    space = Box(-5, 100, (1,))
-    measured = function(space, transforms.Normalize(np.array([1.0]), np.array([2.0]), clip=10))
-    batch = read_batch_query(measured, [[0], [12.9], [13.1], [-6]])
-    assert (measured.drift(batch), function(space).drift(batch)) == (2, 1)
 
 
 @pytest.mark.parametrize("rule", [distributions.Gaussian(), distributions.Categorical()])

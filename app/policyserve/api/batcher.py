@@ -229,7 +229,7 @@ class Batcher:
         try:
             batch = Batch.join([request.batch for request in requests])
             outcome = self._decide(batch)
-            return _Pass(outcome, perf_counter() - start, self._function.drift(batch))
+            return _Pass(outcome, perf_counter() - start, self._function.drift(batch, outcome))
         except Exception as error:
             return _Pass(error, perf_counter() - start)
 

@@ -85,3 +85,5 @@ class Outcome:
     """What `actions` were before the guards. None if there are none."""
     interventions: Array | None = None
     """For each row, a bit for each kind of guard that changed its action."""
+    unfiltered: Nest = None
+    """The observations as the filter got them, if there is one."""

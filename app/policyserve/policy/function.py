@@ -114,7 +114,9 @@ class PolicyFunction:
                 history, turn.observations, turn.module_actions, turn.outputs.get(STATE_OUT)
             )
         included = {name: self._include(name, turn) for name in batch.include}
-        outcome = Outcome(turn.actions, turn.module_actions, memory, included)
+        outcome = Outcome(
+            turn.actions, turn.module_actions, memory, included, unfiltered=turn.unfiltered
+        )
         if self.guards and self.guards.limits_actions:
             self._limit(self.guards, batch, outcome)
         return outcome
@@ -159,9 +161,9 @@ class PolicyFunction:
             else None,
         )
 
-    def drift(self, batch: Batch) -> int:
+    def drift(self, batch: Batch, outcome: Outcome) -> int:
         """How many of the observations lie outside the range of training."""
-        return self._range.count_outside(batch.observations, batch.size)
+        return self._range.count_outside(batch, outcome.unfiltered)
 
     @cached_property
     def _range(self) -> TrainingRange:

@@ -15,6 +15,7 @@ from policyserve.policy.state.memory import Lookback
 from policyserve.policy.transforms import (
     OBSERVATIONS,
     Clip,
+    Filter,
     Flatten,
     Normalize,
     RowMap,
@@ -135,7 +136,7 @@ class NormalizeAsFloat(Normalize):
 
 
 @dataclass(frozen=True, eq=False)
-class NormalizeParts(RowMap):
+class NormalizeParts(Filter):
     """A filter on a Dict or Tuple: one for each part in sorted key order, None if discrete."""
 
     name = "normalize_parts"

@@ -43,6 +43,8 @@ class Turn:
     module_actions: Nest = None
     actions: Nest = None
     """What `env.step` gets, where that is not `module_actions`."""
+    unfiltered: Nest = None
+    """The observations as the filter got them, if there is one."""
 
     def network_inputs(self) -> dict[str, Nest]:
         self.inputs.setdefault(OBSERVATIONS, self.observations)
@@ -63,6 +65,11 @@ class Transform(ABC):
 
     @abstractmethod
     def describe(self) -> str: ...
+
+    @property
+    def is_filter(self) -> bool:
+        """Whether it holds the mean and deviation that training measured."""
+        return False
 
     @property
     def lookback(self) -> Lookback:
@@ -96,8 +103,17 @@ class RowMap(Transform):
             turn.observations = self.convert(turn.observations)
 
 
+class Filter(RowMap):
+    @property
+    def is_filter(self) -> bool:
+        return True
+
+    def apply(self, turn: Turn) -> None:
+        turn.unfiltered, turn.observations = turn.observations, self.convert(turn.observations)
+
+
 @dataclass(frozen=True, eq=False)
-class Normalize(RowMap):
+class Normalize(Filter):
     name = "normalize"
     mean: Array
     scale: Array
@@ -214,6 +230,11 @@ class AddPrevious(Transform):
         return Dict(parts)
 
     @property
+    def size(self) -> int:
+        """How many numbers it adds."""
+        return self.actions * self._width + self.rewards
+
+    @property
     def _width(self) -> int:
         return sum(_choices(self.action_space)) or int(np.prod(self.action_space.shape or ()))
 
@@ -317,10 +338,16 @@ class PerAgent(Transform):
     def agents(self) -> tuple[str, ...]:
         return tuple(self.by_agent)
 
+    @property
+    def is_filter(self) -> bool:
+        return self._first.is_filter
+
     def apply(self, turn: Turn) -> None:
         assert turn.agents is not None
         on_actions = self._first.on_actions
         values = turn.module_actions if on_actions else turn.observations
+        if self.is_filter:
+            turn.unfiltered = values
         agents = np.array(turn.agents)
         groups = {agent: np.flatnonzero(agents == agent) for agent in dict.fromkeys(turn.agents)}
         parts = [self.by_agent[a].convert(nests.take(values, rows)) for a, rows in groups.items()]

@@ -1,5 +1,6 @@
 """A team as a server holds it: a PolicyFunction, so that it has the same queue and limits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +14,20 @@ from policyserve.policy.transforms import Turn
 
 @dataclass(slots=True)
 class EnvStep(Batch):
-    """One `act_agents` call, a row an agent. Its outcome's `actions` is the whole AgentsStep."""
+    """One `act_agents` call, a row an agent."""
 
     move: Move | None = None
 
     @property
     def kind(self) -> Any:
         return id(self)  # agents may depend on each other, so two steps are never joined
+
+
+@dataclass(slots=True)
+class StepOutcome(Outcome):
+    """Its `actions` is the whole AgentsStep."""
+
+    shares: Sequence[Outcome] = ()
 
 
 class TeamFunction(PolicyFunction):
@@ -41,12 +49,15 @@ class TeamFunction(PolicyFunction):
         if not (isinstance(batch, EnvStep) and batch.move):
             return super().__call__(batch, turn)
         outcomes = self.team.act(batch.move)
-        whole = Outcome(self.team.step_of(batch.move, outcomes), None, None, {})
+        whole = StepOutcome(
+            self.team.step_of(batch.move, outcomes), None, None, {}, shares=outcomes
+        )
         if guarded := [it.interventions for it in outcomes if it.interventions is not None]:
             whole.interventions = np.concatenate(guarded)
         return whole
 
-    def drift(self, batch: Batch) -> int:
-        if isinstance(batch, EnvStep) and batch.move:
-            return sum(function.drift(rows) for function, rows in batch.move.acting)
-        return super().drift(batch)
+    def drift(self, batch: Batch, outcome: Outcome) -> int:
+        if isinstance(batch, EnvStep) and batch.move and isinstance(outcome, StepOutcome):
+            shares = zip(batch.move.acting, outcome.shares, strict=True)
+            return sum(function.drift(rows, its_own) for (function, rows), its_own in shares)
+        return super().drift(batch, outcome)
