@@ -85,8 +85,8 @@ def test_line_endings_and_a_byte_order_mark_are_no_damage(bundle):
 
 def test_a_newer_format_asks_for_an_upgrade(bundle):
     manifest = bundle / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 3'))
-    with pytest.raises(UnsupportedError, match=r"format 3.*Upgrade"):
+    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(UnsupportedError, match=r"format 99.*Upgrade"):
         policyserve.load(bundle)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
-from policyserve import spaces
+from policyserve import redaction, spaces
 from policyserve.checkpoints.base import Checkpoint
 from policyserve.checkpoints.pickles.custom_spaces import noting_unknown_spaces
 from policyserve.checkpoints.remedies import has_remedy
@@ -57,7 +57,7 @@ def inspect(
         "algorithm": checkpoint.algorithm,
         "ray_version": checkpoint.ray_version,
         "env": checkpoint.env.name,
-        "env_config": _plain(checkpoint.env.config),
+        "env_config": redaction.redacted(_plain(checkpoint.env.config)),
         "multi_agent": checkpoint.multi_agent,
         "modules": modules,
         "ranking": ranking and _describe_ranking(ranking),

@@ -9,6 +9,7 @@ from typing import Any
 
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.errors import CheckpointError, UnsupportedError
+from policyserve.redaction import redacted
 
 _PLACEHOLDERS = {"--import": "MODULE", "--training-config": "FILE", "--env": "ENV"}
 _HERE = "\nTo load it here: "
@@ -67,4 +68,7 @@ def flags(given: dict[str, Any]) -> Iterator[str]:
         elif value is True:
             yield flag
         elif value is not None:
-            yield from (flag, value if isinstance(value, str) else json.dumps(value, default=str))
+            yield from (
+                flag,
+                value if isinstance(value, str) else json.dumps(redacted(value), default=str),
+            )

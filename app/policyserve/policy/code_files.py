@@ -72,6 +72,13 @@ def module_file(name: str) -> Path | None:
     return next((file for file in files if file.suffix == ".py" and os.path.isfile(file)), None)
 
 
+def absolute_module(statement: ast.ImportFrom, package: str) -> str:
+    """What `from ... import` names, in a file of this package."""
+    parts = package.split(".")
+    above = parts[: len(parts) + 1 - statement.level] if statement.level else []
+    return ".".join(filter(None, [*above, statement.module]))
+
+
 def is_installed(path: Path) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
@@ -147,11 +154,8 @@ def _imports(node: ast.AST, package: str) -> list[str]:
     match node:
         case ast.Import(names=names):
             return [alias.name for alias in names]
-        case ast.ImportFrom(module=module, names=names, level=level):
-            parts = package.split(".")
-            base = ".".join(
-                [*parts[: len(parts) + 1 - level] * bool(level), *filter(None, [module])]
-            )
+        case ast.ImportFrom(names=names):
+            base = absolute_module(node, package)
             return [base, *(f"{base}.{alias.name}" for alias in names)]
         case ast.Call(func=ast.Name(id=called) | ast.Attribute(attr=called), args=[first, *_]) if (
             called in _IMPORTERS

@@ -72,6 +72,8 @@ def export(
     _write(folder, draft.files, proofs.proof_bytes(recording))
     for name, why in recording.idle.items():
         logger.warning("%s is left out, since it does not act in RLlib: %s.", name, why)
+    for note in draft.notes:
+        logger.warning(note)
     for note in (*(n for f in draft.sources.values() for n in f.notes), *result.notes):
         if python is None or "--python" not in note:
             logger.warning(note)

@@ -12,7 +12,7 @@ from policyserve.storage import Location
 
 FILE = "manifest.json"
 FORMAT = "policyserve bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The latest that is read. A bundle is written in the earliest that can hold it."""
 
 
@@ -57,6 +57,11 @@ class Origin(_Model):
 class Env(_Model):
     name: str | None
     config: dict[str, Any]
+    encoded: bool = False
+    """Whether an object with a `$` key in the config stands for what JSON lacks."""
+    secrets: list[str] = []
+    left_out: list[str] = []
+    """Where the config lacks a secret, and where it lacks an object."""
 
 
 class Manifest(_Model):
@@ -73,7 +78,7 @@ class Manifest(_Model):
     def to_bytes(self) -> bytes:
         # A field that a later format added has a default, and is left out while it is not set.
         content = {"format": FORMAT, "format_version": 1} | self.model_dump(exclude_defaults=True)
-        content["format_version"] = 1 if format_one.fits(content) else FORMAT_VERSION
+        content["format_version"] = _earliest_format(content)
         return _readable(content | {"sha256": _checksum(content)}).encode() + b"\n"
 
 
@@ -110,6 +115,12 @@ def damaged(file: Location, why: str) -> CheckpointError:
     return CheckpointError(
         f"The bundle's {file} is damaged ({why}). Copy the bundle again, or export it again."
     )
+
+
+def _earliest_format(content: dict[str, Any]) -> int:
+    if content["env"].keys() != {"name", "config"}:
+        return 3
+    return 1 if format_one.fits(content) else 2
 
 
 def _checksum(content: dict[str, Any]) -> str:

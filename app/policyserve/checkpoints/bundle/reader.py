@@ -14,7 +14,7 @@ from policyserve.checkpoints.bundle.manifest import (
     read_manifest,
     sha256,
 )
-from policyserve.envs import EnvSpec
+from policyserve.checkpoints.bundle.stored_env import read_env
 from policyserve.errors import (
     ActionError,
     CheckpointError,
@@ -52,7 +52,7 @@ class BundleCheckpoint(Checkpoint):
         self.module_ids, self.multi_agent = tuple(manifest.modules), manifest.multi_agent
         self.partial = manifest.multi_agent
         self.agent_ids = tuple(manifest.agents or ())
-        self.trained_env = EnvSpec(manifest.env.name, manifest.env.config)
+        self.trained_env = read_env(manifest.env, location)
         self.env = self.trained_env.overridden(options.env, options.env_config)
 
     def summarize(self, module_id: str) -> ModuleSummary:

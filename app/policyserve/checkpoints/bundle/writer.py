@@ -13,6 +13,7 @@ from policyserve import nests, spaces
 from policyserve.checkpoints.base import Checkpoint
 from policyserve.checkpoints.bundle import manifest, parts
 from policyserve.checkpoints.bundle.reader import build_function
+from policyserve.checkpoints.bundle.stored_env import store_env, what_it_lacks
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork
@@ -27,6 +28,7 @@ class Draft:
     functions: dict[str, PolicyFunction]
     """Each module, as it is read back from those files."""
     sources: dict[str, PolicyFunction]
+    notes: list[str]
 
 
 def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
@@ -38,6 +40,7 @@ def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
         sources[module_id] = source
         stem = module_id if re.fullmatch(r"[a-z0-9_-]+", module_id) else f"module.{index}"
         modules[module_id] = _describe(source, checkpoint.summarize(module_id).network, stem, files)
+    env = store_env(checkpoint.env)
     agents = checkpoint.fixed_agents() if checkpoint.multi_agent else None
     text = manifest.Manifest(
         origin=manifest.Origin(
@@ -47,7 +50,7 @@ def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
             checkpoint=checkpoint.location.name,
             exported_by=f"policyserve {metadata.version('policyserve')}",
         ),
-        env=_storable_env(checkpoint),
+        env=env,
         multi_agent=checkpoint.multi_agent,
         agents=agents and {a: m for a, m in agents.items() if m in module_ids},
         modules=modules,
@@ -59,7 +62,7 @@ def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
         graphs = Graphs(files[module.act_graph.file], value)
         functions[module_id] = build_function(module, graphs, checkpoint.algorithm, "cpu")
         _compare(functions[module_id], sources[module_id])
-    return Draft(files | {manifest.FILE: text}, functions, sources)
+    return Draft(files | {manifest.FILE: text}, functions, sources, what_it_lacks(env))
 
 
 def _describe(
@@ -106,18 +109,6 @@ def _signature(tensor: onnx.ValueInfoProto) -> tuple[str, str]:
         tensor.name,
         f"{onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)}[{', '.join(sizes)}]",
     )
-
-
-def _storable_env(checkpoint: Checkpoint) -> manifest.Env:
-    """With a config that JSON would change, the env would be another one, so none is named."""
-    config = dict(checkpoint.env.config)
-    try:
-        stored = json.loads(json.dumps(config, allow_nan=False))
-    except (TypeError, ValueError):
-        stored = None
-    if checkpoint.env.rebuild or stored != config:
-        return manifest.Env(name=None, config={})
-    return manifest.Env(name=checkpoint.env.name, config=config)
 
 
 def _compare(bundled: PolicyFunction, source: PolicyFunction) -> None:
