@@ -3,12 +3,14 @@
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from ray.rllib.algorithms.dqn.dqn_torch_model import DQNTorchModel
 from ray.rllib.examples._old_api_stack.models import autoregressive_action_dist as chained
 from ray.rllib.examples._old_api_stack.models import autoregressive_action_model
 from ray.rllib.models import ModelCatalog
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from ray.rllib.policy.view_requirement import ViewRequirement
 from ray.rllib.utils.spaces.repeated import Repeated
+from ray.rllib.utils.torch_utils import FLOAT_MIN
 
 from parity import toys
 
@@ -67,6 +69,19 @@ class Masks(Model):
 
     def features(self, input_dict):
         return input_dict["obs"]["observations"]
+
+
+class MasksQValues(DQNTorchModel):
+    """One allowed action has the Q-value 0, which only the new stack takes for a mask."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.q = torch.nn.Linear(3, self.action_space.n)
+
+    def forward(self, input_dict, state, seq_lens):
+        parts = input_dict["obs"]
+        values = self.q(parts["observations"]) * (torch.arange(self.action_space.n) > 0)
+        return values + parts["action_mask"].log().clamp(min=FLOAT_MIN), state
 
 
 class LooksBack(Model):

@@ -187,6 +187,28 @@ def test_rllib_is_kept_from_the_bytecode_of_another_python(sampled, tmp_path):
         policyserve.verify(folder)
 
 
+@pytest.mark.parametrize("exports", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_masked_dqn_explores_the_actions_that_rllib_does(tmp_path, exports):
+    config = old(DQNConfig, {"observations": "masked"}, custom_model=old_toys.MasksQValues)
+    config.training(
+        hiddens=[],
+        dueling=False,
+        replay_buffer_config={"type": "MultiAgentReplayBuffer", "no_local_replay_buffer": True},
+    )
+    seen = {"action_mask": np.float32([1, 0, 1, 1]), "observations": np.float32([1, 2, 3])}
+    with algorithm_of(config) as algorithm:
+        (source := tmp_path / "checkpoint").mkdir()
+        algorithm.save_checkpoint(str(source))
+        theirs = {int(algorithm.compute_single_action(seen, explore=True)) for _ in range(100)}
+    for n in range(exports):
+        source = policyserve.export(source, out=tmp_path / f"bundle{n}")
+    policy = policyserve.load(source)
+    ours = {policy.act(seen, explore=True, seed=n).action for n in range(100)}
+    assert ours == theirs == {0, 2, 3}
+    with pytest.raises(policyserve.InputError, match="masked policy cannot be limited"):
+        policyserve.load(source, guards={"high": 2})
+
+
 def test_exploring_follows_the_seed_and_the_distribution(sampled):
     policy = policyserve.load(sampled("autoregressive")[0])
     first, again, other = (

@@ -1,7 +1,7 @@
 """What every kind of source offers, once it is found."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +11,8 @@ from policyserve.checkpoints.remedies import with_remedies
 from policyserve.checkpoints.source_options import SourceOptions as SourceOptions
 from policyserve.envs import EnvSpec
 from policyserve.errors import CheckpointError, InputError
+from policyserve.policy.agents.mapping import AgentMapping as AgentMapping
+from policyserve.policy.agents.mapping import possible_modules
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.devices import check_device
 from policyserve.spaces import Space
@@ -18,10 +20,6 @@ from policyserve.storage import Location
 
 DEFAULT_MODULE = "default_policy"
 RUNTIMES = ("auto", "torch", "onnx")
-_MAPPING_TRIALS = 200
-
-AgentMapping = Callable[[Any, str], str]
-"""From an agent's ID and its episode's ID to the ID of the module that acts for it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +84,11 @@ class Checkpoint(ABC):
     @abstractmethod
     def summarize(self, module_id: str) -> ModuleSummary: ...
 
+    @property
+    def trained_format(self) -> str:
+        """That of the checkpoint, also where this is a bundle of it."""
+        return self.format
+
     def outline(self, module_id: str) -> Outline:
         return Outline()
 
@@ -117,8 +120,7 @@ class Checkpoint(ABC):
     def may_play(self, module_id: str, agent: Any) -> bool:
         """Whether the mapping ever gives the agent this module. True if that is not known."""
         try:
-            mapping = self.agent_mapping()
-            return any(mapping(agent, f"{n:032x}") == module_id for n in range(_MAPPING_TRIALS))
+            return module_id in possible_modules(agent, self.agent_mapping())
         except CheckpointError:
             return True
 
@@ -142,10 +144,7 @@ class Checkpoint(ABC):
             return None
         try:
             mapping = self.agent_mapping()
-            return {
-                str(agent): {mapping(agent, f"{n:032x}") for n in range(_MAPPING_TRIALS)}
-                for agent in self.agent_ids
-            }
+            return {str(agent): possible_modules(agent, mapping) for agent in self.agent_ids}
         except CheckpointError:
             return None
 

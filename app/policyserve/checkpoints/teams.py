@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from policyserve.checkpoints.base import Checkpoint
 from policyserve.errors import CheckpointError, InputError
+from policyserve.policy.agents.mapping import takes_integers
 from policyserve.policy.agents.team import Team
 from policyserve.policy.fingerprint import fingerprint
 
@@ -47,6 +48,7 @@ def build_team(
         fixed=fixed,
         mapping=mapping,
         default=default,
+        integer_ids=mapping is not None and not agents and takes_integers(mapping, known),
         version=min(versions.values()) if alone else fingerprint([versions, assigned, replaced]),
     )
 

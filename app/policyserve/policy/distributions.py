@@ -15,6 +15,8 @@ from policyserve.nests import Array, Nest
 from policyserve.policy.noise import Noise
 from policyserve.spaces import Space
 
+_RLLIB_FLOAT_MIN = np.float32(-3.4e38)
+
 
 class Distribution(ABC):
     name: ClassVar[str]
@@ -52,11 +54,19 @@ class EpsilonGreedy(Categorical):
 
     name = "epsilon_greedy"
     epsilon: float | None
+    old_stack: bool = False
+    """Follows from the source's format, so neither a version nor a bundle's rule holds it."""
+
+    def settings(self) -> dict[str, Any]:
+        return {"name": self.name, "epsilon": self.epsilon}
 
     def sampling_log_probs(self, logits: Array) -> Array:
         assert self.epsilon is not None
-        # RLlib takes a Q-value of exactly 0 or -inf for a masked action, and never tries it.
-        allowed = (logits != 0) & (logits != -np.inf)
+        # RLlib never tries a masked action, and each of its stacks knows one by other Q-values.
+        if self.old_stack:
+            allowed = logits > _RLLIB_FLOAT_MIN
+        else:
+            allowed = (logits != 0) & (logits != -np.inf)
         allowed |= ~allowed.any(axis=1, keepdims=True)
         probabilities = self.epsilon * allowed / allowed.sum(axis=1, keepdims=True)
         probabilities[np.arange(len(logits)), self.greedy(logits)] += 1 - self.epsilon

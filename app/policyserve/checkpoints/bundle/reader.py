@@ -10,6 +10,7 @@ from policyserve.checkpoints.bundle.manifest import (
     FORMAT,
     GraphFile,
     Module,
+    Origin,
     damaged,
     read_manifest,
     sha256,
@@ -22,6 +23,7 @@ from policyserve.errors import (
     PolicyServeError,
     summarize,
 )
+from policyserve.policy.distributions import EpsilonGreedy
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork, choose_device
 from policyserve.storage import Location
@@ -55,6 +57,10 @@ class BundleCheckpoint(Checkpoint):
         self.trained_env = read_env(manifest.env, location)
         self.env = self.trained_env.overridden(options.env, options.env_config)
 
+    @property
+    def trained_format(self) -> str:
+        return self._manifest.origin.format
+
     def summarize(self, module_id: str) -> ModuleSummary:
         module = self._manifest.modules[module_id]
         self._graphs(module)
@@ -87,7 +93,7 @@ class BundleCheckpoint(Checkpoint):
             raise InputError("runtime: a bundle holds only ONNX graphs. Use auto or onnx.")
         module = self._manifest.modules[module_id]
         try:
-            return build_function(module, self._graphs(module), self.algorithm, device)
+            return build_function(module, self._graphs(module), self._manifest.origin, device)
         except Exception as error:
             if isinstance(error, PolicyServeError) and not isinstance(error, ActionError):
                 raise
@@ -110,17 +116,20 @@ class BundleCheckpoint(Checkpoint):
         return data
 
 
-def build_function(module: Module, graphs: Graphs, algorithm: str, device: str) -> PolicyFunction:
+def build_function(module: Module, graphs: Graphs, origin: Origin, device: str) -> PolicyFunction:
     device, notes = choose_device(device)
+    rule = parts.from_json(module.distribution)
+    if isinstance(rule, EpsilonGreedy):
+        rule = replace(rule, old_stack=origin.format == "old API stack")
     return PolicyFunction(
         observation_space=spaces.from_json(module.observation_space),
         action_space=spaces.from_json(module.action_space),
         input_transforms=parts.from_json(module.input_transforms),
         network=OnnxNetwork(graphs, parts.from_json(module.initial_state), device),
-        distribution=parts.from_json(module.distribution),
+        distribution=rule,
         action_transforms=parts.from_json(module.action_transforms),
         version=module.version,
-        algorithm=algorithm,
+        algorithm=origin.algorithm,
         masked=module.masked,
         samples=parts.from_json(module.samples),
         cannot_explore=module.cannot_explore,

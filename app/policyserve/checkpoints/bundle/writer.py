@@ -42,14 +42,15 @@ def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
         modules[module_id] = _describe(source, checkpoint.summarize(module_id).network, stem, files)
     env = store_env(checkpoint.env)
     agents = checkpoint.fixed_agents() if checkpoint.multi_agent else None
+    origin = manifest.Origin(
+        algorithm=checkpoint.algorithm,
+        format=checkpoint.trained_format,
+        ray_version=checkpoint.ray_version,
+        checkpoint=checkpoint.location.name,
+        exported_by=f"policyserve {metadata.version('policyserve')}",
+    )
     text = manifest.Manifest(
-        origin=manifest.Origin(
-            algorithm=checkpoint.algorithm,
-            format=checkpoint.format,
-            ray_version=checkpoint.ray_version,
-            checkpoint=checkpoint.location.name,
-            exported_by=f"policyserve {metadata.version('policyserve')}",
-        ),
+        origin=origin,
         env=env,
         multi_agent=checkpoint.multi_agent,
         agents=agents and {a: m for a, m in agents.items() if m in module_ids},
@@ -60,7 +61,7 @@ def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
         module = manifest.Module.model_validate(form)
         value = files[module.value_graph.file] if module.value_graph else None
         graphs = Graphs(files[module.act_graph.file], value)
-        functions[module_id] = build_function(module, graphs, checkpoint.algorithm, "cpu")
+        functions[module_id] = build_function(module, graphs, origin, "cpu")
         _compare(functions[module_id], sources[module_id])
     return Draft(files | {manifest.FILE: text}, functions, sources, what_it_lacks(env))
 

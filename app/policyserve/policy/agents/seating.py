@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from policyserve.errors import InputError
+from policyserve.policy.agents.mapping import EpisodeId
 from policyserve.policy.state import tokens
 from policyserve.wire.budgets import Budget
 from policyserve.wire.packing import pack, unpack
 
 _BUDGET = Budget(depth=4, values=2**18, loose_values=2**18, longest=2**16)
+_EPISODE = 0
+"""The key of the episode's ID. Those of agents are strings."""
 
 
 @dataclass(slots=True)
@@ -20,19 +23,25 @@ class Place:
     """Earned since its last action."""
 
 
-def to_token(version: str, places: dict[str, Place]) -> str:
-    rows = {agent: (p.module, p.memory, p.reward) for agent, p in places.items()}
+def to_token(version: str, places: dict[str, Place], episode: EpisodeId | None) -> str:
+    """`episode` is kept where an agent may join later, and must then get the side that is left."""
+    rows: dict[Any, Any] = {agent: (p.module, p.memory, p.reward) for agent, p in places.items()}
+    if episode is not None:
+        rows[_EPISODE] = bytes.fromhex(episode)
     return tokens.encode(version, pack(rows))
 
 
-def from_token(token: Any, version: str, sizes: dict[str, int]) -> dict[str, Place]:
+def from_token(
+    token: Any, version: str, sizes: dict[str, int]
+) -> tuple[dict[str, Place], EpisodeId | None]:
     """`sizes` gives the bytes of each module's memory."""
     record = tokens.decode(token, version, None, "state")
     try:
         rows = unpack(record, budget=_BUDGET)  # a caller can forge a token
+        episode = rows.pop(_EPISODE, b"").hex()
         places = {agent: Place(*row) for agent, row in rows.items()}
         if all(_fits(place, sizes[place.module]) for place in places.values()):
-            return places
+            return places, EpisodeId(episode) if episode else None
     except (AttributeError, InputError, KeyError, TypeError, ValueError):
         pass
     raise InputError(

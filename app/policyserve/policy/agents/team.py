@@ -1,8 +1,7 @@
 """The function behind `act_agents`: from one env step's observations to every agent's action."""
 
-import secrets
+import re
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,10 @@ from policyserve import nests
 from policyserve.errors import InputError, UnsupportedError
 from policyserve.policy import queries
 from policyserve.policy.agents import seating
+from policyserve.policy.agents.mapping import AgentMapping, EpisodeId, module_for
 from policyserve.policy.agents.seating import Place
 from policyserve.policy.agents.together import Share, act_together
 from policyserve.policy.batch import Batch, Outcome
-from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds, mix, seeds_by_agent
 from policyserve.wire.observations import agent_keys, describe_value, read_observation
@@ -31,6 +30,7 @@ class Move:
     acting: list[Share]
     done: list[Share]
     places: dict[str, Place]
+    episode: EpisodeId | None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -42,11 +42,13 @@ class Team:
     """Empty where the source does not list them."""
     fixed: dict[str, str]
     """The modules of the agents that always play the same one."""
-    mapping: Callable[[Any, str], str] | None
+    mapping: AgentMapping | None
     """For the other agents. It is asked once an episode, and the state keeps its answer."""
     version: str
     default: str | None = None
     """The module of any other agent, if it is the only one."""
+    integer_ids: bool = False
+    """Whether the mapping is to get 0 for the key "0", where the source lists no agents."""
 
     @property
     def stateful(self) -> bool:
@@ -68,7 +70,7 @@ class Team:
     ) -> Move:
         keys = agent_keys("observations", observations)
         queries.check_options(explore, seed)
-        places = self._places(state, seed)
+        places, episode = self._places(state, seed)
         self._add_rewards(places, prev_rewards, started=isinstance(state, str))
         if not isinstance(done, list | tuple | set | frozenset):
             raise InputError(f"done: expected a list of agents, received {describe_value(done)}.")
@@ -76,9 +78,9 @@ class Team:
         groups: dict[tuple[bool, str], list[str]] = defaultdict(list)
         for agent, key in keys.items():
             if agent not in places:
-                places[agent] = Place(self._module_for(key, seed))
+                places[agent] = Place(self._module_for(key, episode))
             groups[agent in ended, places[agent].module].append(agent)
-        move = Move(keys, [], [], places)
+        move = Move(keys, [], [], places, None if self.agent_ids else episode)
         for (is_done, module), agents in groups.items():
             function = self.functions[module]
             rows = {agent: observations[keys[agent]] for agent in agents}
@@ -109,31 +111,35 @@ class Team:
                 places[agent] = Place(places[agent].module, memory)
         return AgentsStep(
             {key: actions[agent] for agent, key in move.keys.items() if agent in actions},
-            seating.to_token(self.version, places) if self.stateful else None,
+            seating.to_token(self.version, places, move.episode) if self.stateful else None,
             self.version,
         )
 
-    def _places(self, state: Any, seed: int | None) -> dict[str, Place]:
+    def _places(self, state: Any, seed: int | None) -> tuple[dict[str, Place], EpisodeId | None]:
         if not self.stateful:
-            return {}
+            return {}, None
         if state is OMITTED:
             raise queries.state_required("state", "null")
+        places, episode = dict[str, Place](), None
         if state is not None:
             sizes = {
                 m: f.memory.dtype.itemsize if f.memory else 0 for m, f in self.functions.items()
             }
-            return seating.from_token(state, self.version, sizes)
+            places, episode = seating.from_token(state, self.version, sizes)
         if self.mapping is None:
-            return {}
-        # All at once: a mapping may pick sides by `hash(episode.id_)`, which varies by process.
-        episode = _episode_id(seed)
-        return {str(a): Place(self._module_for(a, seed, episode)) for a in self.agent_ids}
+            return places, None
+        episode = episode or EpisodeId.of(seed)
+        if state is None:
+            places = {str(a): Place(self._module_for(a, episode)) for a in self.agent_ids}
+        return places, episode
 
-    def _module_for(self, agent: Any, seed: int | None, episode: str | None = None) -> str:
+    def _module_for(self, agent: Any, episode: EpisodeId | None) -> str:
         known = {str(known): known for known in self.agent_ids}
-        module = self.fixed.get(str(agent), self.default)
-        if module is None and self.mapping and (str(agent) in known or not known):
-            module = self.mapping(known.get(str(agent), agent), episode or _episode_id(seed))
+        if self.integer_ids and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", str(agent)):
+            agent = int(agent)
+        mapping = self.mapping if str(agent) in known or not known else None
+        module = module_for(known.get(str(agent), agent), episode, self.fixed, mapping)
+        module = self.default if module is None else module
         if module is None:
             raise InputError(
                 f"observations: expected a dict by agent, keyed by {list(known or self.fixed)}, "
@@ -162,10 +168,6 @@ class Team:
                 raise InputError(f"{field}: expected one of the agents {sorted(known)}.")
             if agent in places and places[agent].memory is not None:
                 places[agent].reward += float(rewards[key] or 0.0)
-
-
-def _episode_id(seed: int | None) -> str:
-    return secrets.token_hex(16) if seed is None else fingerprint(seed) * 2
 
 
 def _batch(

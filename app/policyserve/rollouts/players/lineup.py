@@ -12,6 +12,7 @@ from policyserve import envs, nests, spaces
 from policyserve.checkpoints.base import AgentMapping, Checkpoint
 from policyserve.errors import CheckpointError, EnvError, InputError, UnsupportedError, summarize
 from policyserve.nests import Array
+from policyserve.policy.agents.mapping import EpisodeId, module_for
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.noise import mix, seeds_by_agent
@@ -204,17 +205,15 @@ class Lineup:
         return next(iter(self.actors))
 
     def module_for(self, agent: Any, seed: int) -> str:
-        if str(agent) in self.assigned:
-            return self.assigned[str(agent)]
-        if self.mapping is None:
-            raise InputError(f"No module plays {agent!r}. {self.why_unmapped} {_HOW_TO_MAP}")
         try:
-            module = self.mapping(agent, _EpisodeId(fingerprint(seed) * 2))
+            module = module_for(agent, EpisodeId.of(seed), self.assigned, self.mapping)
         except Exception as error:
             raise EnvError(
                 f"The checkpoint's policy_mapping_fn failed on the agent {agent!r} "
                 f"({summarize(error)}). Check --env. {_HOW_TO_MAP}"
             ) from error
+        if module is None:
+            raise InputError(f"No module plays {agent!r}. {self.why_unmapped} {_HOW_TO_MAP}")
         if module not in self.actors:
             raise EnvError(
                 f"The checkpoint maps the agent {agent!r} to {module!r}, which is not among the "
@@ -295,10 +294,3 @@ class _Always:
 
     def __call__(self, agent: Any, episode_id: str) -> str:
         return self.module
-
-
-class _EpisodeId(str):
-    """Self-play mappings pick sides by `hash(episode.id_)`, which a str varies by process."""
-
-    def __hash__(self) -> int:
-        return int(self[:15], 16)

@@ -56,11 +56,11 @@ def epsilon_greedy(policy: SavedPolicy) -> EpsilonGreedy:
     settings = exploration_settings(policy.config)
     usual = exploration_type(policy.config) == "EpsilonGreedy"
     if not usual or policy.timestep is None or settings.get("epsilon_schedule"):
-        return EpsilonGreedy(None)
+        return EpsilonGreedy(None, old_stack=True)
     start = settings.get("warmup_timesteps", 0)
     times = start, start + settings.get("epsilon_timesteps", 10**5)
     values = settings.get("initial_epsilon", 1.0), settings.get("final_epsilon", 0.05)
-    return EpsilonGreedy(float(np.interp(policy.timestep, times, values)))
+    return EpsilonGreedy(float(np.interp(policy.timestep, times, values)), old_stack=True)
 
 
 def why_not_explore(policy: SavedPolicy, rule: Distribution | None) -> str | None:

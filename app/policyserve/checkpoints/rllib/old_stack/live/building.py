@@ -9,7 +9,7 @@ from ray.rllib.models.preprocessors import get_preprocessor
 
 from policyserve import nests, spaces
 from policyserve.checkpoints.pickles.repickling import repickle
-from policyserve.checkpoints.rllib.assembly import Parts, assemble
+from policyserve.checkpoints.rllib.assembly import Parts, assemble, has_mask
 from policyserve.checkpoints.rllib.examples import Examples
 from policyserve.checkpoints.rllib.modules.device_arrays import close
 from policyserve.checkpoints.rllib.modules.torch_network import Habits, TorchNetwork
@@ -49,7 +49,7 @@ def build(plan: Plan, algorithm: str, env: EnvSpec, device: str, runtime: str) -
         action_space=plan.action_space,
         input_transforms=before,
         action_transforms=plan.action_transforms,
-        masked=False,
+        masked=has_mask(space) and bool(plan.own_code),
         algorithm=algorithm,
         timestep=policy.timestep,
         env=env,
