@@ -28,7 +28,7 @@ _IN_TEXT = [
     for pattern in (
         r"://[^\s/:]*:(?!\d+(?:[/?#\s]|$))(?P<secret>[^\s\"]{1,512})@",
         r"\b(?:https?|wss?|redis|nats)://(?P<secret>[^\s/:@]{8,512})@",
-        r"\b(?:Bearer|Basic) (?P<secret>[\w.~+/=-]{8,})",
+        r"\b(?:Bearer|Basic) (?![A-Za-z][a-z]*(?:\s|$))(?P<secret>[\w.~+/=-]{8,})",
         r"(?P<secret>-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.*)",
         r"(?<![\w-])(?P<secret>(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-)[\w-]{20,})",
     )
@@ -63,18 +63,21 @@ def hidden_keys(value: Any, path: str = "") -> list[str]:
     return [it for key, item in items for it in hidden_keys(item, f"{path}.{key}".lstrip("."))]
 
 
+def without_secrets(text: str, config: Mapping[str, Any]) -> str:
+    """An env's error may quote its config, and a job stores that error."""
+    secrets = [it for it in secrets_in(config) if len(it) >= _SHORTEST_QUOTED]
+    for form in sorted({form for it in secrets for form in _spellings(it)}, key=len, reverse=True):
+        text = text.replace(form, HIDDEN)
+    return _in_text(text, []) if secrets else text
+
+
 @contextmanager
 def hiding(config: Mapping[str, Any]) -> Iterator[None]:
-    """An env's error may quote its config, and a job stores that error."""
+    """Takes the config's secrets out of any error of ours."""
     try:
         yield
     except PolicyServeError as error:
-        text = str(error)
-        secrets = [it for it in secrets_in(config) if len(it) >= _SHORTEST_QUOTED]
-        forms = {form for secret in secrets for form in _spellings(secret)}
-        for form in sorted(forms, key=len, reverse=True):
-            text = text.replace(form, HIDDEN)
-        error.args = (_in_text(text, []) if secrets else text,)
+        error.args = (without_secrets(str(error), config),)
         raise
 
 

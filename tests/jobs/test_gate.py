@@ -1,10 +1,13 @@
 """Verdicts, and how often they are wrong."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 
+import policyserve
+from jobs import toy_rules
 from policyserve.jobs.report.gate import judge
 
 RULES = "jobs.toy_rules"
@@ -109,3 +112,24 @@ def test_running_to_the_time_limit_is_not_flagged(command, tmp_path):
     assert "truncated" not in command(*play, "--out", tmp_path)[1]
     assert "Truncated" not in (tmp_path / "report.html").read_text()
     assert "truncated" in command(*play, "--max-steps", 5)[1]
+
+
+def test_a_number_stands_for_one_policy_in_the_whole_report(tmp_path):
+    """Names as long as a Tune trial's give way to numbers. The best is last in one scenario."""
+    best, other = "a" * 30, "b" * 30
+    policyserve.evaluate(
+        {other: toy_rules.idle, best: toy_rules.press},
+        env=toy_rules.Shop,
+        scenarios={
+            name: {"prices": {"press": price, "fee": 0}} for name, price in (("x", -1), ("y", 9))
+        },
+        baseline=other,
+        max_regression=0,
+        episodes=2,
+        out=tmp_path,
+    )
+    page = (tmp_path / "report.html").read_text()
+    ranking = re.findall(r'<td>(\d)<td class="name" title="[^"]*">(\w+)', page)
+    assert ranking == [("2", other), ("1", best), ("1", best), ("2", other)]
+    assert f"#1 {best}" in page
+    assert "its difference from #2" in page

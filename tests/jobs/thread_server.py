@@ -20,8 +20,8 @@ from policyserve.storage import Location
 
 
 class ThreadWorkers:
-    def __init__(self, root, device):
-        self.worker, self.threads = JobWorker(root, device), ThreadPoolExecutor(1)
+    def __init__(self, root, device, *more):
+        self.worker, self.threads = JobWorker(root, device, *more), ThreadPoolExecutor(1)
         self.closing = threading.Event()
 
     def __call__(self, job_id):
@@ -45,10 +45,9 @@ def served_demo():
 def jobs_server(storage, envs, served, device="cpu", **offered):
     """Yields its URL."""
     root = Location.parse(storage)
-    queue, workers = (
-        JobQueue(root, Offer(envs, **offered), lambda: served),
-        ThreadWorkers(root, device),
-    )
+    offer = Offer(envs, **offered)
+    queue = JobQueue(root, offer, lambda: served)
+    workers = ThreadWorkers(root, device, partial(offer.with_secrets, lambda: served))
     app = App("/v1/jobs", keys=[])
     app.include_router(job_routes(queue))
     scheduler = Scheduler(queue, workers)

@@ -89,7 +89,8 @@ class Alias:
         """Who can finish each version's episodes. It need not be behind the alias any more."""
         by_weight = sorted(self.policies, key=lambda p: self.configured.get(p, -1))
         ready = [(p, known) for p in by_weight if (known := self.policies[p])]
-        return {it[key]: p for key in ("former_version", "version") for p, it in ready if key in it}
+        keys = "former_version", "previous_version", "version"
+        return {it[key]: p for key in keys for p, it in ready if key in it}
 
     def choose(self, states: Iterable[Any] = (), episode_ids: Iterable[Any] = ()) -> str:
         """The one policy for these rows. A row's token decides, or else its episode's ID."""

@@ -40,8 +40,12 @@ def build_team(
             f"The mapping of {checkpoint.location} uses {absent}, whose weights are not there. "
             f"Give those agents one of {list(known)}, with load_agents(agents=...)."
         )
-    versions = {module: function.version for module, function in functions.items()}
-    alone = len(versions) == 1
+
+    def combined(release: int) -> str:
+        versions = {module: it.known_versions[release] for module, it in functions.items()}
+        alone = len(versions) == 1
+        return min(versions.values()) if alone else fingerprint([versions, assigned, replaced])
+
     return Team(
         functions=functions,
         agent_ids=checkpoint.agent_ids,
@@ -49,7 +53,8 @@ def build_team(
         mapping=mapping,
         default=default,
         integer_ids=mapping is not None and not agents and takes_integers(mapping, known),
-        version=min(versions.values()) if alone else fingerprint([versions, assigned, replaced]),
+        version=combined(0),
+        previous_version=None if combined(1) == combined(0) else combined(1),
     )
 
 

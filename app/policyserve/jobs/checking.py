@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from policyserve import redaction
 from policyserve.errors import CheckError, PolicyServeError
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.spec import JobSpec
@@ -89,6 +90,13 @@ class JobCheck:
         return tasks
 
     def _judge(self, scenario: str | None, number: int, found: Found) -> Checked:
+        config = self._job.maker(scenario).spec.config
+        with redaction.hiding(config):
+            outcome = self._outcome(scenario, number, found)
+        reason = outcome.reason and redaction.without_secrets(outcome.reason, config)
+        return Checked(checked=outcome.checked, reason=reason)
+
+    def _outcome(self, scenario: str | None, number: int, found: Found) -> Checked:
         policy = self._sources[number]
         assert policy.origin is not None
         if isinstance(found, PolicyServeError):

@@ -8,7 +8,7 @@ from typing import Any
 from policyserve import redaction
 from policyserve.envs import EnvMaker
 from policyserve.policy.code_files import code_files, hash_file
-from policyserve.policy.fingerprint import fingerprint, former_fingerprint, modules_behind
+from policyserve.policy.fingerprint import fingerprint, former_fingerprint
 
 
 def hash_config(config: Mapping[str, Any]) -> str:
@@ -29,19 +29,25 @@ def env_code(maker: EnvMaker, scenarios: Mapping[str, Any]) -> str:
 
     Earlier releases stored only the first. It is empty for an env with no code of the user's.
     """
-    named = str(maker.spec.name).rpartition(":")[0]
-    entry = getattr(maker.factory, "args", [None])[-1]
+    files = env_modules(maker, scenarios)
+    return hash_file(_named_module(maker)) + f"/{fingerprint(files)}" * bool(files)
+
+
+def env_modules(maker: EnvMaker, scenarios: Mapping[str, Any]) -> dict[str, str]:
+    """As `code_files` gives them."""
+    entry = getattr(maker.factory, "args", [None])[-1]  # a class, a function or Gymnasium's spec
     points = [getattr(entry, "entry_point", entry)]
     points += [wrapper.entry_point for wrapper in getattr(entry, "additional_wrappers", ())]
     own = [it.partition(":")[0] if isinstance(it, str) else _module_of(it) for it in points]
-    uses = [maker.factory, maker.spec.config, scenarios]
-    files = code_files([named, *own], uses)
-    in_script = "__main__" in modules_behind(uses)
-    return hash_file(named) + f"/{fingerprint(files)}" * bool(files or in_script)
+    return code_files([_named_module(maker), *own], [maker.factory, maker.spec.config, scenarios])
 
 
 def is_same_code(stored: str, code: str) -> bool:
     return stored in (code, code.partition("/")[0])
+
+
+def _named_module(maker: EnvMaker) -> str:
+    return str(maker.spec.name).rpartition(":")[0]
 
 
 def _module_of(target: Any) -> str:

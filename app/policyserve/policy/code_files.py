@@ -30,7 +30,8 @@ def code_files(own: Iterable[str], uses: Any = None) -> dict[str, str]:
     """A hash of each file's code, by its module's name.
 
     They are the modules `own`, those whose classes and functions are in `uses`, and whatever these
-    import. An installed package counts only if one of `own` is in it.
+    import. An installed package counts only if one of `own` is in it. The script is listed with no
+    hash, since it is edited for many other reasons.
     """
     waiting = list(own)
     packages = {name.partition(".")[0] for name in waiting}
@@ -42,6 +43,8 @@ def code_files(own: Iterable[str], uses: Any = None) -> dict[str, str]:
             continue
         seen.add(name)
         package = name.partition(".")[0]
+        if package in _SCRIPTS:
+            found["__main__"] = ""
         if package in _LIBRARIES or package in _SCRIPTS:
             continue
         waiting.append(name.rpartition(".")[0])
@@ -57,10 +60,18 @@ def code_files(own: Iterable[str], uses: Any = None) -> dict[str, str]:
 def hash_file(module_name: str) -> str:
     """Of one imported module's bytes, which is all that earlier releases knew of its code."""
     file = getattr(sys.modules.get(module_name), "__file__", None)
-    # A script is edited for many other reasons.
     if module_name == "__main__" or not file or not Path(file).is_file():
         return ""
     return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def texts_in(file: Path) -> set[str]:
+    """The strings in a file's code, some of which may name the data that it reads."""
+    try:
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+    except (OSError, SyntaxError, ValueError):
+        return set()
+    return {it.value for it in nodes if isinstance(it, ast.Constant) and isinstance(it.value, str)}
 
 
 def module_file(name: str) -> Path | None:

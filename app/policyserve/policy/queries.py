@@ -162,7 +162,7 @@ def _complete(
         function.guards.check(batch.observations)
     if function.memory is not None:
         start, dtype = function.memory.initial_record, function.memory.dtype
-        version, former = function.version, function.former_version
+        version, *former = function.known_versions
         records = (
             start
             if token is None

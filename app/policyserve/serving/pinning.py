@@ -129,7 +129,8 @@ def _pickled(function: "PolicyFunction") -> bytes | None:
 
 
 def _check_version(location: str, function: "PolicyFunction", expected: str) -> None:
-    if expected not in (found := function.version, function.former_version):
+    if expected not in function.known_versions:
+        found = function.version
         raise CheckpointError(
             f"{location} holds policy version {found}, but this deployment is pinned to "
             f"{expected}. Restore the files, or deploy the new ones by setting `version: "

@@ -7,6 +7,7 @@ from gymnasium.spaces import Dict
 
 from policyserve import spaces
 from policyserve.checkpoints.remedies import IncurableError
+from policyserve.checkpoints.rllib.code_identity import identify_files
 from policyserve.checkpoints.rllib.connectors.connector_probe import settle_connectors
 from policyserve.checkpoints.rllib.connectors.user_connector import UserConnector
 from policyserve.checkpoints.rllib.examples import Examples
@@ -104,7 +105,10 @@ def _assemble(parts: Parts, examples: Examples, device: str, runtime: str) -> Po
     transforms = [*parts.input_transforms, *parts.action_transforms]
     identity = [parts.observation_space, parts.action_space, transforms, rule]
     identity.append(recipe.identity(module.critic))
-    version, former = fingerprint(identity), former_fingerprint(identity)
+    previous, former = fingerprint(identity), former_fingerprint(identity)
+    named = [connector.cls for connector in _user_connectors(parts)]
+    is_stock = recipe.known and not named
+    files = {} if is_stock else identify_files(recipe.classes + named, module.critic, identity)
     function = PolicyFunction(
         observation_space=parts.observation_space,
         action_space=parts.action_space,
@@ -112,8 +116,9 @@ def _assemble(parts: Parts, examples: Examples, device: str, runtime: str) -> Po
         network=module,
         distribution=rule,
         action_transforms=parts.action_transforms,
-        version=version,
-        former_version=None if former == version else former,
+        version=fingerprint([previous, files]) if files else previous,
+        previous_version=previous if files else None,
+        former_version=None if former == previous else former,
         algorithm=parts.algorithm,
         masked=parts.masked,
         cannot_explore=module.habits.cannot_explore or _why_no_exploring(rule),

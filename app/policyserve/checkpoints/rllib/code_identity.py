@@ -5,12 +5,24 @@ import sys
 import types
 from typing import Any
 
+from policyserve.policy.code_files import code_files
+
 _LIBRARIES = ("ray", "torch", "gymnasium", "numpy", *sys.stdlib_module_names)
 
 
 def identify_class(cls: type) -> list[Any]:
-    """Covers the class and its bases, but not the functions that they call."""
+    """Covers the class and its bases. `identify_files` covers what they call."""
     return [_identify(base) for base in cls.__mro__ if is_users(base)] or [cls.__qualname__]
+
+
+def identify_files(named: list[Any], network: Any, uses: Any) -> dict[str, str]:
+    """Of the classes that a checkpoint names, the network's layers, and the code in `uses`."""
+    own = [str(getattr(cls, "__module__", "")) for cls in named]
+    layers = list(
+        dict.fromkeys(map(type, network.modules() if hasattr(network, "modules") else ()))
+    )
+    files = code_files(own, [named, layers, uses])
+    return {module: digest for module, digest in files.items() if module != "__main__"}
 
 
 def is_users(cls: type) -> bool:

@@ -1,12 +1,15 @@
 """What a server's jobs may ask for. Callers choose by name: only the operator names code."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any
 
-from policyserve.errors import InputError, UnavailableError, UnknownPolicyError
+from pydantic_core import to_jsonable_python
+
+from policyserve.errors import InputError, JobError, UnavailableError, UnknownPolicyError
 from policyserve.jobs.queue.schemas import MOST_EPISODES, JobRequest, PinnedRequest, ServedSource
+from policyserve.redaction import hidden_keys, redacted
 from policyserve.rollouts.players.baselines import RANDOM
 
 Served = Mapping[str, ServedSource | None]
@@ -60,6 +63,32 @@ class Offer:
             raise InputError(f"env: baselines name none, so give one of {sorted(self.envs)}.")
         return pinned
 
+    def with_secrets(self, served: Callable[[], Served], pinned: PinnedRequest) -> PinnedRequest:
+        """Puts back what `pin` left out, from what the server is configured with now."""
+
+        def source(name: str, held: ServedSource | str) -> ServedSource | str:
+            if isinstance(held, str) or not hidden_keys(held.options):
+                return held
+            for its, now in served().items():
+                is_named = now and its in (name, f"{name}.{now.module_id}")
+                if now and is_named and _as_stored(now.options) == held.options:
+                    return held.model_copy(update={"options": now.options})
+            raise _gone(f"the policy {name}")
+
+        def scenario(name: str, held: dict[str, Any]) -> dict[str, Any]:
+            if hidden_keys(held) and _as_stored(self.scenarios.get(name)) != held:
+                raise _gone(f"the scenario {name}")
+            return self.scenarios[name] if hidden_keys(held) else held
+
+        names = pinned.request.opponents
+        return pinned.model_copy(
+            update={
+                "sources": list(map(source, pinned.request.policies, pinned.sources)),
+                "opponents": {a: source(names[a], it) for a, it in pinned.opponents.items()},
+                "scenarios": {name: scenario(name, it) for name, it in pinned.scenarios.items()},
+            }
+        )
+
     def _scenarios(self, request: JobRequest) -> dict[str, dict[str, Any]]:
         if isinstance(request.scenarios, dict):
             for name, config in request.scenarios.items():
@@ -71,7 +100,7 @@ class Offer:
                 "scenarios: expected names that the operator configured, each once, from "
                 f"{sorted(self.scenarios)}, received {names}."
             )
-        return {name: self.scenarios[name] for name in names}
+        return {name: redacted(self.scenarios[name]) for name in names}
 
     def _source(self, where: str, name: str, served: Served) -> ServedSource | str:
         """`game` stands for a multi-agent checkpoint that is served as `game.<module ID>`."""
@@ -94,7 +123,22 @@ class Offer:
                 f"{sorted(baselines)}, received {name!r}."
             )
         assert found[0] is not None
-        return found[0]
+        return _without_secrets(found[0])
+
+
+def _without_secrets(source: ServedSource) -> ServedSource:
+    return source.model_copy(update={"options": redacted(source.options)})
+
+
+def _as_stored(config: Any) -> Any:
+    return to_jsonable_python(redacted(config))
+
+
+def _gone(what: str) -> JobError:
+    return JobError(
+        f"A job stores no secrets, and this server no longer has {what} as it was when the job "
+        "was submitted. Submit it again."
+    )
 
 
 def _check_numbers(name: str, config: dict[str, Any]) -> None:

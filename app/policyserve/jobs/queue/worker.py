@@ -27,8 +27,13 @@ _baseline = cache(Baseline.of)
 class JobWorker:
     """It does one thing at a time, and keeps the policies of the last job that it saw."""
 
-    def __init__(self, root: Location, device: str = "cpu") -> None:
-        self._root, self._device = root, device
+    def __init__(
+        self,
+        root: Location,
+        device: str = "cpu",
+        with_secrets: Callable[[PinnedRequest], PinnedRequest] = lambda pinned: pinned,
+    ) -> None:
+        self._root, self._device, self._with_secrets = root, device, with_secrets
         self._busy = threading.Lock()
         self._loaded: tuple[str, PinnedRequest, LoadedJob] | None = None
         self._player: ShardPlayer | None = None
@@ -67,7 +72,7 @@ class JobWorker:
             player, self._player, self._loaded = self._player, None, None
             if player is not None:
                 player.close()
-            self._loaded = job_id, pinned, _load(pinned, self._device)
+            self._loaded = job_id, pinned, _load(self._with_secrets(pinned), self._device)
         return self._loaded[2]
 
 
@@ -95,7 +100,8 @@ def _policy(name: str, source: ServedSource | str, env: str | None, device: str)
     module, lineup = source.module_id, policy.lineup
     assert isinstance(lineup, Lineup)
     found = lineup.version if module is None else lineup.versions.get(module)
-    if found != source.version and not (module and lineup.has_version(module, source.version)):
+    whole = module is None and source.version in lineup.known_versions
+    if not (whole or (module and lineup.has_version(module, source.version))):
         raise JobError(
             f"{source.location} now holds version {found} of the policy, and the job is for "
             f"{source.version}, which was being served. Restore the files, or deploy the new ones."

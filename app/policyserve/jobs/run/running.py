@@ -16,7 +16,6 @@ from policyserve.errors import (
     StorageError,
 )
 from policyserve.jobs.checking import job_check
-from policyserve.jobs.identity import is_same_code
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.planning import plan
 from policyserve.jobs.report.filming import film_extremes
@@ -25,6 +24,7 @@ from policyserve.jobs.report.summary import summarize_job
 from policyserve.jobs.run import driver
 from policyserve.jobs.run.progress import JobProgress
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
+from policyserve.jobs.run.staleness import refuse_stale_results
 from policyserve.jobs.run.tasks import run_here
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.checks import read_checks
@@ -51,7 +51,7 @@ def run_job(
     spec = folder.spec_for(job.requested)
     folder.location.check_writable()
     if spec and (SUMMARY in folder.names() or _failed_its_check(folder)):
-        _refuse_stale_results(job, spec, folder)
+        refuse_stale_results(job, spec, folder)
     if spec:
         _check_width(job, spec, folder)
         if spec.rules is None:
@@ -112,19 +112,6 @@ def _failed_its_check(folder: JobFolder) -> bool:
     with suppress(DamagedError):
         return bool((folder.read_json(FAILURE) or {}).get("code") == CheckError.code)
     return False
-
-
-def _refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
-    """An unfinished job may go on after its env was mended, and its notes say so."""
-    try:
-        played_with = read_episodes(folder, spec).env_codes
-    except JobError:  # it has lost a shard, and is unfinished again
-        return
-    if played_with and not any(is_same_code(it, job.env_code) for it in played_with):
-        raise InputError(
-            f"{folder} holds a finished job, and the source of {spec.env.name} has changed since. "
-            "It was left as it is: choose another --out."
-        )
 
 
 def _check_width(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:

@@ -32,10 +32,10 @@ def to_token(version: str, places: dict[str, Place], episode: EpisodeId | None) 
 
 
 def from_token(
-    token: Any, version: str, sizes: dict[str, int]
+    token: Any, version: str, sizes: dict[str, int], previous: str | None = None
 ) -> tuple[dict[str, Place], EpisodeId | None]:
     """`sizes` gives the bytes of each module's memory."""
-    record = tokens.decode(token, version, None, "state")
+    record = tokens.decode(token, version, None, "state", [previous or version])
     try:
         rows = unpack(record, budget=_BUDGET)  # a caller can forge a token
         episode = rows.pop(_EPISODE, b"").hex()

@@ -45,6 +45,7 @@ class Team:
     mapping: AgentMapping | None
     """For the other agents. It is asked once an episode, and the state keeps its answer."""
     version: str
+    previous_version: str | None = None
     default: str | None = None
     """The module of any other agent, if it is the only one."""
     integer_ids: bool = False
@@ -125,7 +126,7 @@ class Team:
             sizes = {
                 m: f.memory.dtype.itemsize if f.memory else 0 for m, f in self.functions.items()
             }
-            places, episode = seating.from_token(state, self.version, sizes)
+            places, episode = seating.from_token(state, self.version, sizes, self.previous_version)
         if self.mapping is None:
             return places, None
         episode = episode or EpisodeId.of(seed)

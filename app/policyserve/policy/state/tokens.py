@@ -3,6 +3,7 @@
 import base64
 import re
 import zlib
+from collections.abc import Collection
 from typing import Any
 
 from policyserve.errors import InputError, StateVersionError
@@ -24,7 +25,7 @@ def version_of(token: Any) -> str | None:
 
 
 def decode(
-    token: Any, version: str, size: int | None, field: str, former: str | None = None
+    token: Any, version: str, size: int | None, field: str, former: Collection[str] = ()
 ) -> bytes:
     header = _HEADER.match(token) if isinstance(token, str) else None
     if header is None:
@@ -32,7 +33,7 @@ def decode(
             f"{field}: expected the state token of the previous step, or null to start an "
             f"episode, received {describe_value(token)}."
         )
-    if header[2] not in (version, former):
+    if header[2] not in (version, *former):
         raise StateVersionError(
             f"{field}: expected a token of policy version {version}, received one of version "
             f"{header[2]}. Finish the episode on that policy, or start a new one with null."

@@ -62,6 +62,8 @@ class Baseline:
     version: str
     target: Any
     """A function, a class or a callable object. None for `random`."""
+    modules: tuple[str, ...] = ()
+    """Those of its code."""
     previous_version: str | None = None
     """What it was called before versions covered the files that a rule imports."""
     agents, guarded = None, False
@@ -80,9 +82,9 @@ class Baseline:
         # What cannot be read is like nothing else, so that its job is never taken for another.
         version = fingerprint(identity, unreadable=uuid.uuid4().hex)
         files = code_files([module, name.partition(":")[0]], [target, settings])
-        if files.keys() <= {module}:
-            return cls(name, version, target)
-        return cls(name, fingerprint([version, files]), target, version)
+        if files.keys() <= {module, "__main__"}:
+            return cls(name, version, target, tuple(files))
+        return cls(name, fingerprint([version, files]), target, tuple(files), version)
 
     @property
     def algorithm(self) -> str:

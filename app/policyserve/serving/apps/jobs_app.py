@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import os
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -35,6 +36,7 @@ from policyserve.serving.metrics.reporting import start_reporting
 from policyserve.storage import Location
 
 _LOWEST_PRIORITY = 19
+_LOADING_PATIENCE_S = 120
 
 
 def build(args: JobsArgs) -> Any:
@@ -60,14 +62,16 @@ def build(args: JobsArgs) -> Any:
         logging_config=REPLICA_OPTIONS["logging_config"],
     )
     driver = serve.deployment(serve.ingress()(RolloutDriver), **REPLICA_OPTIONS)
-    return driver.bind(args, worker.bind(args.storage, args.device), most_workers)
+    return driver.bind(args, worker.bind(args), most_workers)
 
 
 class RolloutWorker:
-    def __init__(self, storage: str, device: str) -> None:
+    def __init__(self, args: JobsArgs) -> None:
         # Without a GPU, cuda fails each job with its cause, where it would fail the replica unseen.
-        device = choose_device(device) if device == "auto" else device
-        self._worker = JobWorker(Location.parse(storage), device)
+        device = choose_device(args.device) if args.device == "auto" else args.device
+        self._directory = Directory()
+        with_secrets = partial(Offer(scenarios=args.scenarios).with_secrets, self._served)
+        self._worker = JobWorker(Location.parse(args.storage), device, with_secrets)
 
     async def prepare(self, job_id: str) -> JobSpec | PolicyServeError:
         return await self._work(partial(self._worker.prepare, job_id))  # type: ignore[no-any-return]
@@ -79,7 +83,7 @@ class RolloutWorker:
         return await self._work(partial(self._worker.play, job_id, shard))  # type: ignore[no-any-return]
 
     async def _work(self, task: Callable[[Callable[[], bool]], Any]) -> Any:
-        withdrawn = threading.Event()
+        withdrawn, self._loop = threading.Event(), asyncio.get_running_loop()
 
         def run() -> Any:
             _yield_the_cpu()
@@ -90,16 +94,25 @@ class RolloutWorker:
         finally:
             withdrawn.set()
 
+    def _served(self) -> Served:
+        """After a restart, a job may resume before its policies have loaded."""
+        deadline = time.monotonic() + _LOADING_PATIENCE_S
+        while True:
+            served = _served(self._directory, self._loop)
+            if (served and None not in served.values()) or time.monotonic() > deadline:
+                return served
+            time.sleep(1)
+
 
 class RolloutDriver:
     async def __init__(self, args: JobsArgs, workers: Any, most_workers: int) -> None:  # type: ignore[misc]
         start_replica()
         self._loop = asyncio.get_running_loop()
-        self._directory = Directory()
         self._meter = start_reporting()
         self._count(ShardReport(0, 0, None))
         offer = Offer(args.envs, args.baselines, args.scenarios)
-        self._queue = JobQueue(Location.parse(args.storage), offer, self._served)
+        served = partial(_served, Directory(), self._loop)
+        self._queue = JobQueue(Location.parse(args.storage), offer, served)
         self._scheduler = Scheduler(
             self._queue,
             # Twice the workers, so that each has a shard waiting and the autoscaler sees a backlog.
@@ -117,13 +130,6 @@ class RolloutDriver:
         if hasattr(self, "_scheduler"):
             await asyncio.to_thread(self._scheduler.close)
             await self._meter.flush()
-
-    def _served(self) -> Served:
-        entries = _start(self._directory.policies(), self._loop).result()
-        return {
-            name: ServedSource(**vars(entry.source)) if entry.source else None
-            for name, entry in entries.items()
-        }
 
     def _count(self, report: ShardReport) -> None:
         self._meter.count(JOB_STEPS, report.steps)
@@ -164,6 +170,13 @@ class _ServeWorkers:
         if isinstance(answer, PolicyServeError):
             raise answer
         return answer
+
+
+def _served(directory: Directory, loop: asyncio.AbstractEventLoop) -> Served:
+    return {
+        name: ServedSource(**vars(entry.source)) if entry.source else None
+        for name, entry in _start(directory.policies(), loop).result().items()
+    }
 
 
 def _start(work: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> "Future[Any]":

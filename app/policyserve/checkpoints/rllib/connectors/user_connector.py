@@ -99,6 +99,10 @@ class UserConnector(Transform):
     def agents(self) -> tuple[str, ...]:
         return tuple(self._agents) if self._reads_agent and len(self._agents) > 1 else ()
 
+    @property
+    def cls(self) -> type:
+        return type(self._connector)
+
     def describe(self) -> str:
         return f"{self.class_name} (your own connector, run as its own code)"
 

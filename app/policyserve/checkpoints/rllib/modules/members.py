@@ -115,6 +115,10 @@ class MemberRecipe:
                 recipe.restore(container[name], allow_unused=inference_only)
             return Member(container, self.module_id, _made_up(container, self.headcount, 0)).eval()
 
+    @property
+    def classes(self) -> list[Any]:
+        return [self.cls, *(cls for recipe in self.modules.values() for cls in recipe.classes)]
+
     def identity(self, module: Any) -> Any:
         parts = {name: r.identity(module.container[name]) for name, r in self.modules.items()}
         config = self.kwargs.get("model_config")

@@ -37,6 +37,10 @@ class Recipe(Protocol):
     def build(self, *, inference_only: bool = False, seed: int = 0) -> Any:
         """`inference_only` gives the variant that EnvRunners act with."""
 
+    @property
+    def classes(self) -> list[Any]:
+        """Those that the checkpoint names, whose files are part of the policy's version."""
+
     def identity(self, module: Any) -> Any:
         """What makes this module act as it does, for the policy's version."""
 
@@ -110,6 +114,10 @@ class ModuleRecipe:
         check_fit(self.weights, module.get_state(), misfit, allow_unused=allow_unused)
         module.set_state(self.weights)
         return module.eval() if hasattr(module, "eval") else module
+
+    @property
+    def classes(self) -> list[Any]:
+        return [self.cls, self.kwargs.get("catalog_class")]
 
     def identity(self, module: Any) -> Any:
         parts = module.modules() if hasattr(module, "modules") else []

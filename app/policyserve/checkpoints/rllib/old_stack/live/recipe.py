@@ -73,6 +73,10 @@ class PolicyRecipe:
             policy.set_weights(self.weights)
             return PolicyModule(policy, self.rule, by_its_model=self.by_its_model).eval()
 
+    @property
+    def classes(self) -> list[Any]:
+        return [self.cls, *self.registered.values()]
+
     def identity(self, module: Any) -> Any:
         classes = [self.cls, *self.registered.values(), *map(type, list(module.modules())[1:])]
         own = [c for c in dict.fromkeys(classes) if isinstance(c, type) and is_users(c)]

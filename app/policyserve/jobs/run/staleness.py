@@ -1,0 +1,114 @@
+"""Whether a finished job's folder still holds the score that the same command would give."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from policyserve.errors import InputError, JobError
+from policyserve.jobs import identity
+from policyserve.jobs.loaded import LoadedJob
+from policyserve.jobs.run.shards import ShardPlayer
+from policyserve.jobs.spec import JobSpec
+from policyserve.jobs.store.episode_table import info_column, read_episodes
+from policyserve.jobs.store.folder import EPISODES, SUMMARY, JobFolder, shard_file
+from policyserve.policy.code_files import is_installed, module_file, texts_in
+from policyserve.rollouts.players.baselines import Baseline
+
+logger = logging.getLogger("policyserve")
+
+_MOST_FILES = 10_000
+"""Of each folder that is named."""
+
+
+def refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
+    """An unfinished job may go on after its env was mended, and its notes say so."""
+    try:
+        played_with = read_episodes(folder, spec).env_codes
+    except JobError:  # it has lost a shard, and is unfinished again
+        return
+    if played_with and not any(identity.is_same_code(it, job.env_code) for it in played_with):
+        raise _stale(folder, f"the source of {spec.env.name} has changed since")
+    if (summary := (folder.location / SUMMARY).entry()) is None:
+        return
+    hashed = job.env_code in played_with and not spec.unsure_of(job.requested)
+    files = _unhashed_files(job, Path(folder.location.path).absolute(), with_code=not hashed)
+    # A copy or a checkout is newer too, so only the episodes can tell whether it matters.
+    if newer := next((it for it in files if _changed_at(it) > (summary.mtime_ns or 0)), None):
+        logger.info("%s is newer than the job, so its episodes are played to compare.", newer)
+        if not (spec.repeatable and _plays_the_same(job, spec, folder)):
+            raise _stale(folder, f"{newer.name} or another of its files has changed since")
+
+
+def _stale(folder: JobFolder, why: str) -> InputError:
+    return InputError(
+        f"{folder} holds a finished job, and {why}. It was left as it is: choose another --out."
+    )
+
+
+def _unhashed_files(job: LoadedJob, out: Path, *, with_code: bool) -> Iterator[Path]:
+    """The script, and the data files that the config or the code of the env or a rule names."""
+    scenarios = job.settings.scenarios
+    modules = set(identity.env_modules(job.make_env, scenarios))
+    for policy in (*job.policies, *job.opponents.values()):
+        modules.update(policy.lineup.modules if isinstance(policy.lineup, Baseline) else ())
+    code = {it for it in map(module_file, modules - {"__main__"}) if it and not is_installed(it)}
+    yield from code if with_code else ()
+    if "__main__" in modules and (script := getattr(sys.modules["__main__"], "__file__", None)):
+        yield Path(script)
+        code.add(Path(script))
+    named = {Path(text) for text in _paths_in([job.make_env.spec.config, scenarios])}
+    for file in code:
+        named.update(base / text for text in texts_in(file) for base in (Path(), file.parent))
+    for path in sorted(named):
+        with suppress(OSError, ValueError):  # most texts are no paths
+            if path.is_file() and path not in code:
+                yield path
+            elif path.is_dir() and not any(_is_in(it, path) for it in (out, Path.cwd(), *code)):
+                inside = (Path(at, name) for at, _, names in os.walk(path) for name in names)
+                yield from (it for it in islice(inside, _MOST_FILES) if it.suffix != ".pyc")
+
+
+def _is_in(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
+
+
+def _paths_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str | os.PathLike):
+        yield os.fsdecode(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _paths_in(item)
+
+
+def _changed_at(file: Path) -> int:
+    """A file that was moved into place keeps its time of writing."""
+    with suppress(OSError):
+        return max((found := file.stat()).st_mtime_ns, found.st_ctime_ns)
+    return 0
+
+
+def _plays_the_same(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> bool:
+    """It stores nothing, and stops at the first shard that differs."""
+    unrecorded = replace(job, settings=replace(job.settings, record=None))
+    columns = ["return", "length", *(info_column(it.name) for it in spec.measures)]
+    with closing(
+        ShardPlayer(unrecorded, spec.model_copy(update={"record": None}), folder)
+    ) as player:
+        for shard in range(len(spec.shards)):
+            both = player.play(shard).uncommitted, folder.read(f"{EPISODES}/{shard_file(shard)}")
+            now, then = (pq.read_table(pa.BufferReader(it), columns=columns) for it in both)
+            for name in columns:
+                pair = now[name].to_numpy(), then[name].to_numpy()
+                if not np.allclose(*pair, rtol=1e-6, atol=1e-12, equal_nan=True):
+                    return False
+    return True
