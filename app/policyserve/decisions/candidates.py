@@ -17,6 +17,7 @@ from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
+from policyserve.policy.noise import fresh_seeds
 from policyserve.policy.policy import Policy
 from policyserve.rollouts.players.baselines import Baseline, BaselineActor, BaselineFault
 
@@ -61,7 +62,7 @@ def answer(candidate: Candidate, episodes: Episodes, taken: Array) -> Answers | 
         return None
     table, usable = episodes.table, taken.copy()
     if candidate.cannot_explore:
-        usable &= np.asarray(table["seed"].is_null())
+        usable &= ~_explored(table)
     if candidate.agents:
         usable &= np.asarray(pc.is_in(table["agent_id"], pa.array(candidate.agents)))
     if candidate.memory is None:
@@ -120,6 +121,11 @@ class _Memories:
         self._records[self._episode[rows]] = outcome.memory
 
 
+def _explored(table: pa.Table) -> Array:
+    """In format 1, only a decision that explored had a seed."""
+    return np.asarray(pc.coalesce(table["explored"], table["seed"].is_valid()))
+
+
 def _play(
     candidate: Candidate, table: pa.Table, rows: Array, memories: _Memories | None = None
 ) -> Answers:
@@ -127,7 +133,8 @@ def _play(
     space = candidate.observation_space
     structure, logged = spaces.structure(space), table["observation"].combine_chunks()
     most_rows = min(_BATCH_ROWS, 1 + _BATCH_NUMBERS // max(1, sum(array_sizes(space))))
-    sampled, seeds = np.asarray(table["seed"].is_valid()), np.asarray(table["seed"].fill_null(0))
+    sampled, seeds = _explored(table), np.asarray(table["seed"].fill_null(0))
+    seeds = np.where(table["seed"].is_valid(), seeds, fresh_seeds(len(seeds)))
     agents = np.asarray(table["agent_id"]) if candidate.agents else None
     include = ("probabilities",) if "probabilities" in candidate.includes else ()
     turns = sampled + (2 * np.asarray(table["step"]) if memories else 0)
@@ -142,7 +149,10 @@ def _play(
                 from_column(logged.take(at), space),
             )
             batch = Batch(observations, len(at), include=include)
-            batch.seeds = seeds[at] if sampled[at[0]] else None
+            if sampled[at[0]]:
+                batch.seeds = seeds[at]
+            elif candidate.random_when_greedy:
+                batch.greedy_seeds = seeds[at]
             batch.agents = None if agents is None else agents[at].tolist()
             if memories:
                 memories.recall(at, batch)

@@ -19,7 +19,7 @@ from policyserve.errors import InputError
 from policyserve.spaces import Space
 
 FORMAT_VERSION = 2
-"""Format 1 had no merged files and none of ROUTING's columns, and held every array as a list."""
+"""Format 1 had no merged files and none of _SINCE_FORMAT_2, and held every array as a list."""
 DECISIONS, REWARDS = "decisions", "rewards"
 
 TIME = pa.timestamp("us", "UTC")
@@ -42,6 +42,7 @@ COLUMNS = {
         "own_action": None,
         "intervention": pa.string(),
         "module_action": None,
+        "explored": pa.bool_(),
         "seed": pa.uint64(),
         "prev_reward": pa.float64(),
     }
@@ -52,6 +53,7 @@ COLUMNS = {
 MERGED_FROM = "merged_from"
 """One more column of a merged file: the identity of the file that each row was first stored in."""
 
+_SINCE_FORMAT_2 = (*ROUTING, "explored")
 _VERSION_KEY = b"policyserve.log_version"
 _ORIGIN_KEY = b"policyserve.origin"
 _REPLACES_KEY = b"policyserve.replaces"
@@ -120,7 +122,7 @@ def identity(name: str) -> str:
 def encode(kind: str, origin: Origin, columns: dict[str, Any]) -> bytes:
     """`columns` has all but the origin's own, as Arrow arrays or what they can be made from."""
     count = len(columns["time"])
-    columns = dict.fromkeys(ROUTING, pa.nulls(count)) | columns
+    columns = dict.fromkeys(_SINCE_FORMAT_2, pa.nulls(count)) | columns
     columns |= {
         "policy": pa.repeat(origin.policy, count),
         "version": pa.repeat(origin.version, count),
@@ -183,7 +185,7 @@ class LogFile:
                 f"{FORMAT_VERSION}. Upgrade policyserve."
             )
         for column, of_type in COLUMNS[kind].items():
-            is_due = self._version > 1 or column not in ROUTING
+            is_due = self._version > 1 or column not in _SINCE_FORMAT_2
             if is_due and (found := schema.field(column).type) != (of_type or found):
                 raise ValueError(f"its column {column} holds {found}")
         self.kind, self.identity = kind, identity(name)

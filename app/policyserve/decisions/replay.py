@@ -28,7 +28,7 @@ from policyserve.rollouts.players.baselines import is_baseline
 TOLERANCE = 1e-4
 
 _MOST_SHOWN = 10
-_COLUMNS = ("observation", "action", "module_action", "seed", "prev_reward")
+_COLUMNS = ("observation", "action", "module_action", "explored", "seed", "prev_reward")
 
 
 @spelling_out_options

@@ -32,6 +32,7 @@ class Decided(NamedTuple):
     agents: Sequence[str] | None
     observations: Nest
     prev_rewards: Array | None
+    explored: bool
     seeds: Array | None
     log_probs: Array | None
     actions: Nest
@@ -65,7 +66,8 @@ def decision_columns(held: Sequence[Decided], policy: str) -> dict[str, Any]:
     def numbers(parts: Sequence[Array | None]) -> pa.Array:
         if not (given := [part for part in parts if part is not None]):
             return pa.nulls(sum(sizes))
-        return spread(pa.array(np.concatenate(given)), np.repeat(_are_given(parts), sizes))
+        known = pa.array(np.concatenate(given), from_pandas=True)  # NaN becomes null
+        return spread(known, np.repeat(_are_given(parts), sizes))
 
     episode_ids = steps = agent_ids = pa.nulls(sum(sizes))
     if any(every.keys):
@@ -87,6 +89,7 @@ def decision_columns(held: Sequence[Decided], policy: str) -> dict[str, Any]:
         "own_action": own_actions,
         "intervention": _INTERVENTIONS.take(numbers(every.interventions).cast(pa.uint8())),
         "module_action": to_column(nests.concatenate(every.module_actions)),
+        "explored": np.repeat(every.explored, sizes),
         "seed": numbers(every.seeds),
         "prev_reward": numbers(every.prev_rewards),
     }

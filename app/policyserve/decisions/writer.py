@@ -18,12 +18,14 @@ from policyserve.errors import summarize
 from policyserve.nests import Nest
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
+from policyserve.policy.noise import fresh_seeds
 from policyserve.spaces import Space
 
 # What Python's own objects take, generously, so that the bound is one on real memory.
 _BATCH_BYTES, _ROW_BYTES, _KEY_BYTES, _ARRAY_BYTES = 600, 100, 200, 160
 _BYTES_PER_CHARACTER = 4
 _LARGEST_FILE_BYTES = 16 * 2**20
+_FOOTER_BYTES = 10_000
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -68,6 +70,8 @@ class DecisionLog:
     def decide(self, batch: Batch) -> Outcome:
         """Calls the policy function, and logs what it did."""
         raw = nests.map_leaves(np.ndarray.copy, batch.observations)  # a connector may write to it
+        if self._function.random_when_greedy and batch.seeds is None and batch.greedy_seeds is None:
+            batch.greedy_seeds = fresh_seeds(batch.size)  # so that a replay can repeat the draws
         asked = batch.include
         if self._knows_log_prob and "log_prob" not in asked:
             batch.include = (*asked, "log_prob")
@@ -92,7 +96,8 @@ class DecisionLog:
             batch.agents,
             raw,
             batch.prev_rewards,
-            batch.seeds,
+            batch.seeds is not None,
+            batch.greedy_seeds if batch.seeds is None else batch.seeds,
             log_probs,
             outcome.actions,
             outcome.module_actions,
@@ -133,6 +138,8 @@ class DecisionLog:
 
     def _hold(self, kind: str, entry: Decided | Rewarded, rows: int, size: int) -> bool:
         with self._lock:
+            if not self._held[kind]:  # a file of a few rows is larger than they were
+                size += min(_FOOTER_BYTES, self._file_bytes // 2)
             if self._closed or self.queued_bytes + size > self._queue_bytes:
                 self._drop(kind, rows)
                 return False

@@ -220,9 +220,12 @@ class PolicyFunction:
     def _include(self, name: str, turn: Turn) -> Nest:
         rule, outputs = self.distribution, turn.outputs
         if name == "log_prob":
-            if rule is not None and turn.seeds is None:
-                return np.zeros(turn.size, np.float32)  # the greedy rule is certain
-            return outputs[LOG_PROB].astype(np.float32)
+            if turn.seeds is not None:
+                return outputs[LOG_PROB].astype(np.float32)
+            log_probs = outputs[LOG_PROB] if rule is None else np.zeros(turn.size)
+            if self.random_when_greedy:  # the greedy rule's 0 leaves out the draws before it
+                log_probs = np.where(log_probs == 0, np.nan, log_probs)
+            return log_probs.astype(np.float32)
         if name == "probabilities":
             if isinstance(rule, MultiCategorical):
                 return tuple(_softmax(part) for part in split(outputs[LOGITS], rule.sizes))
@@ -231,6 +234,8 @@ class PolicyFunction:
             assert isinstance(rule, Categorical)
             if turn.seeds is not None:
                 return np.exp(rule.sampling_log_probs(outputs[LOGITS])).astype(np.float32)
+            if self.random_when_greedy:
+                return np.full(outputs[LOGITS].shape, np.nan, np.float32)
             choices = np.arange(outputs[LOGITS].shape[1])
             return (turn.module_actions[:, None] == choices).astype(np.float32)
         return outputs[name]
