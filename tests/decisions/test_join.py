@@ -84,13 +84,13 @@ def test_an_id_that_was_used_twice_is_no_retry(tmp_path):
     assert (summary["episodes"], summary["left_out"]["conflicting"]) == (1, 1)
 
 
-def test_each_agent_has_its_own_part_of_an_episode(tmp_path):
+def test_an_episode_counts_once_with_the_mean_of_a_policys_agents(tmp_path):
     with replicas(tmp_path, a=linear(), b=linear(1)) as (a, b):
         a.play("game", [1, 2], agent_id="left")
         a.play("game", [5], agent_id="right")
         b.play("game", [7, 7, 7], agent_id="keeper")
     results = log_compare(tmp_path, "a")["results"]
-    assert [(r["episodes"], r["mean_return"]) for r in results] == [(2, 4), (1, 21)]
+    assert [(r["episodes"], r["mean_return"]) for r in results] == [(1, 4), (1, 21)]
     assert len(log_show(tmp_path, "game")["steps"]) == 6
 
 

@@ -10,6 +10,7 @@ from policyserve.decisions.writer import DecisionLog
 from policyserve.policy.answers import step_at
 from policyserve.policy.queries import read_query
 from policyserve.wire.observations import read_observation
+from policyserve.wire.splits import read_split
 
 
 class Replica:
@@ -17,10 +18,11 @@ class Replica:
         self.function = function
         self.log = DecisionLog(str(uri), name, function, flush_s, queue_bytes)
 
-    def act(self, episode, step, observation=None, **options):
+    def act(self, episode, step, observation=None, split=None, **options):
         observation = seen(episode, step) if observation is None else observation
         batch = read_query(self.function, observation, episode_id=episode, step=step, **options)
         batch.request_ids = [f"request-{step}"]
+        batch.splits = [read_split(split)] if split and not step else None
         return step_at(self.log.decide(batch), 0, self.function.version)
 
     def reward(self, episode, step, reward=1.0, *, end=False, final=None, agent_id=None):

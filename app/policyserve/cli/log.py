@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from typing import Any
 
 from policyserve.cli import options
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     from policyserve.cli import log_tables
 
     shared: dict[str, Any] = {"since": args.since, "progress": True}
-    passed = True
+    failure = None
     if args.log_command == "show":
         result = policyserve.log_show(args.uri, args.episode, **shared)
     elif args.log_command == "dataset":
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
         result = policyserve.log_compare(
             args.uri, args.baseline, max_regression=margin or 0.0, **shared
         )
-        passed = margin is None or {it["verdict"] for it in result["verdicts"]} == {"pass"}
+        failure = None if margin is None else log_tables.gate_failure(result)
     elif args.log_command == "compact":
         result = policyserve.log_compact(args.uri, **shared)
     else:
@@ -92,7 +93,9 @@ def run(args: argparse.Namespace) -> int:
         _print_json(result)
     else:
         getattr(log_tables, args.log_command)(result)
-    return 0 if passed else 1
+    if failure:
+        print(failure, file=sys.stderr)
+    return 1 if failure else 0
 
 
 def _print_json(result: dict[str, Any]) -> None:

@@ -44,25 +44,47 @@ def dataset(summary: Result) -> None:
 def compare(comparison: Result) -> None:
     results, verdicts = comparison["results"], comparison["verdicts"]
     print(f"Returns in service, against {results[0]['policy']}")
+    joint = "joint 95%" if len(verdicts) > 1 else "95% interval"
     figures = ("mean_return", "std_return", "mean_length")
     print_table(
         ["policy", "episodes", "mean", "std", "length"],
         [[r["policy"], f"{r['episodes']:,}", *(number(r[f]) for f in figures)] for r in results],
     )
     print_table(
-        ["policy", "difference", "joint 95%" if len(verdicts) > 1 else "95% interval", "verdict"],
+        ["policy", "compared", "difference", joint, "verdict"],
         [
-            [v["policy"], number(v["difference"]), interval(v["confidence_interval"]), v["verdict"]]
+            [
+                v["policy"],
+                f"{v['episodes']:,} with {v['baseline_episodes']:,}",
+                number(v["difference"]),
+                interval(v["confidence_interval"]),
+                v["verdict"],
+            ]
             for v in verdicts
         ],
     )
-    lines = [
+    lines = [f"{v['policy']}: {v['reason']}" for v in verdicts] + [
         f"left out of {r['policy']}: {faults}"
         for r in results
         if (faults := describe_faults(r["left_out"]))
     ]
     if lines := lines + [f"note: {note}" for note in comparison["notes"]]:
         print("", *lines, sep="\n")
+
+
+def gate_failure(comparison: Result) -> str | None:
+    """Why not every policy passes, or None if they do."""
+    if not comparison["verdicts"]:
+        baseline = comparison["results"][0]["policy"]
+        return (
+            f"The gate fails: the log has no episodes of another policy with {baseline}'s spaces."
+        )
+    reasons = [
+        f"The gate fails for {it['policy']} ({it['verdict']}). {it['reason']}"
+        for it in comparison["verdicts"]
+        if it["verdict"] != "pass"
+    ]
+    return "\n".join(reasons) or None
 
 
 def replay(result: Result) -> None:

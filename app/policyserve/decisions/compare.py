@@ -1,35 +1,25 @@
 """`log compare`: what each policy earned in service, beside a baseline."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from policyserve.decisions.comparing.timeline import PLAY, UNKNOWN, Timeline
+from policyserve.decisions.comparing.verdicts import Trial
 from policyserve.decisions.files import Origin
-from policyserve.decisions.reading.join import FAULTS, WHOLE, Episodes, joined_parts
+from policyserve.decisions.reading.join import FAULTS, WHOLE, Episodes, changes, joined_parts
 from policyserve.decisions.reading.progress import reporting
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
-from policyserve.decisions.verdicts import FEWEST_EPISODES, Returns, difference_interval
 from policyserve.errors import InputError
 from policyserve.jobs.report.statistics import shared_confidence
+from policyserve.nests import Array
 
-_CHANGED = list(FAULTS).index("changed_policy")
-
-
-@dataclass
-class _Side:
-    returns: Returns = field(default_factory=Returns)
-    left_out: Counter[str] = field(default_factory=Counter)
-    versions: set[str] = field(default_factory=set)
-
-    def add(self, episodes: Episodes, own: Any) -> None:
-        whole = own & (episodes.fault == WHOLE)
-        unknown = own & ~whole & (episodes.fault != _CHANGED)
-        self.returns.add(episodes.total[whole], episodes.length[whole])
-        self.returns.add_unknown(episodes.total[unknown], episodes.length[unknown])
-        self.left_out.update(episodes.count_faults(own))
+_BASELINE = 0
 
 
 def log_compare(
@@ -49,88 +39,149 @@ def log_compare(
 
     Returns:
         `results` has each policy's whole `episodes` and their `mean_return`. `verdicts` has pass,
-        fail or inconclusive for each policy but the baseline.
+        fail or inconclusive for each policy but the baseline, with its `reason`. A verdict rests
+        only on the times when both played.
     """
     if not (isinstance(max_regression, int | float) and 0 <= max_regression < math.inf):
         raise InputError(
             f"max_regression: expected a number, 0 or more, received {max_regression!r}."
         )
-    sides: dict[str, _Side] = defaultdict(_Side, {baseline: _Side()})
-    strangers: set[Origin] = set()
-    unnamed = 0
-    with reporting(progress) as report:
+    with reporting(progress) as report, closing(Timeline()) as timeline:
         log = LogReader(uri, report, since)
-        reference = log.newest(baseline, "baseline")
-        for episodes in joined_parts(log):
-            unnamed += len(episodes.unnamed)
-            for number in np.unique(episodes.origin):
-                if (origin := episodes.origins[number]).fits(reference):
-                    sides[origin.policy].add(episodes, episodes.origin == number)
-                    sides[origin.policy].versions.add(origin.version)
-                else:
-                    strangers.add(origin)
-    others = sorted(sides.keys() - {baseline})
-    confidence = shared_confidence(len(others))
+        tally = _Tally(log.newest(baseline, "baseline"))
+        for episodes in joined_parts(log, lambda file: ("split", "probability")):
+            timeline.add(tally.add(episodes))
+        trials = {
+            name: Trial(name, baseline) for name in sorted(tally.policies.keys() - {baseline})
+        }
+        for plays in timeline.stretches():
+            for name, trial in trials.items():
+                pair = plays[np.isin(plays["policy"], (_BASELINE, tally.policies[name].number))]
+                trial.add(pair, pair["policy"] != _BASELINE)
+    confidence = shared_confidence(len(trials))
+    verdicts = [trial.verdict(confidence, max_regression) for trial in trials.values()]
     return {
-        "results": [_result(name, sides[name]) for name in (baseline, *others)],
-        "verdicts": [
-            {"policy": name, "baseline": baseline}
-            | _verdict(sides[name].returns, sides[baseline].returns, confidence, max_regression)
-            for name in others
+        "results": [{"policy": it} | tally.policies[it].result() for it in (baseline, *trials)],
+        "verdicts": verdicts,
+        "notes": tally.notes()
+        + [
+            f"The log names no alias that chose {it['policy']}, so its verdict assumes that it "
+            f"and {baseline} had the same kind of callers."
+            for it in verdicts
+            if it["episodes"] and not it["chosen_by_alias"]
         ],
-        "notes": _notes(sides, strangers, unnamed),
         "skipped_files": log.skipped,
     }
 
 
-def _result(policy: str, side: _Side) -> dict[str, Any]:
-    count = side.returns.count
-    return {
-        "policy": policy,
-        "versions": sorted(side.versions),
-        "episodes": count,
-        "mean_return": side.returns.mean if count else None,
-        "std_return": math.sqrt(side.returns.squares / (count - 1)) if count > 1 else None,
-        "mean_length": side.returns.steps / count if count else None,
-        "left_out": {name: side.left_out[name] for name in FAULTS},
-    }
+@dataclass
+class _Policy:
+    """Of all its episodes, whoever else was playing."""
+
+    number: int
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    steps: int = 0
+    left_out: Counter[int] = field(default_factory=Counter)
+    versions: set[str] = field(default_factory=set)
+
+    def add(self, plays: Array, faults: Array) -> None:
+        self.left_out.update(faults[~plays["whole"]].tolist())
+        if len(returns := plays["total"][plays["whole"]]):
+            count, gap = self.count + len(returns), float(returns.mean()) - self.mean
+            self.squares += len(returns) * (float(returns.var()) + gap**2 * self.count / count)
+            self.mean += gap * len(returns) / count
+            self.count = count
+            self.steps += int(plays["length"][plays["whole"]].sum())
+
+    def result(self) -> dict[str, Any]:
+        return {
+            "versions": sorted(self.versions),
+            "episodes": self.count,
+            "mean_return": self.mean if self.count else None,
+            "std_return": math.sqrt(self.squares / (self.count - 1)) if self.count > 1 else None,
+            "mean_length": self.steps / self.count if self.count else None,
+            "left_out": {name: self.left_out[place] for place, name in enumerate(FAULTS)},
+        }
 
 
-def _verdict(
-    candidate: Returns, baseline: Returns, confidence: float, max_regression: float
-) -> dict[str, Any]:
-    interval = difference_interval(candidate, baseline, confidence)
-    low, high = interval or (-math.inf, math.inf)
-    verdict = "fail" if high < -max_regression else "inconclusive"
-    return {
-        "verdict": "pass" if low > -max_regression else verdict,
-        "difference": candidate.mean - baseline.mean if candidate.count * baseline.count else None,
-        "confidence_interval": interval,
-        "confidence": confidence,
-        "max_regression": max_regression,
-    }
+class _Tally:
+    def __init__(self, baseline: Origin) -> None:
+        self.policies = {baseline.policy: _Policy(_BASELINE)}
+        self._baseline = baseline
+        self._strata: dict[str | None, int] = {None: 0}
+        self._strangers: set[Origin] = set()
+        self._unnamed = self._episodes = 0
 
+    def add(self, episodes: Episodes) -> Array:
+        """Gives a play for each episode and policy: the mean over the agents that it played."""
+        self._unnamed += len(episodes.unnamed)
+        numbers = np.full(len(episodes.origins), -1)
+        for place in np.unique(episodes.origin):
+            numbers[place] = self._number(episodes.origins[place])
+        policy, named = numbers[episodes.origin], episodes.id_number
+        parts = np.lexsort((episodes.start, policy, named))
+        if not len(parts := parts[policy[parts] >= 0]):
+            return np.empty(0, PLAY)
+        first = np.flatnonzero(changes(named[parts]) | changes(policy[parts]))
+        earliest = parts[first]
 
-def _notes(sides: dict[str, _Side], strangers: set[Origin], unnamed: int) -> list[str]:
-    notes = []
-    for name, side in sorted(sides.items()):
-        if side.returns.count < FEWEST_EPISODES:
-            notes.append(f"A verdict needs at least {FEWEST_EPISODES} whole episodes of {name}.")
-        elif side.returns.is_outlasted():
-            notes.append(
-                f"Many episodes of {name} are longer than any that is whole, so its mean return "
-                "favours short ones, and it gets no verdict yet."
-            )
-        if len(side.versions) > 1:
-            notes.append(
-                f"{name} served {len(side.versions)} versions, which count as one. --since takes "
-                "only later episodes."
-            )
-    if any(side.returns.unknown for side in sides.values()):
-        notes.append("Episodes without a whole return are in no mean, but widen the intervals.")
-    if strangers:
-        names = ", ".join(sorted(f"{origin.policy} ({origin.version})" for origin in strangers))
-        notes.append(f"Left out, for having other spaces than the baseline: {names}.")
-    if unnamed:
-        notes.append(f"{unnamed:,} decisions lack an episode_id or a step.")
-    return notes
+        def over_agents(combine: np.ufunc, values: Array) -> Array:
+            return np.asarray(combine.reduceat(values[parts], first))
+
+        ranks = np.where(episodes.fault == WHOLE, len(FAULTS), episodes.fault)
+        faults = over_agents(np.minimum, ranks)
+        starts = np.minimum.reduceat(episodes.start, np.flatnonzero(changes(named)))
+        plays = np.empty(len(first), PLAY)
+        plays["start"], plays["end"] = (
+            starts[named[earliest]],
+            over_agents(np.maximum, episodes.end),
+        )
+        plays["episode"], plays["policy"] = self._episodes + named[earliest], policy[earliest]
+        plays["stratum"], plays["probability"] = (it[earliest] for it in self._choices(episodes))
+        plays["total"] = over_agents(np.add, episodes.total) / np.diff(first, append=len(parts))
+        plays["length"] = over_agents(np.maximum, episodes.length)
+        plays["whole"] = faults == len(FAULTS)
+        self._episodes += len(starts)
+        for it in self.policies.values():
+            own = plays["policy"] == it.number
+            it.add(plays[own], faults[own])
+        return plays
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"{name} served {len(it.versions)} versions, which count as one. --since takes only "
+            "later episodes."
+            for name, it in sorted(self.policies.items())
+            if len(it.versions) > 1
+        ]
+        if any(it.left_out for it in self.policies.values()):
+            notes.append("Episodes that are left out are in no mean, but widen the intervals.")
+        if self._strangers:
+            names = ", ".join(sorted(f"{it.policy} ({it.version})" for it in self._strangers))
+            notes.append(f"Left out, for having other spaces than the baseline: {names}.")
+        if self._unnamed:
+            notes.append(f"{self._unnamed:,} decisions lack an episode_id or a step.")
+        return notes
+
+    def _number(self, origin: Origin) -> int:
+        if not origin.fits(self._baseline):
+            self._strangers.add(origin)
+            return -1
+        policy = self.policies.setdefault(origin.policy, _Policy(len(self.policies)))
+        policy.versions.add(origin.version)
+        return policy.number
+
+    def _choices(self, episodes: Episodes) -> tuple[Array, Array]:
+        """Each agent's stratum and probability, from its first decision."""
+        strata, chances = np.full(len(episodes.fault), UNKNOWN), np.zeros(len(episodes.fault))
+        if len(rows := episodes.decisions[episodes.step == 0]):
+            splits = episodes.table["split"].take(rows).combine_chunks()
+            splits = splits.dictionary_encode(null_encoding="encode")
+            texts = splits.dictionary.to_pylist()
+            known = pa.array([self._strata.setdefault(it, len(self._strata)) for it in texts])
+            begun = episodes.episode[episodes.step == 0]
+            strata[begun] = known.take(splits.indices)
+            chances[begun] = episodes.numbers("probability", 0.0)[rows]
+        return strata, chances

@@ -78,6 +78,8 @@ class Episodes:
         episode, step: For each of those, its episode's number, and its step.
         origin, fault, length, total: For each episode, the policy that began it, a place in
             FAULTS or WHOLE, its steps so far, and the sum of its rewards so far.
+        start, end: For each episode, the times of its first and last rows, in microseconds.
+        id_number: For each episode, a count from 0 that the agents of one `episode_id` share.
     """
 
     def __init__(self, table: pa.Table, origins: list[Origin], from_their_start: bool = False):
@@ -87,7 +89,8 @@ class Episodes:
         named = np.asarray(table["episode_id"].is_valid()) & (steps >= 0)
         self.unnamed = np.flatnonzero(~named & ~is_reward)
 
-        episodes = _codes(table["episode_id"]) * (len(table) + 1) + _codes(table["agent_id"])
+        ids = _codes(table["episode_id"])
+        episodes = ids * (len(table) + 1) + _codes(table["agent_id"])
         if from_their_start:
             named &= np.isin(episodes, episodes[named & ~is_reward & (steps == 0)])
         rows = np.flatnonzero(named)
@@ -95,9 +98,9 @@ class Episodes:
         rows = rows[np.lexsort((times[rows], is_reward[rows], steps[rows], episodes[rows]))]
         # From here on, arrays follow `rows`: a step's decisions, then its rewards.
         steps, is_reward = steps[rows], is_reward[rows]
-        begins = _changes(episodes[rows])
-        new_step = begins | _changes(steps)
-        repeats = ~(new_step | _changes(is_reward))
+        begins = changes(episodes[rows])
+        new_step = begins | changes(steps)
+        repeats = ~(new_step | changes(is_reward))
         last_of_its_kind = ~np.roll(repeats, -1)
         episode, slot = begins.cumsum() - 1, new_step.cumsum() - 1
         starts = np.flatnonzero(begins)
@@ -105,6 +108,8 @@ class Episodes:
         def over_episodes(combine: np.ufunc, values: Array) -> Array:
             return np.asarray(combine.reduceat(values, starts))
 
+        self.start, self.end = (over_episodes(it, times[rows]) for it in (np.minimum, np.maximum))
+        self.id_number = changes(ids[rows][starts]).cumsum() - 1
         flagged = (self.numbers("terminated", False) | self.numbers("truncated", False))[rows]
         end = over_episodes(np.minimum, np.where(flagged, steps, _NEVER))
         ended, within = end != _NEVER, steps <= end[episode]
@@ -121,7 +126,7 @@ class Episodes:
         self.total = over_episodes(np.add, np.where(rewarded, values, 0.0))
         self.origin = origin[starts]
         self.origin[self.episode[::-1]] = origin[decided][::-1]  # a reward may reach any policy
-        disagrees = is_reward & (~within | (repeats & _changes(values)))
+        disagrees = is_reward & (~within | (repeats & changes(values)))
         disagrees[repeats & ~is_reward] = self._observations_differ(rows, repeats & ~is_reward)
         faults = {
             "changed_policy": over_episodes(
@@ -171,8 +176,8 @@ def _codes(column: pa.ChunkedArray) -> Array:
     return np.asarray(indices.fill_null(-1), np.int64) + 1
 
 
-def _changes(values: Array) -> Array:
+def changes(values: Array) -> Array:
     """Where an item is not like the one before it."""
-    changes = np.ones(len(values), bool)
-    changes[1:] = values[1:] != values[:-1]
-    return changes
+    found = np.ones(len(values), bool)
+    found[1:] = values[1:] != values[:-1]
+    return found

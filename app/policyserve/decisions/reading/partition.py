@@ -42,6 +42,13 @@ def parts(tables: Iterable[pa.Table], depth: int = 0) -> Iterator[pa.Table]:
             yield from parts((_load(file, *piece) for piece in pieces[bucket]), depth + 1)
 
 
+def no_room(error: OSError) -> StorageError:
+    return StorageError(
+        f"Cannot write to {tempfile.gettempdir()} ({summarize(error)}). Set TMPDIR to a folder "
+        "with room for about twice the log."
+    )
+
+
 def _joined(held: list[pa.Table]) -> pa.Table:
     """Empties the list. A column that a table lacks is null in its rows."""
     table = pa.concat_tables(held, promote_options="permissive").combine_chunks()
@@ -61,10 +68,7 @@ def _spill(
                 with pa.ipc.new_stream(file, table.schema, options=_COMPRESSED) as stream:
                     stream.write_table(table.slice(start, count))
             except OSError as error:
-                raise StorageError(
-                    f"Cannot write to {tempfile.gettempdir()} ({summarize(error)}). Set TMPDIR to "
-                    "a folder with room for about twice the log."
-                ) from error
+                raise no_room(error) from error
             pieces[bucket].append((offset, file.tell() - offset))
         start += count
 

@@ -1,0 +1,207 @@
+"""How often `log compare` is wrong in seeded worlds that drift, and how many episodes it needs.
+
+By default the episodes go straight to the comparison. With --files they are written as a log, with
+pyarrow alone, and read by `log_compare`. That is slower and gives the same verdicts, and with
+another release on PYTHONPATH it measures that release.
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import policyserve
+
+DAY_US, FIRST_DAY = 86_400 * 10**6, 20_000
+POLICIES = "old", "new"
+SPACE = {"type": "Discrete", "n": 2, "start": 0}
+
+
+@dataclass(frozen=True)
+class World:
+    """Returns have deviation 20 about `mean(day)`, and the canary has `shares[day]` of them."""
+
+    shares: tuple[float, ...]
+    mean: Callable[[np.ndarray], np.ndarray | float] = lambda day: 100.0
+    gain: float = 0.0
+    agents: int = 1
+    a_day: int = 2000
+    batch: int = 1
+    """How many episodes a caller begins at once. They share some of their luck."""
+
+    def play(self, seed: int) -> dict[str, np.ndarray]:
+        rng, count = np.random.default_rng(seed), self.a_day * len(self.shares)
+        day = np.sort(rng.uniform(0, len(self.shares), count // self.batch)).repeat(self.batch)
+        share = np.array(self.shares)[day.astype(int)]
+        is_new = rng.random(len(day)) < share
+        returns = rng.normal(self.mean(day) + self.gain * is_new, 20, len(day))
+        if self.batch > 1:
+            returns += rng.normal(0, 10, count // self.batch).repeat(self.batch)
+        start = ((FIRST_DAY + day) * DAY_US).astype(np.int64) + 1000 * is_new
+        return {"start": start, "share": share, "is_new": is_new, "return": returns}
+
+    def is_wrong(self, verdict: str) -> bool:
+        return (verdict == "pass" and self.gain <= 0) or (verdict == "fail" and self.gain >= 0)
+
+
+def second_day(more: float) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda day: 100 + more * (day >= 1)
+
+
+def daily(day: np.ndarray) -> np.ndarray:
+    return 100 + 30 * np.sin(2 * np.pi * day)
+
+
+WORLDS = {
+    "Steady, share 10%": World((0.1, 0.1)),
+    "Baseline alone on day 1; day 2 earns 5% more": World((0, 0.1), second_day(5)),
+    "Share 10% then 50%; day 2 earns 5% more": World((0.1, 0.5), second_day(5)),
+    "Share 10% then 50%; day 2 earns 10% more": World((0.1, 0.5), second_day(10)),
+    "The same, with a canary that is 2% worse": World((0.1, 0.5), second_day(10), gain=-2),
+    "Share 10% then 90%; day 2 earns ten times more": World((0.1, 0.9), second_day(900)),
+    "Share 0% then 100%; day 2 earns 10% more": World((0, 1), second_day(10)),
+    "3 agents share a reward": World((0.5, 0.5), agents=3),
+    "10 agents share a reward": World((0.5, 0.5), agents=10),
+    "A rising share, and a smooth trend": World((0.1, 0.3, 0.6), lambda day: 100 + 15 * day),
+    "A daily cycle, with a higher share by day": World(
+        (0.5, 0.1, 0.5, 0.1), lambda half: daily(half / 2), a_day=1000
+    ),
+    "A rising share and a cycle, 50 episodes a day": World((0.1, 0.3, 0.5) * 5, daily, a_day=50),
+    "Batches of 50; share 10% then 50%; day 2 earns 10% more": World(
+        (0.1, 0.5), second_day(10), batch=50
+    ),
+}
+STEADY = [(share, gain) for gain in (5, 20) for share in (0.5, 0.1)]
+
+
+def write_log(folder: Path, episodes: dict[str, np.ndarray], agents: int, version: int) -> None:
+    """Episodes of one step, which lasts a second. Format 2 has them chosen by an alias."""
+    for is_new, policy in enumerate(POLICIES):
+        numbers = np.flatnonzero(episodes["is_new"] == is_new).repeat(agents)
+        if not (count := len(numbers)):
+            continue
+        share, start = episodes["share"][numbers], episodes["start"][numbers]
+        nothing, zeros = pa.nulls(count, pa.string()), np.zeros(count, np.int64)
+        both = {
+            "policy": pa.repeat(policy, count),
+            "version": pa.repeat(policy, count),
+            "request_id": nothing,
+            "episode_id": pa.array(numbers).cast(pa.string()),
+            "step": zeros,
+            "agent_id": pa.array(np.arange(count) % agents).cast(pa.string()),
+            "observation": zeros,
+        }
+        decisions = dict.fromkeys(("action", "own_action", "module_action"), zeros) | {
+            "log_prob": pa.nulls(count, pa.float32()),
+            "intervention": nothing,
+            "seed": pa.nulls(count, pa.uint64()),
+            "prev_reward": pa.nulls(count, pa.float64()),
+        }
+        if version > 1:
+            shares, which = np.unique(share, return_inverse=True)
+            decisions |= {
+                "alias": pa.repeat("live", count),
+                "probability": (share if is_new else 1 - share).astype(float),
+                "split": pa.array([f"live:new={it:g},old={1 - it:g}" for it in shares]).take(which),
+            }
+        rewards = {
+            "reward": episodes["return"][numbers],
+            "terminated": zeros == 0,
+            "truncated": zeros == 1,
+        }
+        origin = {"policy": policy, "version": policy}
+        origin |= {"observation_space": SPACE, "action_space": SPACE}
+        about = {"policyserve.log_version": str(version), "policyserve.origin": json.dumps(origin)}
+        for kind, own, delay in (("decisions", decisions, 0), ("rewards", rewards, 10**6)):
+            time = {"time": pa.array(start + delay, pa.timestamp("us", "UTC"))}
+            file = folder / kind / policy / "2025-01-01" / "20250101T000000.000000Z-0.parquet"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            table = pa.table(time | both | own, metadata=about)
+            pq.write_table(table, file, use_dictionary=False, write_statistics=False)
+
+
+def by_files(world: World, episodes: dict[str, np.ndarray], version: int) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        write_log(Path(folder), episodes, world.agents, version)
+        found = policyserve.log_compare(folder, "old")["verdicts"]
+    return found[0] if found else {"verdict": "inconclusive"}
+
+
+def in_memory(world: World, episodes: dict[str, np.ndarray], version: int) -> dict:
+    from policyserve.decisions.comparing.timeline import PLAY
+    from policyserve.decisions.comparing.verdicts import Trial
+
+    share, is_new = episodes["share"], episodes["is_new"]
+    plays = np.zeros(len(share), PLAY)
+    plays["start"], plays["end"] = episodes["start"], episodes["start"] + 10**6
+    plays["episode"], plays["total"] = np.arange(len(plays)), episodes["return"]
+    plays["length"], plays["whole"] = 1, True
+    if version > 1:
+        plays["stratum"] = np.unique(share, return_inverse=True)[1]
+        plays["probability"] = np.where(is_new, share, 1 - share)
+    trial = Trial("new", "old")
+    trial.add(plays, is_new)
+    return trial.verdict(0.95, 0.0)
+
+
+def verdicts(
+    world: World, seed: int, version: int, looks: Iterable[int], compare: Callable = in_memory
+) -> Iterator[str]:
+    """The verdict once each of these numbers of episodes has been played."""
+    episodes = world.play(seed)
+    for count in looks:
+        so_far = {name: column[:count] for name, column in episodes.items()}
+        yield compare(world, so_far, version)["verdict"]
+
+
+def share_wrong(
+    world: World, runs: int, version: int, compare: Callable = in_memory, looks: int = 10
+) -> float:
+    """Of the runs, in which any look gives a wrong verdict."""
+    counts = np.arange(1, looks + 1) * world.a_day * len(world.shares) // looks
+    looked = (verdicts(world, seed, version, counts, compare) for seed in range(runs))
+    return sum(any(map(world.is_wrong, each)) for each in looked) / runs
+
+
+def episodes_needed(
+    share: float, gain: float, runs: int, version: int, compare: Callable = in_memory
+) -> float:
+    """The mean at the first pass of a steady canary, with a look whenever they grow by 10%."""
+    usual = 4000 / gain**2 / share / (1 - share)
+    counts = np.unique((usual / 4 * 1.1 ** np.arange(40)).astype(int))
+    world = World((share,) * (counts[-1] // 2000 + 1), gain=gain)
+    firsts = []
+    for seed in range(runs):
+        looked = zip(counts, verdicts(world, seed, version, counts, compare), strict=True)
+        firsts.append(next(count for count, verdict in looked if verdict == "pass"))
+    return float(np.mean(firsts))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=("wrong", "needed"))
+    parser.add_argument("--runs", type=int, default=300)
+    parser.add_argument("--formats", type=int, nargs="+", choices=(1, 2), default=(1, 2))
+    parser.add_argument("--files", action="store_true")
+    args = parser.parse_args()
+    compare = by_files if args.files else in_memory
+    print("| Case |", *(f"Format {version} |" for version in args.formats))
+    if args.measure == "wrong":
+        for name, world in WORLDS.items():
+            shares = (share_wrong(world, args.runs, it, compare) for it in args.formats)
+            print(f"| {name} |", *(f"{it:.1%} |" for it in shares), flush=True)
+    else:
+        for share, gain in STEADY:
+            counts = (episodes_needed(share, gain, args.runs, it, compare) for it in args.formats)
+            name = f"{gain}% better, share {share:.0%}"
+            print(f"| {name} |", *(f"{it:,.0f} |" for it in counts), flush=True)
+
+
+if __name__ == "__main__":
+    main()
