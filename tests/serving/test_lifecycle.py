@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
 from policyserve.serving.launcher.modes import free_port
@@ -49,30 +50,78 @@ def stops_cleanly(command, signal_number):
     assert not [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_the_demo_plays_prints_a_working_curl_line_and_stays_on_loopback(tmp_path):
-    isolated = sys.platform == "linux" and shutil.which("unshare") and shutil.which("nsenter")
-    if not isolated or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+@pytest.fixture
+def isolated():
+    possible = sys.platform == "linux" and shutil.which("unshare") and shutil.which("nsenter")
+    if not possible or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("needs unshare, nsenter and ip, and the right to make a network namespace")
     ask_ray = [sys.executable, "-c", "import ray; print(ray.util.get_node_ip_address())"]
     assert subprocess.check_output([*ISOLATED, *ask_ray], text=True).split()[-1] == ADDRESS
+    return ISOLATED
 
-    with Command([*ISOLATED, *POLICYSERVE, "demo"], tmp_path, 8000) as demo:
+
+def run_beside(command, line):
+    inside = ["nsenter", f"--target={command.process.pid}", "--user", "--net"]
+    return subprocess.check_output([*inside, "--preserve-credentials", "sh", "-c", line], text=True)
+
+
+def listening_hosts(command):
+    addresses = [line.split()[3] for line in run_beside(command, "ss -Hltun").splitlines()]
+    assert len(addresses) > 5
+    return {it.rpartition(":")[0].strip("[]").removeprefix("::ffff:") for it in addresses}
+
+
+def test_the_demo_plays_prints_a_working_curl_line_and_stays_on_loopback(tmp_path, isolated):
+    env = {"RAY_AUTH_MODE": "disabled", "RAY_AUTH_SKIP_METRICS": "1"}
+    with Command([*isolated, *POLICYSERVE, "demo"], tmp_path, 8000, env) as demo:
         output = demo.wait_for("Press Ctrl-C")
         assert "return 500 of 500" in output
         assert len(output.splitlines()) < 15
-        inside = ["nsenter", f"--target={demo.process.pid}", "--user", "--net"]
-        inside += ["--preserve-credentials", "sh", "-c"]
-        curl = re.search(r"curl .*", output)[0]
-        assert json.loads(subprocess.check_output([*inside, curl]))["action"] in (0, 1)
-
-        sockets = subprocess.check_output([*inside, "ss -Hltn"], text=True)
-        addresses = [line.split()[3] for line in sockets.splitlines()]
-        assert "127.0.0.1:8000" in addresses
-        # Ray offers no way to bind these: HAProxy's metrics, and each replica's gRPC port.
-        exposed = [address for address in addresses if "127.0.0.1" not in address]
-        assert len(exposed) <= 3, sockets
-        assert ADDRESS not in sockets
+        assert "RAY_AUTH_MODE is ignored" in output
+        assert json.loads(run_beside(demo, re.search(r"curl .*", output)[0]))["action"] in (0, 1)
+        assert listening_hosts(demo) == {"127.0.0.1"}
         stops_cleanly(demo, signal.SIGINT)
+
+
+def signal_all(command, signal_number):
+    """As systemd does, and the launcher last."""
+    started = command.descendants()
+    for process in [*started, psutil.Process(command.process.pid)]:
+        with suppress(psutil.Error):
+            process.send_signal(signal_number)
+    return started
+
+
+def test_a_local_jobs_ray_stays_on_loopback_and_ends_with_it(tmp_path, isolated):
+    (tmp_path / "slow.py").write_text(
+        "import gymnasium, pathlib, ray, time\n"  # Ray is imported first, as by a checkpoint
+        "def make(config=None):\n"
+        "    if ray.is_initialized():\n"
+        "        print('in a worker', file=open('output.log', 'a'), flush=True)\n"
+        "        time.sleep(600)\n"
+        "    return gymnasium.make('CartPole-v1')\n"
+    )
+    words = ["evaluate", "demo", "--env", "slow:make", "--workers", "2", "--episodes", "200"]
+    with Command([*isolated, *POLICYSERVE, *words], tmp_path, 0) as job:
+        job.wait_for("in a worker")
+        assert listening_hosts(job) == {"127.0.0.1"}
+        started = signal_all(job, signal.SIGTERM)
+        assert job.process.wait(30) == 143, job.output
+        assert all(it.status() == "zombie" for it in psutil.wait_procs(started, timeout=10)[1])
+
+
+def test_sigterm_to_every_process_loses_no_row(tmp_path):
+    port = free_port()
+    command = [*POLICYSERVE, "serve", "demo", "--log", "log", "--port", port]
+    with Command(command, tmp_path, port) as server:
+        server.wait_for("Press Ctrl-C")
+        for _ in range(50):
+            server.http.post("/v1/policies/default/act", json={"observation": [0] * 4})
+        started = signal_all(server, signal.SIGTERM)
+        assert server.process.wait(30) == 0, server.output
+        assert not [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    files = tmp_path.glob("log/decisions/**/*.parquet")
+    assert sum(pq.read_metadata(file).num_rows for file in files) == 50
 
 
 def test_without_haproxy_it_serves_code_from_the_current_folder_behind_keys(

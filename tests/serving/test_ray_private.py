@@ -1,6 +1,7 @@
-"""Each private name of Ray's that serving/ray_private.py uses. A failure here names what moved.
+"""Each private name of Ray's that serving/ uses. A failure here names what moved.
 
-Those that only exist in a running replica are checked by test_replica_lane.py.
+Those that only exist in a running replica are checked by test_replica_lane.py and
+test_lifecycle.py.
 """
 
 import ast
@@ -21,7 +22,11 @@ NAMES = {
         "get_routing_config_version get_serve_instance_details _all_running_replicas"
     ),
     f"{SERVE}.proxy": "start_asgi_http_server",
-    f"{SERVE}.replica": "start_asgi_http_server",
+    f"{SERVE}.replica": "start_asgi_http_server add_port_to_grpc_server",
+    f"{SERVE}.default_impl": "add_grpc_address",
+    "ray._private.authentication.http_token_authentication": "start_metrics_wsgi_server",
+    "ray._private.ray_constants": "ENABLE_RAY_CLUSTER",
+    "ray._private.utils": "set_sigterm_handler",
     f"{SERVE}.replica:Replica": "max_ongoing_requests max_queued_requests get_num_ongoing_requests",
     f"{SERVE}.common": "RUNNING_REQUESTS_KEY",
     f"{SERVE}.constants": (
@@ -45,7 +50,7 @@ def test_ray_still_has(owner):
 def test_no_other_file_of_the_layer_reaches_into_ray():
     for path in Path(ray_private.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom | ast.Attribute) and path.name != "ray_private.py":
+            if isinstance(node, ast.ImportFrom | ast.Attribute) and "_private" not in path.name:
                 text = ast.unparse(node).removeprefix("from ")
                 assert not (text.startswith("ray.") and ("._" in text or " _" in text)), path
 

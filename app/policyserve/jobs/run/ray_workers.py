@@ -56,6 +56,8 @@ def _cluster(cpus: int, parcel_bytes: int) -> Iterator[tuple[Any, bool]]:
             os.environ.setdefault(name, value)
     import ray
 
+    from policyserve.jobs.run.core_private import on_loopback
+
     if ray.is_initialized():
         yield ray, False
         return
@@ -66,7 +68,7 @@ def _cluster(cpus: int, parcel_bytes: int) -> Iterator[tuple[Any, bool]]:
         "_node_ip_address": "127.0.0.1",
     }
     try:
-        with keeping_handlers("SIGTERM"):
+        with keeping_handlers("SIGTERM"), nullcontext() if address else on_loopback():
             ray.init(
                 address or "local", logging_level=logging.WARNING, **({} if address else local)
             )

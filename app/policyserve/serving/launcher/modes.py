@@ -1,11 +1,14 @@
 """Ray's flags. Ray reads them from the environment when it is imported."""
 
 import importlib.util
+import logging
 import os
 import shutil
 import socket
 import sys
 from pathlib import Path
+
+logger = logging.getLogger("policyserve")
 
 FAST_MODES = {
     # Requests go from HAProxy straight to a replica, and our code shares its event loop.
@@ -34,6 +37,9 @@ RECOVERY = {
     "RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S": "120",
 }
 """Likewise: a dead proxy is soon replaced, and a slow one is left to start."""
+
+# Without its token, Ray runs the code of whoever reaches a port, and opens two more ports.
+_TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_SKIP_METRICS": "0"}
 
 HAPROXY_SCRIPT = Path(__file__).with_name("haproxy.sh")
 _FILES_FOR_HAPROXY = 16384  # enough for Serve's default number of connections
@@ -93,7 +99,7 @@ def local_flags(scratch: Path) -> dict[str, str]:
 
 
 def set_local_flags(scratch: Path, *, loopback_node: bool = True) -> None:
-    """Set the flags of a private cluster on this machine. The user's own settings win."""
+    """Set the flags of a private cluster on this machine. The user's win, bar the token's."""
     flags = FAST_MODES | RECOVERY | local_flags(scratch)
     if not uses_haproxy():
         os.environ["RAY_SERVE_ENABLE_HA_PROXY"] = "0"
@@ -103,6 +109,10 @@ def set_local_flags(scratch: Path, *, loopback_node: bool = True) -> None:
         os.environ["RAY_SERVE_HAPROXY_BINARY_PATH"] = str(HAPROXY_SCRIPT)
     for name, value in flags.items():
         os.environ.setdefault(name, value)
+    for name, value in _TOKEN.items():
+        if os.environ.get(name, value).lower() != value:
+            logger.warning("%s is ignored: this server's Ray always asks for its token.", name)
+    os.environ.update(_TOKEN)
     # On Linux too, Ray swaps a node address of 127.0.0.1 for the machine's real one unless this
     # is 0. Its own ports would then be open, and HAProxy would not find replicas on loopback.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0" if loopback_node else "1"

@@ -5,7 +5,6 @@ import http.client
 import logging
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import time
@@ -31,6 +30,7 @@ from policyserve.serving.launcher.local_server import LocalServer, refuse_no_cap
 from policyserve.serving.launcher.ray_logs import LogFollower
 from policyserve.serving.logs import keeps_a_log
 from policyserve.serving.pinning import HANDOVER_VARIABLE, hand_over
+from policyserve.signals import keeping_handlers
 
 logger = logging.getLogger("policyserve")
 
@@ -222,27 +222,28 @@ def _start_ray(config: Config, node_address: str | None) -> None:
     import ray
 
     from policyserve.serving import ray_private
+    from policyserve.serving.launcher import cluster_private
 
     logger.info("Starting Ray ...")
     ray_private.silence_cluster_messages()
-    on_terminate = signal.getsignal(signal.SIGTERM)
     for name in ("ray", "ray.serve"):
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+    setup = cluster_private.worker_setup(loopback=node_address is None)
     try:
-        ray.init(
-            address="local",
-            namespace="serve",
-            # Here replicas share the cores, and none waits for a reservation during an update.
-            num_cpus=_LOGICAL_CPUS,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            **({"_node_ip_address": node_address} if node_address else {}),
-        )
+        with cluster_private.ignoring_sigterm(), keeping_handlers("SIGTERM"):
+            ray.init(
+                address="local",
+                namespace="serve",
+                # Here replicas share the cores, and none waits for a reservation during an update.
+                num_cpus=_LOGICAL_CPUS,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                runtime_env={"worker_process_setup_hook": setup},
+                **({"_node_ip_address": node_address} if node_address else {}),
+            )
     except Exception as error:
         raise ServerError(f"Ray did not start: {summarize(error)}") from error
-    finally:
-        signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own in
     ray_private.stop_log_monitor()
     with _explaining_serve():
         ray_private.start_serve(config)
@@ -259,11 +260,13 @@ def _explaining_serve() -> Iterator[None]:
 
 
 def stop_ray(spared: set[psutil.Process]) -> None:
-    """HAProxy can outlive Ray's own shutdown."""
+    """With every process that it started, HAProxy too."""
     started = set(psutil.Process().children(recursive=True)) - spared
     if "ray" in sys.modules:
         with suppress(Exception):
-            sys.modules["ray"].shutdown()
+            from policyserve.serving.launcher import cluster_private
+
+            cluster_private.disconnect()
     for process in started:
         with suppress(psutil.Error):
             process.kill()
