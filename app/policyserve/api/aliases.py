@@ -92,26 +92,28 @@ class Alias:
         keys = "former_version", "previous_version", "version"
         return {it[key]: p for key in keys for p, it in ready if key in it}
 
-    def choose(self, states: Iterable[Any] = (), episode_ids: Iterable[Any] = ()) -> str:
-        """The one policy for these rows. A row's token decides, or else its episode's ID."""
+    def share_out(
+        self, states: Iterable[Any] = (), episode_ids: Iterable[Any] = ()
+    ) -> dict[str, list[int]]:
+        """Each policy's rows. A row's token decides, or else its episode's ID, or else chance."""
         rows = [
             (version_of(state), episode if isinstance(episode, str) else None)
             for state, episode in zip_longest(states, episode_ids)
         ]
-        made_by = {version for version, _ in rows if version}
-        begun = {episode for version, episode in rows if episode is not None and not version}
-        owners = {self._holder(made_by, rows[0][1])} if made_by else set()
-        if begun or not owners:
-            weights = self.weights()
-            owners |= {assign(episode, weights) for episode in begun}
-        if len(owners) > 1:
-            raise InputError(
-                f"episode_ids: expected episodes of one policy, received those of "
-                f"{sorted(owners)}. Send each policy its own rows, as policyserve.Client does."
-            )
-        return owners.pop() if owners else _chance.choices(list(weights), [*weights.values()])[0]
+        if all(row == (None, None) for row in rows):  # one draw, so that it can be redirected
+            return {_draw(self.weights()): list(range(len(rows)))}
+        holders = self._holders({version for version, _ in rows if version})
+        weights = {} if all(version for version, _ in rows) else self.weights()
+        owners: dict[str, list[int]] = {}
+        for row, (version, episode) in enumerate(rows):
+            if version:
+                owner = self._holder(version, episode) or holders[version]
+            else:
+                owner = _draw(weights) if episode is None else assign(episode, weights)
+            owners.setdefault(owner, []).append(row)
+        return owners
 
-    def _holder(self, made_by: set[str], episode_id: str | None) -> str:
+    def _holders(self, made_by: set[str]) -> dict[str, str]:
         holders = self.versions()
         if lost := sorted(made_by - holders.keys()):
             if waiting := [p for p, known in self.policies.items() if not known]:
@@ -122,17 +124,17 @@ class Alias:
                 f"state: expected a token of a version that is served, {sorted(holders)}, "
                 f"received one of version {lost[0]}. Start a new episode with null."
             )
-        if len(made_by) > 1:
-            owners = sorted(holders[version] for version in made_by)
-            raise StateVersionError(
-                f"states: expected tokens of one policy, received those of {owners}. Send each "
-                "policy its own rows, as policyserve.Client does."
-            )
-        [version] = made_by
-        # Two IDs may serve one version. The episode then stays with the one that it began on.
+        return holders
+
+    def _holder(self, version: str, episode_id: str | None) -> str | None:
+        """Two IDs may serve one version. The episode then stays with the one that it began on."""
         alike = {
             p: weight
             for p, weight in self.configured.items()
             if weight and (known := self.policies.get(p)) and known["version"] == version
         }
-        return assign(episode_id, alike) if alike and episode_id is not None else holders[version]
+        return assign(episode_id, alike) if alike and episode_id is not None else None
+
+
+def _draw(weights: Mapping[str, float]) -> str:
+    return _chance.choices(list(weights), list(weights.values()))[0]

@@ -12,14 +12,16 @@ from fastapi import APIRouter, Depends, Request, Security, WebSocket
 from fastapi.security import HTTPBearer
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
-from policyserve.api import bodies
+from policyserve.api import bodies, problems
 from policyserve.api.aliases import Alias
 from policyserve.api.app import App
 from policyserve.api.docs_page import docs_routes
 from policyserve.api.fleet import Fleet, find_alias, not_ready
 from policyserve.api.limits import Limits
+from policyserve.api.relaying import relay_batch
 from policyserve.api.v1 import schemas
 from policyserve.api.v1.job_routes import job_routes
+from policyserve.api.v1.policy_routes import CONTENT_TYPES
 from policyserve.api.v2 import inference_protocol
 from policyserve.errors import InputError, NotFoundError, UnavailableError
 
@@ -115,7 +117,13 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         alias = await find_alias(fleet, policy_id)
         if alias is None:
             raise not_ready(policy_id)
-        chosen = alias.choose(*await _episodes(request, alias, limits)) if route else alias.choose()
+        document = await _document(request, alias, limits) if route else {}
+        owners = alias.share_out(*_episodes(document, limits))
+        if len(owners) > 1 and route == "/act_batch":
+            query = document | {"split": alias.split()}
+            answer = await relay_batch(fleet, request.scope, owners, query, limits)
+            return _batch_response(request, answer)
+        chosen = next(iter(owners))
         location = f"{request.scope['root_path']}/v1/policies/{chosen}{route}"
         if route in ("/act", "/act_batch") and (split := alias.split()):
             location += f"?split={split}"
@@ -182,19 +190,30 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
     return router
 
 
-async def _episodes(request: Request, alias: Alias, limits: Limits) -> tuple[list[Any], list[Any]]:
-    """Each row's state and episode ID. The policy refuses rows that are past the limit."""
+async def _document(request: Request, alias: Alias, limits: Limits) -> dict[str, Any]:
     packed = bodies.sends_msgpack(dict(request.scope["headers"]))
     known = [it for name, it in alias.policies.items() if it and name in alias.configured]
     budgets = [limits.budget(it["observation_space"], limits.max_observations) for it in known]
     budget = max(budgets, key=lambda it: it.values, default=limits.tensor_budget())
-    document = bodies.decode(await request.body(), packed, budget)
+    return bodies.decode(await request.body(), packed, budget)
+
+
+def _episodes(document: dict[str, Any], limits: Limits) -> tuple[list[Any], list[Any]]:
+    """Each row's state and episode ID. Rows that are past the limit are refused later."""
 
     def column(name: str) -> list[Any]:
         rows = document.get(f"{name}s")
         return rows[: limits.max_observations] if isinstance(rows, list) else [document.get(name)]
 
     return column("state"), column("episode_id")
+
+
+def _batch_response(request: Request, answer: dict[str, Any]) -> Response:
+    if "code" in answer:
+        return problems.problem_response(answer, "")
+    headers = dict(request.scope["headers"])
+    packed = bodies.wants_msgpack(headers, bodies.sends_msgpack(headers))
+    return Response(bodies.encode(answer, packed), media_type=CONTENT_TYPES[packed].decode())
 
 
 def _table(alias: Alias) -> dict[str, Any]:

@@ -44,6 +44,12 @@ def by_row(space: Space, request: dict[str, Any]) -> dict[str, Sequence[Any]]:
     return dict(columns)
 
 
+def take(space: Space, columns: dict[str, Sequence[Any]], rows: Sequence[int]) -> dict[str, Any]:
+    """These rows of `by_row`'s fields, as fields of a request."""
+    part = {name: [column[row] for row in rows] for name, column in columns.items()}
+    return part | {"observations": for_the_wire(space, part["observations"])}
+
+
 def join(answers: Sequence[dict[str, Any]], rows: Sequence[int]) -> dict[str, Any]:
     """`rows` gives the place in the caller's batch of each row of the answers, in turn."""
     order = np.argsort(rows)

@@ -167,10 +167,7 @@ class _Remote:
             groups.setdefault(holder, []).append(row)
         answers = []
         for holder, rows in groups.items():
-            part = {name: [column[row] for row in rows] for name, column in columns.items()}
-            part["observations"] = batches.for_the_wire(
-                self.observation_space, part["observations"]
-            )
+            part = batches.take(self.observation_space, columns, rows)
             answer = await self._ask(policy_path(holder), "act_batch", request | part | how)
             answers.append({**answer, "states": [s or mark(holder) for s in answer["states"]]})
         return batches.join(answers, [row for rows in groups.values() for row in rows])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import quote
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
@@ -11,12 +10,12 @@ from policyserve.api import bodies, problems
 from policyserve.api.fleet import Fleet, find_alias, not_ready
 from policyserve.api.limits import Limits
 from policyserve.api.problems import mismatch
+from policyserve.api.relaying import describe_all, relay_batch
 from policyserve.api.v1 import schemas
 from policyserve.api.v1.descriptions import Description
 from policyserve.api.v2 import tensors
 from policyserve.api.v2.signatures import Signature
 from policyserve.errors import NotFoundError, UnavailableError
-from policyserve.wire.packing import pack, unpack
 from policyserve.wire.step_keys import read_key
 
 _FIELDS = ("inputs", "outputs", "parameters", "id")
@@ -57,14 +56,14 @@ def model_routes(fleet: Fleet, limits: Limits, release: str) -> APIRouter:
     @router.get("/models/{name}/versions/{version}", include_in_schema=False)
     async def v2_model(request: Request, name: str) -> dict[str, Any]:
         """The tensors that it requires, and those that it gives unasked."""
-        policy, _ = await _find(fleet, request, name)
+        policy, *_ = await _find(fleet, request, name)
         head = {"name": name, "versions": [policy["version"]], "platform": "policyserve"}
         return head | Signature(policy).metadata()
 
     @router.get("/models/{name}/ready")
     @router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
     async def v2_model_ready(request: Request, name: str) -> dict[str, Any]:
-        policy, _ = await _find(fleet, request, name)
+        policy, *_ = await _find(fleet, request, name)
         if policy["id"] in await fleet.unready():
             raise not_ready(name)
         return {"name": name, "ready": True}
@@ -83,17 +82,16 @@ def model_routes(fleet: Fleet, limits: Limits, release: str) -> APIRouter:
             for it in ("state", "episode_id")
         )
         episodes = [episode or None for episode in named or [options.get("episode_id")]]
-        policy, split = await _find(fleet, request, name, states, episodes)
+        if states and not named:  # the one ID is every row's
+            episodes *= len(states)
+        policy, owners, split = await _find(fleet, request, name, states, episodes)
         signature = Signature(policy)
         query = signature.query(inputs, wanted, options)
         if split:
             query["split"] = split
 
         bodies.check_size(sum(array.nbytes for array in inputs.values()), limits)
-        request_id = quote(problems.request_id(request.scope)).encode()
-        answer = unpack(
-            await fleet.relay(policy["id"], request_id + b" " + pack(query)), tuples=True
-        )
+        answer = await relay_batch(fleet, request.scope, owners, query, limits)
         if "code" in answer:
             return problems.problem_response(answer, "/v2")
         _check_version(request, answer["version"])  # it may have changed meanwhile
@@ -102,7 +100,8 @@ def model_routes(fleet: Fleet, limits: Limits, release: str) -> APIRouter:
             default = options.get("binary_data_output")
             return bool(wanted.get(output, {}).get("binary_data", default))
 
-        head = {"model_name": policy["id"], "model_version": answer["version"]}
+        answered = policy["id"] if len(owners) == 1 else name
+        head = {"model_name": answered, "model_version": answer["version"]}
         if body.get("id") is not None:
             head["id"] = body["id"]
         content, headers = tensors.write_answer(head, signature.outputs(answer, wanted), is_binary)
@@ -117,17 +116,21 @@ async def _find(
     name: str,
     states: Sequence[Any] = (),
     episodes: Sequence[Any] = (),
-) -> tuple[Description, str | None]:
-    """These clients follow no redirect, so an alias is resolved here. It also gives its split."""
+) -> tuple[Description, dict[str, list[int]], str | None]:
+    """These clients follow no redirect, so an alias is resolved here.
+
+    It gives the policy whose tensors are used, each policy's rows, and the alias's split.
+    """
+    owners: dict[str, list[int]] = {name: []}
     split = None
     if alias := await find_alias(fleet, name):
-        named = alias.versions().get(request.path_params.get("version", ""))
-        name, split = (named, None) if named else (alias.choose(states, episodes), alias.split())
-    policy = (await fleet.policies()).get(name)
-    if policy is None:
-        raise not_ready(name)
+        if named := alias.versions().get(request.path_params.get("version", "")):
+            owners = {named: []}
+        else:
+            owners, split = alias.share_out(states, episodes), alias.split()
+    policy = max(await describe_all(fleet, owners), key=lambda it: it["stateful"])
     _check_version(request, policy["version"])
-    return policy, split
+    return policy, owners, split
 
 
 def _check_version(request: Request, served: str) -> None:
