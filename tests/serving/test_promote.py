@@ -1,12 +1,17 @@
 """What `promote` and `rollback` do to a file. test_updates.py has them with a server."""
 
+import json
+import os
 import re
+import shutil
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import yaml
 
+import policyserve
 from policyserve.cli.main import main
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import aliases_of, build_config, dump_config
@@ -43,7 +48,9 @@ STYLES = {
     "an end marker": f"---\n{TEXT}...\n",
     "printed": dump_config(yaml.safe_load(TEXT)),
     "four spaces": yaml.safe_dump(yaml.safe_load(TEXT), indent=4),
-    "JSON": yaml.safe_dump(yaml.safe_load(TEXT), default_flow_style=True, default_style='"'),
+    "JSON": json.dumps(yaml.safe_load(TEXT), indent=2),
+    "a manifest in JSON": json.dumps(list(yaml.safe_load_all(MANIFEST))[-1]),
+    "flow style": yaml.safe_dump(yaml.safe_load(TEXT), default_flow_style=True, default_style='"'),
     "a manifest": MANIFEST,
     "a rendered manifest": yaml.safe_dump_all(yaml.safe_load_all(MANIFEST)),
 }
@@ -162,5 +169,116 @@ def test_a_rollback_to_a_policy_that_is_gone_is_refused(file):
     assert "received 'cartpole'" in file.run("rollback", "production", status=2)
 
 
+def test_a_rollback_mends_an_alias_whose_policy_is_gone(file):
+    file.run("promote", "production", "next")
+    file.path.write_text(re.sub(r"(name: '|policies/)next", r"\1other", file.path.read_text()))
+    file.run("rollback", "production")
+    assert file.split() == {"cartpole": 100}
+
+
 def test_nothing_is_saved_if_the_server_to_wait_for_is_not_there(file):
     file.run("promote", "production", "next", f"--wait=http://127.0.0.1:{free_port()}", status=1)
+
+
+def with_aliases(*lines):
+    return TEXT.replace(SPLIT, ("\n" + " " * 12).join(lines))
+
+
+SHARED = {
+    "a map": with_aliases("production: &both { cartpole: 100 }", "staging: *both"),
+    "a block": with_aliases("production: &both", "  cartpole: 100", "staging: *both"),
+    "as dumped": with_aliases("production: &id001", "  cartpole: 100", "staging: *id001"),
+    "a name": with_aliases("production: &both cartpole", "staging: *both"),
+    "a weight": with_aliases("production: { cartpole: &all 100 }", "staging: { cartpole: *all }"),
+    "a merge": with_aliases("production: &both { cartpole: 100 }", "staging: { <<: *both }"),
+    "merged aliases": with_aliases("<<: { production: &it { cartpole: 1 }, staging: *it }"),
+}
+
+
+@pytest.mark.parametrize("style", SHARED)
+@pytest.mark.parametrize(("moved", "other"), [("staging", "production"), ("production", "staging")])
+def test_an_alias_that_shares_an_anchor_stays(file, style, moved, other):
+    file.path.write_text(SHARED[style])
+    first = file.config()
+    before = file.split(other)
+    file.run("promote", moved, "next", "--share=10")
+    assert (file.split(moved), file.split(other)) == ({"cartpole": 90, "next": 10}, before)
+    file.run("rollback", moved)
+    assert file.config() == first
+
+
+def test_an_anchor_that_shares_all_aliases_with_another_application_is_refused(file):
+    other = "  - { name: mine, import_path: 'mine:app', route_prefix: /mine, args: *all }\n"
+    file.path.write_text(TEXT.replace("aliases:", "aliases: &all") + other)
+    assert "Edit it by hand" in file.run("promote", "production", "next", status=2)
+
+
+def test_promotes_at_once_all_count(file):
+    file.path.write_text(STYLES["JSON"])
+    commands = [["promote", f"a{n}", "next", "--config", str(file.path)] for n in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(main, commands)) == [0] * 4
+    assert [file.split(f"a{n}") for n in range(4)] == [{"next": 100}] * 4
+    assert os.listdir(file.path.parent) == [file.path.name]
+
+
+@pytest.mark.parametrize("may_chown", [True, False])
+def test_the_file_keeps_its_owner(file, monkeypatch, may_chown):
+    try:
+        os.chown(file.path, 1234, 5678)
+    except OSError:
+        pytest.skip("needs root")
+    if not may_chown:
+        monkeypatch.setattr(os, "chown", lambda *arguments: None)
+    file.path.chmod(0o660)
+    file.run("promote", "production", "next")
+    file.run("rollback", "production")
+    found = file.path.stat()
+    assert (found.st_uid, found.st_gid, found.st_mode & 0o777) == (1234, 5678, 0o660)
+    assert file.split() == {"cartpole": 100}
+
+
+def test_json_stays_json_that_a_server_takes_and_comes_back_as_it_was(file):
+    text = STYLES["JSON"].replace('"demo"', '"demo",\n        "deadline_s": 0.00001') + "\n"
+    file.path.write_text(text)
+    file.run("promote", "production", "next", "--share=10")
+    assert json.loads(file.path.read_text()) == file.config()
+    assert main(["serve", "--no-ray", "--print-config", "--config", str(file.path)]) == 0
+    file.run("rollback", "production")
+    assert file.path.read_text() == text
+
+
+@pytest.mark.parametrize("name", ["promoted.yaml", "promoted.json"])
+def test_the_first_releases_history_rolls_back(file, tmp_path, name):
+    file.path = Path(shutil.copy(Path(__file__).with_name("stored_history") / name, tmp_path))
+    for split in ({"v1": 90, "v2": 10}, {"v1": 1}):
+        file.run("rollback", "production")
+        assert file.split() == split
+        assert name.endswith(".yaml") or json.loads(file.path.read_text())
+
+
+@pytest.fixture
+def with_other_env(file):
+    """Its source is relative to the config, and the command runs elsewhere."""
+    shutil.copytree(ROOT / "tests/bundles/format-1/sac", file.path.with_name("pendulum"))
+    file.path.write_text(TEXT.replace("source: demo }", "source: pendulum }", 1))
+    return file
+
+
+def test_other_spaces_need_force_and_can_be_rolled_back(with_other_env):
+    file = with_other_env
+    said = file.run("promote", "production", "next", status=2)
+    assert "--force" in said
+    assert str(policyserve.load("demo").action_space) in said
+    assert "cannot share" in file.run(
+        "promote", "production", "next", "--share=5", "--force", status=2
+    )
+    file.run("promote", "production", "next", "--force")
+    assert file.split() == {"next": 100}
+    file.run("rollback", "production")
+    assert "not checked" not in file.run("promote", "production", "on")
+
+
+def test_a_source_that_only_the_server_can_read_is_named(file):
+    file.path.write_text(TEXT.replace("source: demo }", "source: /models/next }", 1))
+    assert "spaces of next were not checked" in file.run("promote", "production", "next")

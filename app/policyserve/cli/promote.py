@@ -11,9 +11,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from policyserve.cli.options import positive_int
+from policyserve.errors import InputError
 
 if TYPE_CHECKING:
     from policyserve.serving.promotion.alias_file import AliasFile
+
+_TRIES = 100  # each is lost only to another command that saved
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="of new episodes; the alias's other policies share the rest (default: 100)",
     )
+    parser.add_argument(
+        "--force", action="store_true", help="even if its spaces differ from those of the alias"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    return move_alias(args, lambda file: file.promote(args.policy, args.share))
+    return move_alias(args, lambda file: file.promote(args.policy, args.share), force=args.force)
 
 
 def add_alias_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,17 +53,23 @@ def add_alias_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def move_alias(args: argparse.Namespace, move: "Callable[[AliasFile], None]") -> int:
+def move_alias(
+    args: argparse.Namespace, move: "Callable[[AliasFile], None]", *, force: bool = False
+) -> int:
     from policyserve.serving.promotion.alias_file import AliasFile
+    from policyserve.serving.promotion.compatibility import check_spaces
     from policyserve.serving.promotion.routing import Routing, describe
 
-    file = AliasFile(args.config, args.alias)
-    move(file)
-    weights = file.weights()
     server = None if args.wait is None else Routing(args.wait, retries=3)
-    if server:
-        server.check(args.alias, weights)
-    file.save()
+    for _ in range(_TRIES):
+        file = AliasFile(args.config, args.alias)
+        move(file)
+        check_spaces(file, server.served() if server else {}, force=force)
+        if file.save():
+            break
+    else:
+        raise InputError(f"{args.config} keeps changing, so it was not saved. Run this again.")
+    weights = file.weights()
     print(f"{args.config} sends {args.alias} to {describe(weights)}.", flush=True)
     if file.is_manifest:
         print(f"Apply it with: kubectl apply -f {args.config}", file=sys.stderr, flush=True)

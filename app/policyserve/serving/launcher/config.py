@@ -24,6 +24,8 @@ from policyserve.yaml_file import parse_yaml, read_bytes
 Config = dict[str, Any]
 
 GATEWAY, POLICY, JOBS = (f"policyserve.serving:{name}" for name in ("gateway", "policy", "jobs"))
+HISTORY_KEY = "policyserve_rollback"
+"""Where `promote` keeps earlier splits in JSON, which has no comments. Serve ignores it."""
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
 # Frees the slot of a stalled upload. It also cuts WebSocket streams, so it is long: an action's
@@ -87,6 +89,7 @@ def as_config(config: Any, path: str | os.PathLike[str]) -> Config:
     given = config.get("http_options") or {}
     if not isinstance(given, dict):
         raise InputError(f"http_options: expected keys such as host and port, received {given!r}.")
+    config = {key: it for key, it in config.items() if key != HISTORY_KEY}
     return config | {"http_options": build_config({})["http_options"] | given}
 
 

@@ -1,11 +1,7 @@
-"""An alias in a Serve config or a RayService manifest. Its earlier splits are comments there."""
+"""An alias in a Serve config or a RayService manifest."""
 
 import json
-import os
-import re
-import shutil
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import yaml
@@ -13,6 +9,7 @@ from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.scalarstring import LiteralScalarString, SingleQuotedScalarString
 
 from policyserve.errors import InputError
+from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher import serve_schema
 from policyserve.serving.launcher.config import (
     GATEWAY,
@@ -23,12 +20,13 @@ from policyserve.serving.launcher.config import (
     check_config,
     policy_applications,
 )
-from policyserve.serving.promotion.yaml_edits import edited
-from policyserve.yaml_file import parse_yaml, read_bytes
+from policyserve.serving.promotion import history, saving
+from policyserve.serving.promotion.json_edits import is_json
+from policyserve.serving.promotion.yaml_edits import documents_of, edited
+from policyserve.yaml_file import parse_yaml
 
 Weights = dict[str, float]
 
-_RECORD = "# For `policyserve rollback`: {alias} was "
 _CONFIG = "serveConfigV2"
 
 
@@ -36,34 +34,40 @@ class AliasFile:
     """Changes are made in memory, and checked as a whole config, until `save`."""
 
     def __init__(self, path: str, alias: str) -> None:
-        self._path, self._alias = path, alias
-        self._read = read_bytes(path)
+        self.path, self.alias = path, alias
+        self.promoted_from: Weights | None = None
+        self._read = saving.read_saved(path)
         self._encoding = json.detect_encoding(self._read)
         documents = parse_yaml(self._read, path, many=True).value
         text = self._read.decode(self._encoding)
         self._newline = "\r\n" if "\r\n" in text else "\n"
         self._text = text.replace("\r\n", "\n").removesuffix("\n") + "\n"
         self.is_manifest = any(isinstance(it, dict) and "kind" in it for it in documents)
+        if path.lower().endswith(".json") and not self.is_manifest:
+            self._text = history.as_json(self._text)
         serve_schema.check_keys(config := self._config())
         serve_schema.check_without_ray(config)
 
     def weights(self) -> Weights:
         """Empty if there is no such alias."""
         check_config(config := self._config(), on_ray=False)
-        return aliases_of(config).get(self._alias, {})
+        return aliases_of(config).get(self.alias, {})
+
+    def policies(self) -> dict[str, PolicyArgs]:
+        return {it["name"]: PolicyArgs(**it["args"]) for it in policy_applications(self._config())}
 
     def promote(self, policy_id: str, share: float) -> None:
         """The other policies keep their proportions in what is left."""
         known = [app.get("name") for app in policy_applications(self._config())]
         if policy_id not in known:
             raise InputError(
-                f"{self._path} has no policy {policy_id!r}, only {known}. Add it there first."
+                f"{self.path} has no policy {policy_id!r}, only {known}. Add it there first."
             )
-        before = self.weights()
+        before = self.promoted_from = self.weights()
         others = {name: it for name, it in before.items() if it and name != policy_id}
         if share < 100 and not others:
             raise InputError(
-                f"--share: {self._alias} has no other policy to take the rest. First promote the "
+                f"--share: {self.alias} has no other policy to take the rest. First promote the "
                 "one that serves now, without --share."
             )
         split = {name: it * (100 - share) / sum(others.values()) for name, it in others.items()}
@@ -71,68 +75,69 @@ class AliasFile:
         if same_split(before, after):
             return
         if before:
-            was = self._aliases(self._config())[self._alias]
-            self._text += f"{_RECORD.format(alias=self._alias)}{json.dumps(was)}\n"
+            was = self._aliases(self._config())[self.alias]
+            self._edit_history(lambda text: history.push(text, self.alias, was))
         self._set(after)
 
     def roll_back(self) -> None:
-        start = re.escape(_RECORD.format(alias=self._alias))
-        records = list(re.finditer(f"^{start}(.*)\n", self._text, re.MULTILINE))
-        if not records:
+        _, split = history.pop(self._history(), self.alias)
+        if split is None:
             raise InputError(
-                f"{self._path} records no earlier split of {self._alias!r}. Choose its policy "
-                f"with `policyserve promote {self._alias} ID`."
+                f"{self.path} records no earlier split of {self.alias!r}. Choose its policy "
+                f"with `policyserve promote {self.alias} ID`."
             )
-        last = records[-1]
-        self._text = self._text[: last.start()] + self._text[last.end() :]
+        self._edit_history(lambda text: history.pop(text, self.alias)[0])
         try:
-            self._set(parse_yaml(last[1].encode(), "its record").value)
+            self._set(split)
         except InputError as error:
-            raise InputError(f"Cannot go back to {last[1]}. {error}") from None
+            raise InputError(f"Cannot go back to {json.dumps(split)}. {error}") from None
 
-    def save(self) -> None:
-        """A server that follows the file sees the old text or the new, and nothing between."""
+    def save(self) -> bool:
+        """False, with nothing written, if the file has changed since it was read."""
         content = self._text.replace("\n", self._newline).encode(self._encoding)
-        target = Path(self._path).expanduser().resolve()
-        if read_bytes(target) != self._read:
-            raise InputError(f"{self._path} was changed meanwhile. Run this again.")
-        try:
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as drafts:
-                with (draft := Path(drafts, target.name)).open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                shutil.copymode(target, draft)
-                draft.replace(target)
-        except OSError as error:
-            raise InputError(f"Cannot write {self._path}: {error.strerror}.") from None
+        return saving.replace_if_unchanged(self.path, self._read, content)
+
+    def _history(self) -> str:
+        """The text that holds it. A manifest in JSON has no place for it but its config."""
+        return self._config_text() if is_json(self._text) else self._text
+
+    def _edit_history(self, edit: Callable[[str], str]) -> None:
+        if is_json(self._text):
+            self._edit_config(edit)
+        else:
+            self._text = edit(self._text)
 
     def _set(self, split: Any) -> None:
-        def in_config(documents: list[Any]) -> None:
+        def change(documents: list[Any]) -> None:
             aliases = self._aliases(documents[0])
-            if isinstance(split, dict) and isinstance(old := aliases.get(self._alias), dict):
+            if isinstance(split, dict) and _has_own_map(aliases, self.alias):
+                old = aliases[self.alias]
                 for name in old.keys() - split.keys():
                     del old[name]
                 old.update({_as_text(name): it for name, it in split.items()})
             elif isinstance(split, dict):
                 one_line = CommentedMap({_as_text(name): it for name, it in split.items()})
                 one_line.fa.set_flow_style()
-                aliases[_as_text(self._alias)] = one_line
+                aliases[_as_text(self.alias)] = one_line
             else:
-                aliases[_as_text(self._alias)] = _as_text(split)
+                aliases[_as_text(self.alias)] = _as_text(split)
 
-        def in_manifest(documents: list[Any]) -> None:
-            spec = self._service(documents)
-            spec[_CONFIG] = LiteralScalarString(edited(spec[_CONFIG], in_config))
-
-        self._text = edited(self._text, in_manifest if self.is_manifest else in_config)
+        self._edit_config(lambda text: edited(text, change))
         self.weights()
 
+    def _edit_config(self, edit: Callable[[str], str]) -> None:
+        def in_manifest(documents: list[Any]) -> None:
+            spec = self._service(documents)
+            spec[_CONFIG] = LiteralScalarString(edit(spec[_CONFIG]))
+
+        self._text = edited(self._text, in_manifest) if self.is_manifest else edit(self._text)
+
+    def _config_text(self) -> str:
+        return self._service(documents_of(self._text))[_CONFIG] if self.is_manifest else self._text
+
     def _config(self) -> Config:
-        text, where = self._text, self._path
-        if self.is_manifest:
-            text = self._service(list(yaml.safe_load_all(text)))[_CONFIG]
-            where = f"serveConfigV2 in {where}"
+        text = self._config_text()
+        where = f"serveConfigV2 in {self.path}" if self.is_manifest else self.path
         return as_config(parse_yaml(text.encode(), where).value, where)
 
     def _service(self, documents: list[Any]) -> Any:
@@ -144,7 +149,7 @@ class AliasFile:
         ]
         if len(specs) != 1 or not isinstance(specs[0][_CONFIG], str):
             raise InputError(
-                f"{self._path}: expected one RayService with a Serve config as the text of its "
+                f"{self.path}: expected one RayService with a Serve config as the text of its "
                 "serveConfigV2. If Kustomize fills that in from a file, give that file."
             )
         return specs[0]
@@ -169,6 +174,19 @@ def same_split(one: Weights, other: Weights) -> bool:
 def shares(weights: Weights) -> Weights:
     """In percent."""
     return {name: _tidy(100 * it / sum(weights.values())) for name, it in weights.items() if it}
+
+
+def _has_own_map(aliases: Any, alias: str) -> bool:
+    """Whether it can be changed in place, which keeps its style. Another may share its anchor."""
+    split = aliases.get(alias)
+    if not isinstance(split, CommentedMap):
+        return isinstance(split, dict)
+    is_merged = split.merge or alias not in dict(aliases.non_merged_items())
+    return (
+        not is_merged
+        and sum(it is split for it in aliases.values()) == 1
+        and not split.anchor.value
+    )
 
 
 def _tidy(weight: float) -> float:

@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from policyserve.api.aliases import mixes_spaces
+from policyserve.api.v1.descriptions import Description
 from policyserve.client import Client
 from policyserve.client.sockets import blocking
-from policyserve.errors import InputError, ServerError, UnavailableError
+from policyserve.errors import ServerError, UnavailableError
 from policyserve.serving.promotion.alias_file import Weights, same_split, shares
 
 _POLL_S = 0.1
@@ -14,14 +14,9 @@ _ANSWERS_IN_A_ROW = 10  # each gateway replica takes a change in its own time
 
 
 class Routing(Client):
-    def check(self, alias: str, weights: Weights) -> None:
-        """Raise if the server cannot be asked, or would never use this split."""
-        policies = self._listing()["policies"]
-        if mixes_spaces(it for it in policies if it["ready"] and weights.get(it["id"])):
-            raise InputError(
-                f"{alias} cannot share episodes among {sorted(shares(weights))}, whose spaces "
-                "differ. Give weight only to policies of one env."
-            )
+    def served(self) -> dict[str, Description]:
+        """The policies that are ready."""
+        return {it["id"]: it for it in self._listing()["policies"] if it["ready"]}
 
     def wait(self, alias: str, weights: Weights, timeout_s: float) -> None:
         ends, in_a_row = time.monotonic() + timeout_s, 0

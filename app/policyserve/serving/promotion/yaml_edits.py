@@ -1,6 +1,7 @@
 """Change a value in YAML text, and leave every comment and every other line as it was."""
 
 import io
+import json
 import re
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from policyserve.errors import InputError
+from policyserve.serving.promotion.json_edits import is_json, with_value
 
 _COMMENT = re.compile(r"\s(#.*)")
 _LIST_UNDER_KEY = re.compile(r"^( *)\w+:.*\n(?:\s*(?:#.*)?\n)*\1( *)- ", re.MULTILINE)
@@ -20,8 +22,10 @@ _LIST_UNDER_KEY = re.compile(r"^( *)\w+:.*\n(?:\s*(?:#.*)?\n)*\1( *)- ", re.MULT
 
 def edited(text: str, change: Callable[[list[Any]], None]) -> str:
     """`change` alters the list of documents in place. The result is read back as Ray reads it."""
-    wanted = list(yaml.safe_load_all(text))
+    wanted = _unshared(documents_of(text))
     change(wanted)
+    if is_json(text):
+        return with_value(text, wanted[0])
     with suppress(YAMLError):
         rewritten = _round_trip(text, change)
         # The first suits any file whose lists are indented alike, and makes the smaller diff.
@@ -29,7 +33,21 @@ def edited(text: str, change: Callable[[list[Any]], None]) -> str:
             with suppress(yaml.YAMLError):
                 if list(yaml.safe_load_all(result)) == wanted:
                     return result
-    raise InputError("This file cannot be edited without changing more than the alias. Edit it.")
+    raise InputError(
+        "This file cannot be edited without changing more than the alias, as when an anchor "
+        "shares all of its aliases. Edit it by hand."
+    )
+
+
+def documents_of(text: str) -> list[Any]:
+    return [json.loads(text)] if is_json(text) else list(yaml.safe_load_all(text))
+
+
+def _unshared(value: Any) -> Any:
+    """Anchors make one object stand in several places, and a change is meant for only one."""
+    if isinstance(value, dict):
+        return {key: _unshared(it) for key, it in value.items()}
+    return list(map(_unshared, value)) if isinstance(value, list) else value
 
 
 def _round_trip(text: str, change: Callable[[list[Any]], None]) -> str:
