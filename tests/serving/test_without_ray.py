@@ -3,8 +3,10 @@
 import ssl
 import subprocess
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx
 import pytest
@@ -15,13 +17,14 @@ from api.hosted import Caller, post
 from api.toy_policies import echo
 from policyserve.api.front.listener import raise_file_limit
 from policyserve.serving.arguments import JobsArgs, PolicyArgs
-from policyserve.serving.launcher.config import build_config
+from policyserve.serving.launcher.config import build_config, policy_application
 from policyserve.serving.launcher.modes import free_port
 from policyserve.serving.launcher.on_uvicorn import launch
 from policyserve.serving.pinning import PinnedPolicy
 from serving.servers import POLICYSERVE, Command, application, total, wait_until
 
 ACT, BODY = "/v1/policies/a/act", {"observation": [0, 0, 0.1, 0.5]}
+PENDULUM = Path(__file__).parents[1] / "bundles/format-1/sac"
 
 
 @pytest.fixture
@@ -77,6 +80,42 @@ def test_a_split_among_different_spaces_is_refused(config, monkeypatch):
         application(config, "_gateway")["deployments"] = [settings]
         with pytest.raises(policyserve.InputError, match="differ"):
             server.update(config)
+
+
+def test_removed_replaced_and_refused_networks_are_freed(config, tmp_path, monkeypatch):
+    alive, load = weakref.WeakSet(), PinnedPolicy.load
+
+    def noting(*arguments):
+        alive.add((function := load(*arguments)).network)
+        return function
+
+    def only(count):
+        server.watch()
+        return len(alive) == count
+
+    monkeypatch.setattr(PinnedPolicy, "load", noting)
+    for name in "ab":
+        application(config, name)["args"]["log"] = str(tmp_path)
+    with launch(config) as server, ExitStack() as idle:
+        for name in "ab":  # each way in leaves its connection open
+            path = f"/v1/policies/{name}"
+            for url, body in ((f"{path}/act", BODY), (f"{path}/act?x", BODY), (f"{path}/act", {})):
+                idle.enter_context(caller(server)).post(url, json=body)
+            assert idle.enter_context(caller(server)).get(path).is_success
+            client = idle.enter_context(policyserve.Client(server.url))
+            client.policy(name, stream=True).act(BODY["observation"])
+        config["applications"].remove(application(config, "a"))
+        application(config, "b")["args"]["deadline_s"] = 4
+        server.update(config)
+        wait_until(lambda: only(1), 10)
+
+        other = PolicyArgs(source=str(PENDULUM), log=str(tmp_path))
+        config["applications"].append(policy_application("c", other))
+        split = {"name": "Gateway", "user_config": {"aliases": {"live": {"b": 1, "c": 1}}}}
+        application(config, "_gateway")["deployments"] = [split]
+        with pytest.raises(policyserve.InputError, match="spaces"):
+            server.update(config)
+        wait_until(lambda: only(1), 10)
 
 
 def test_a_full_policy_answers_503_and_a_removed_one_finishes_its_requests(config, monkeypatch):

@@ -75,6 +75,7 @@ class HostedPolicy:
 
     async def close(self) -> None:
         """Called once its last request has been answered."""
+        self.lane.close()
         if self._log:
             # In an outage each log waits, so in the loop's few threads they would wait in turn.
             with ThreadPoolExecutor(1, "log closer") as thread:

@@ -6,6 +6,7 @@ A source can change under a running server: files are overwritten, a Tune run fi
 import hashlib
 import os
 import pickle
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ HANDOVER_VARIABLE = "POLICYSERVE_PINNED_FOLDER"
 
 # Serve's controller copies what a replica starts from into the head's store.
 _LARGEST_PICKLE = 64 * 2**20
+_SUFFIX = ".pinned"
 
 
 @dataclass(frozen=True)
@@ -82,16 +84,27 @@ def pin(args: PolicyArgs) -> PinnedPolicy:
 
 def hand_over(args: PolicyArgs, pinned: PinnedPolicy) -> None:
     """Make `pin` return `pinned` for these arguments, with their version filled in."""
+    _pinned_path(args, pinned).write_bytes(pickle.dumps(pinned))
+
+
+def take_back_all_but(kept: Iterable[tuple[PolicyArgs, PinnedPolicy]]) -> None:
+    """Each file holds a network, and the folder may be in memory."""
+    needed = {_pinned_path(args, pinned) for args, pinned in kept}
+    for path in set(Path(os.environ[HANDOVER_VARIABLE]).glob(f"*{_SUFFIX}")) - needed:
+        path.unlink()
+
+
+def _pinned_path(args: PolicyArgs, pinned: PinnedPolicy) -> Path:
     path = _handover_path(args.model_copy(update={"version": pinned.source.version}))
     assert path is not None
-    path.write_bytes(pickle.dumps(pinned))
+    return path
 
 
 def _handover_path(args: PolicyArgs) -> Path | None:
     folder = os.environ.get(HANDOVER_VARIABLE)
     if not folder or args.version is None:
         return None
-    return Path(folder, hashlib.sha256(args.model_dump_json().encode()).hexdigest())
+    return Path(folder, hashlib.sha256(args.model_dump_json().encode()).hexdigest() + _SUFFIX)
 
 
 def _open(source: str, options: dict[str, Any]) -> "Checkpoint":

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
@@ -43,14 +43,20 @@ class Site:
         self._draining: dict[Seat, asyncio.Task[None]] = {}
         self._retired: dict[str, metrics.Samples] = {}
         """What the earlier versions of each served policy counted."""
+        self.has_garbage = False
+        """Set when a policy has drained."""
         self._gateway = build_gateway(self)
 
     async def switch(self, seats: Mapping[str, Seat], aliases: Aliases) -> None:
         """From the next request on. A policy that is left out finishes the requests that it has."""
-        for seat in set(self._seats.values()) - set(seats.values()):
-            self._draining[seat] = asyncio.create_task(self._drain(seat))
+        await self.retire(set(self._seats.values()) - set(seats.values()))
         self._seats, self._aliases = dict(sorted(seats.items())), aliases
         self._retired = {name: it for name, it in self._retired.items() if name in seats}
+
+    async def retire(self, seats: Iterable[Seat]) -> None:
+        """Close these policies once their requests are answered."""
+        for seat in seats:
+            self._draining[seat] = asyncio.create_task(self._drain(seat))
 
     async def close(self) -> None:
         await self.switch({}, {})
@@ -123,6 +129,8 @@ class Site:
                 if metrics.FAMILIES[series[0]].kind != "gauge":
                     retired[series] += value
         del self._draining[seat]
+        # Later, since until this task ends it holds the policy.
+        asyncio.get_running_loop().call_soon(setattr, self, "has_garbage", True)
 
 
 def _full(policy_id: str) -> UnavailableError:

@@ -168,12 +168,14 @@ class LaneConnection(Connection):
 
     def _write(self, start: bytes, body: bytes) -> None:
         self._in_lane, self.body, transport = False, b"", self.transport
+        closes = self._stopping or self.head.closes
+        del self.head  # or an idle caller would keep a removed policy in memory
         if transport.is_closing():
             return
         if self._defaults is not self.server_state.default_headers:  # the date has changed
             self._defaults = self.server_state.default_headers
             self._default_lines = b"".join(b"%b: %b\r\n" % it for it in self._defaults)
-        if closes := self._stopping or self.head.closes:
+        if closes:
             start += b"connection: close\r\n"
         transport.write(
             b"%b%bcontent-length: %d\r\nx-request-id: %b\r\n\r\n%b"

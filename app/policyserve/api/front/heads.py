@@ -40,6 +40,7 @@ class Heads:
             if len(self._kept) >= _MOST_KEPT:
                 self._kept.clear()
             self._kept[text] = head
+            head.lane.on_close.add(self._kept.clear)
         return head
 
     def _parse(self, text: bytes) -> Head | None:

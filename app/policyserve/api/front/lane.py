@@ -64,6 +64,8 @@ class Lane:
         self.app = app
         self.waiting = 0
         """The requests that it has taken and not yet answered."""
+        self.on_close: set[Callable[[], None]] = set()
+        """Whoever keeps this lane adds a way to let go of it, so that its network is freed."""
         self._batcher = batcher
         self._meter = meter
         self._latency = meter.histogram(metrics.LATENCY)
@@ -79,6 +81,10 @@ class Lane:
             asyncio.get_running_loop().call_soon(self._turn)
         self._calls.append(call)
         self.waiting += 1
+
+    def close(self) -> None:
+        while self.on_close:
+            self.on_close.pop()()
 
     def mean_waiting(self) -> float:
         """Since this was last asked. A glance would miss requests that last one turn."""

@@ -29,7 +29,8 @@ from policyserve.serving.launcher.following import PartlyUpdatedError, Supersede
 from policyserve.serving.launcher.local_server import LocalServer, refuse_no_capacity
 from policyserve.serving.launcher.ray_logs import LogFollower
 from policyserve.serving.logs import keeps_a_log
-from policyserve.serving.pinning import HANDOVER_VARIABLE, hand_over
+from policyserve.serving.memory import give_back_memory
+from policyserve.serving.pinning import HANDOVER_VARIABLE, hand_over, take_back_all_but
 from policyserve.signals import keeping_handlers
 
 logger = logging.getLogger("policyserve")
@@ -91,6 +92,8 @@ class RayServer(LocalServer):
             self._restore(running, error, superseded)
             raise
         self._running = prepared
+        take_back_all_but((it.args, it.pinned) for it in self.policies.values())
+        give_back_memory()
 
     def start(self, config: Config, node_address: str | None) -> None:
         prepared = self._prepare(config, meanwhile=lambda it: _start_ray(it, node_address))

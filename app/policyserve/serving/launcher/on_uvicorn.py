@@ -30,7 +30,8 @@ from policyserve.serving.launcher.config import (
     policy_applications,
 )
 from policyserve.serving.launcher.local_server import LocalServer, refuse_no_capacity
-from policyserve.serving.site import Seat, Site
+from policyserve.serving.memory import give_back_memory
+from policyserve.serving.site import Aliases, Seat, Site
 
 logger = logging.getLogger("policyserve")
 
@@ -83,21 +84,19 @@ class UvicornServer(LocalServer):
         apps = {app["name"]: app for app in policy_applications(config)}
         policies = self._load({name: PolicyArgs(**app["args"]) for name, app in apps.items()})
         placements = {name: _placement(policies[name].args, app) for name, app in apps.items()}
-        seats = {}
-        for name, it in policies.items():
-            if it is self.policies.get(name) and placements[name] == self._placements[name]:
-                seats[name] = self._seats[name]
-            else:
-                meter = Meter(policy=name)
-                seats[name] = Seat(HostedPolicy(name, it.args, it.pinned, meter, *placements[name]))
+        seats: dict[str, Seat] = {}
         aliases = aliases_of(config)
-        for alias, weights in aliases.items():
-            sharing = [name for name, weight in weights.items() if weight]
-            if mixes_spaces(seats[name].policy.app.policy_description for name in sharing):
-                raise InputError(
-                    f"aliases.{alias}: the spaces of {sharing} differ. Give weight only to "
-                    "policies of one env."
-                )
+        try:
+            for name, it in policies.items():
+                if it is self.policies.get(name) and placements[name] == self._placements[name]:
+                    seats[name] = self._seats[name]
+                else:
+                    meter, placement = Meter(policy=name), placements[name]
+                    seats[name] = Seat(HostedPolicy(name, it.args, it.pinned, meter, *placement))
+            _check_splits(aliases, seats)
+        except BaseException:
+            self._call(self._site.retire(set(seats.values()) - set(self._seats.values())))
+            raise
         for name, app in apps.items():
             seats[name].most_requests = seats[name].policy.batcher.most_waiting = _most_requests(
                 app
@@ -115,6 +114,9 @@ class UvicornServer(LocalServer):
     def watch(self) -> None:
         if not self._thread.is_alive():
             raise ServerError(f"The server at {self.url} has stopped.")
+        if self._site.has_garbage:
+            self._site.has_garbage = False
+            give_back_memory()
 
     def stop(self) -> None:
         """Requests that have begun are answered first."""
@@ -144,6 +146,16 @@ def launch(config: Config) -> Iterator[UvicornServer]:
         yield server
     finally:
         server.stop()
+
+
+def _check_splits(aliases: Aliases, seats: dict[str, Seat]) -> None:
+    for alias, weights in aliases.items():
+        sharing = [name for name, weight in weights.items() if weight]
+        if mixes_spaces(seats[name].policy.app.policy_description for name in sharing):
+            raise InputError(
+                f"aliases.{alias}: the spaces of {sharing} differ. Give weight only to "
+                "policies of one env."
+            )
 
 
 def _check_what_needs_ray(config: Config) -> None:
