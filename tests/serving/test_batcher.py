@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from api.toy_policies import linear
 from policyserve import ActionError, UnavailableError
+from policyserve.api import batcher
 from policyserve.api.batcher import Batcher
 from policyserve.api.metrics import Meter
 from policyserve.policy.answers import steps_between
@@ -89,22 +90,59 @@ def test_requests_that_arrive_together_share_one_pass():
     assert rig.sizes == [20]
 
 
-def test_requests_that_cannot_be_joined_are_answered_in_order_with_no_search():
-    rig, looks, order = Rig(), [], []
+class Lone(Batch):
+    """Like an env step, it is joined with no other."""
 
-    class Lone(Batch):
-        @property
-        def kind(self):
-            looks.append(self)
-            return id(self)
+    looks = 0
+
+    @property
+    def kind(self):
+        self.looks += 1
+        return id(self)
+
+
+def test_requests_that_cannot_be_joined_are_answered_in_order_with_no_search():
+    rig, batches, order = Rig(), [Lone(rows(1), 1) for _ in range(300)], []
 
     async def ask(number):
-        await rig.batcher.compute(Lone(rows(1), 1))
+        await rig.batcher.compute(batches[number])
         order.append(number)
 
     rig.together(*map(ask, range(300)))
     assert (order, rig.sizes) == (list(range(300)), [1] * 300)
-    assert len(looks) <= 3 * 300
+    assert max(it.looks for it in batches) <= 3
+
+
+def test_requests_that_cannot_be_joined_go_to_the_thread_together(monkeypatch):
+    rig, handed = Rig("cuda"), []
+    monkeypatch.setattr(batcher, "perf_counter", lambda: (len(rig.sizes) + 1) / 10_000)
+    submit = rig.batcher._thread.submit
+    rig.batcher._thread.submit = lambda work: handed.append(work) or submit(work)
+
+    async def ask(seed):
+        outcome, _ = await rig.batcher.compute(Lone(rows(1, seed), 1))
+        return outcome.actions
+
+    answers = rig.together(*map(ask, range(100)))
+    assert answers == [rig.reference(Batch(rows(1, seed), 1)).actions for seed in range(100)]
+    assert len(handed) <= 8
+
+
+def test_a_backlog_gets_half_of_a_busy_event_loop(monkeypatch):
+    rig, other_ms = Rig(), []
+    monkeypatch.setattr(
+        batcher, "perf_counter", lambda: (len(rig.sizes) + sum(other_ms) + 1) / 1000
+    )
+    rig.batcher._inline_rows = 1
+
+    async def scenario():
+        answers = [rig.batcher.compute(Lone(rows(1), 1)) for _ in range(200)]
+        while not answers[-1].done():
+            other_ms.append(20)
+            await asyncio.sleep(0)
+
+    asyncio.run(scenario())
+    assert 180 <= sum(other_ms) <= 240
 
 
 def test_only_the_guilty_request_fails():

@@ -21,7 +21,6 @@ NAMES = {
     f"{SERVE}.controller:ServeController": (
         "get_routing_config_version get_serve_instance_details _all_running_replicas"
     ),
-    f"{SERVE}.proxy": "start_asgi_http_server",
     f"{SERVE}.replica": "start_asgi_http_server add_port_to_grpc_server",
     f"{SERVE}.default_impl": "add_grpc_address",
     "ray._private.authentication.http_token_authentication": "start_metrics_wsgi_server",
@@ -61,7 +60,7 @@ def test_serve_still_starts_its_http_server_through_the_function_that_we_wrap():
 
 
 def test_if_ray_moves_that_function_nothing_is_wrapped(monkeypatch):
-    monkeypatch.delattr(f"{SERVE}.proxy.start_asgi_http_server")
+    monkeypatch.delattr(f"{SERVE}.replica.start_asgi_http_server")
     assert not ray_private.on_http_server(print)
 
 

@@ -11,6 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, takewhile
 from time import perf_counter
 
 import numpy as np
@@ -110,6 +111,7 @@ class Batcher:
         self._deadline_s = deadline_s
         self._queue = _Queue()
         self._row_s = 0.0  # what a row costs in a full batch; known only while there is a backlog
+        self._pass_s = math.inf  # what the last one took
         self._scheduled: asyncio.Handle | None = None
         self._thread = ThreadPoolExecutor(1, "forward")
         self._context = contextvars.Context()  # a batch belongs to no one request
@@ -122,7 +124,7 @@ class Batcher:
             meter.count(metrics.INTERVENTIONS, 0, guard=kind)
         self._inline_rows = self._thread.submit(self._warm_up).result()
         self._inline_from = 0.0
-        self._pass_started = math.inf
+        self._pass_started = self._backlog_since = math.inf
         self._task: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
 
     def compute(self, batch: Batch, callers: int = 1) -> "asyncio.Future[Answer]":
@@ -164,29 +166,50 @@ class Batcher:
         return 1 + (_INLINE_LIMIT_S - one) / per_row
 
     def _next_pass(self) -> None:
-        self._scheduled = None
-        if not (requests := self._take()):
-            return
-        rows = sum(request.batch.size for request in requests)
-        if rows <= self._inline_rows and perf_counter() > self._inline_from:
+        """A backlog gets as much of the event loop as all else took since its last turn.
+
+        With one pass a turn, refusing new callers would leave no time for those who wait.
+        """
+        self._scheduled, now = None, perf_counter()
+        share_s = min(max(now - self._backlog_since, _INLINE_LIMIT_S), _STALL_S)
+        ends, self._backlog_since = now + share_s, math.inf
+        while requests := self._take():
+            rows = sum(request.batch.size for request in requests)
+            if rows > self._inline_rows or perf_counter() <= self._inline_from:
+                more = (self._take() for _ in range(int(share_s / self._pass_s) - 1))
+                work = self._passes_in_thread([requests, *takewhile(bool, more)])
+                self._task = asyncio.create_task(work, context=self._context)
+                return
             passes = self._forward(requests)
             if sum(one.seconds for one in passes) > _STALL_S:  # a user's module can be erratic
                 self._inline_from = perf_counter() + _STALL_PENALTY_S
             self._answer(requests, passes)
-            return
-        self._task = asyncio.create_task(self._pass_in_thread(requests), context=self._context)
+            if not self._queue:
+                return
+            if (now := perf_counter()) > ends:
+                self._backlog_since = now
+                self._schedule()
+                return
 
-    async def _pass_in_thread(self, requests: list[_Request]) -> None:
+    async def _passes_in_thread(self, batches: list[list[_Request]]) -> None:
+        def forward() -> tuple[list[list[_Pass]], float]:
+            return [self._forward(requests) for requests in batches], perf_counter()
+
         self._pass_started = perf_counter()
-        work = asyncio.get_running_loop().run_in_executor(self._thread, self._forward, requests)
+        work = asyncio.get_running_loop().run_in_executor(self._thread, forward)
         # The deadline holds even while a pass takes long, or never ends.
         while not (await asyncio.wait([work], timeout=self._deadline_s / 10))[0]:
             now = perf_counter()
-            for request in requests:
+            for request in chain(*batches):
                 self._is_over(request, now)
             self._drop_ended(now)
         self._pass_started, self._task = math.inf, None
-        self._answer(requests, work.result())
+        results, ended = work.result()
+        for requests, passes in zip(batches, results, strict=True):
+            self._answer(requests, passes)
+        if self._queue:
+            self._backlog_since = ended
+            self._schedule()
 
     def _take(self) -> list[_Request]:
         """The oldest request, and the others of its kind that fit. One is never split."""
@@ -247,6 +270,7 @@ class Batcher:
                 row += request.batch.size
                 self._waiting -= request.callers
             if not isinstance(done.result, Exception):
+                self._pass_s = max(done.seconds, 1e-6)
                 self._times.observe(done.seconds)
                 self._sizes.observe(row)
                 self._meter.count(metrics.OBSERVATIONS, row)
@@ -257,7 +281,5 @@ class Batcher:
                         self._meter.count(metrics.INTERVENTIONS, count, guard=kind)
                 if 2 * row >= self.max_batch_size:
                     self._row_s = done.seconds / row
-        if self._queue:
-            self._schedule()
-        else:
+        if not self._queue:
             self._row_s = 0.0

@@ -124,8 +124,8 @@ def node_is_alive() -> bool:
 
 
 def on_http_server(adjust: Callable[[Any], None]) -> bool:
-    """Adjust this replica's or proxy's uvicorn config before it runs. False if Serve moved."""
-    module: Any = import_module(f"ray.serve._private.{'replica' if in_replica() else 'proxy'}")
+    """Have this replica's uvicorn config adjusted before its server runs. False if Serve moved."""
+    module: Any = import_module("ray.serve._private.replica")
     start = getattr(module, "start_asgi_http_server", None)
     if start is None:
         return False

@@ -3,9 +3,11 @@
 import logging
 import os
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import uvicorn
+from starlette.responses import Response
 
 from policyserve.api.front.door import Door
 from policyserve.api.front.heads import Heads
@@ -18,24 +20,30 @@ logger = logging.getLogger("policyserve")
 
 def put_in_front(config: uvicorn.Config, find_lane: FindLane | None) -> None:
     """Call it before the server runs."""
-    adapt_connections(config, None if os.environ.get(LANE_VARIABLE) == "0" else find_lane)
+    if not config.loaded:
+        config.load()
     config.loaded_app = Door(config.loaded_app)
     # A few kilobytes could inflate to megabytes, and an idle stream would hold zlib's buffers.
     config.ws_per_message_deflate = False
+    if connections := _connections(config):
+        protocol: Any = connections.Connection
+        if find_lane and os.environ.get(LANE_VARIABLE) != "0":
+            protocol = partial(connections.LaneConnection, Heads(find_lane))
+        config.http_protocol_class = protocol
 
 
-def adapt_connections(config: uvicorn.Config, find_lane: FindLane | None = None) -> None:
-    """The part of `put_in_front` that a server with a door of its own needs."""
-    if not config.loaded:
-        config.load()
+def use_our_connections() -> None:
+    """In each server that this process starts, for where its config is out of reach."""
+    if connections := _connections(uvicorn.Config(Response(), log_config=None)):
+        uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{connections.__name__}:Connection"
+
+
+def _connections(config: uvicorn.Config) -> ModuleType | None:
     try:
         from policyserve.api.front import connections
 
         connections.check_uvicorn(config)
     except (ImportError, AttributeError, TypeError) as error:
         logger.warning("This uvicorn has moved what the fast lane needs (%s).", error)
-        return
-    protocol: Any = connections.Connection
-    if find_lane:
-        protocol = partial(connections.LaneConnection, Heads(find_lane))
-    config.http_protocol_class = protocol
+        return None
+    return connections

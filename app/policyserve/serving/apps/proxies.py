@@ -3,7 +3,7 @@
 from starlette.middleware import Middleware
 
 from policyserve.api.front.door import Door
-from policyserve.api.front.install import adapt_connections
+from policyserve.api.front.install import use_our_connections
 from policyserve.serving import ray_private
 
 
@@ -11,5 +11,5 @@ def middlewares() -> list[Middleware]:
     """For Serve's Python proxy. Serve also asks in each replica, where ours have a door already."""
     if ray_private.in_replica():
         return []
-    ray_private.on_http_server(adapt_connections)
+    use_our_connections()
     return [Middleware(Door)]
