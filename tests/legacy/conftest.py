@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from legacy.recordings import ARCHIVES
+from legacy.recordings import ARCHIVES, remove
 
 
 @pytest.fixture(scope="session")
@@ -29,3 +29,16 @@ def recorded(tmp_path_factory):
 def copied(recorded, tmp_path):
     """The same, in a folder that the test may change."""
     return lambda name: shutil.copytree(recorded(name), tmp_path / name)
+
+
+@pytest.fixture
+def bare(copied):
+    """A case without any config, and the `params.json` that it had."""
+
+    def strip(name):
+        case = copied(name)
+        params = shutil.move(case / "checkpoint/params.json", case / "params.json")
+        remove(case / "checkpoint", "result.json", "params.*")
+        return case, params
+
+    return strip

@@ -55,3 +55,13 @@ def replay(case, load=load_case, fields=("value", "q_values")):
                 compared.add(field)
             state = step.state
     return compared
+
+
+def remove(case, *patterns):
+    for pattern in patterns:
+        for file in case.rglob(pattern):
+            file.unlink()
+
+
+def logged_config(case):
+    return json.loads((case / "checkpoint/result.json").read_text().splitlines()[0])["config"]

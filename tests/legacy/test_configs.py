@@ -2,16 +2,14 @@
 
 import json
 import pickle
-import shutil
 
 import pytest
-import yaml
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
 import policyserve
-from legacy.recordings import ENV, load_case, replay
+from legacy.recordings import ENV, load_case, logged_config, remove, replay
 from policyserve import CheckpointError, InputError
 from policyserve.checkpoints.pickles.space_texts import space_from_text
 from policyserve.checkpoints.training_config import read_training_config
@@ -23,34 +21,12 @@ CASES = [
     for case in ("torch-ppo_filter", "tf-ppo_lstm", "torch-dqn", "tf-dqn", "torch-sac", "torch-td3")
 ] + ["1.0.1/old-tf-ddpg", "1.1.0/old-tf-ppo_vision_shared", "1.8.0/old-torch-ppo_two_agents"]
 PPO = "1.13.0/old-torch-ppo_filter"
-PPO_YAML = "model:\n  fcnet_hiddens: [4, 4]\n  fcnet_activation: relu\n"
+PPO_YAML = "normalize_actions: true\nmodel:\n  fcnet_hiddens: [4, 4]\n  fcnet_activation: relu\n"
+PPO_FLOW = "{normalize_actions: true, model: {fcnet_hiddens: [4, 4], fcnet_activation: relu}}"
 
 
 class Settings(dict):
     """As RLlib's deprecated default configs are."""
-
-
-def remove(case, *patterns):
-    for pattern in patterns:
-        for file in case.rglob(pattern):
-            file.unlink()
-
-
-def logged_config(case):
-    return json.loads((case / "checkpoint/result.json").read_text().splitlines()[0])["config"]
-
-
-@pytest.fixture
-def bare(copied):
-    """A case without any config, and the `params.json` that it had."""
-
-    def strip(name):
-        case = copied(name)
-        params = shutil.move(case / "checkpoint/params.json", case / "params.json")
-        remove(case / "checkpoint", "result.json", "params.*")
-        return case, params
-
-    return strip
 
 
 @pytest.mark.parametrize("gone", [["result.json"], ["result.json", "params.pkl"]])
@@ -90,8 +66,7 @@ def test_the_release_is_asked_for_where_actions_depend_on_it(recorded, copied, t
     remove(case := copied(name := "1.3.0/old-torch-sac"), "*.tune_metadata")
     with pytest.raises(CheckpointError, match=r"names the Ray release.*--training-config"):
         load_case(case)
-    config = logged_config(case) | {"ray_version": "1.3"}
-    (file := tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    (file := tmp_path / "config.yaml").write_text('ray_version: "1.3"')
     assert load_case(case, training_config=file).version == load_case(recorded(name)).version
 
 
@@ -109,11 +84,8 @@ def test_a_given_config_cures_a_bare_checkpoint(bare, name):
         (PPO_YAML, "utf-8"),
         (PPO_YAML.replace("\n", "\r\n"), "utf-16"),
         (PPO_YAML.replace("[4, 4]", "!!python/tuple [4, 4]"), "utf-8-sig"),
-        ("training: {model: {fcnet_hiddens: [4, 4], fcnet_activation: relu}}", "utf-8"),
-        (
-            "a: {run: PPO, config: {model: {fcnet_hiddens: [4, 4], fcnet_activation: relu}}}",
-            "ascii",
-        ),
+        (f"training: {PPO_FLOW}", "utf-8"),
+        (f"a: {{run: PPO, config: {PPO_FLOW}}}", "ascii"),
     ],
 )
 def test_yaml_as_people_write_it(recorded, bare, tmp_path, text, encoding):
@@ -127,7 +99,7 @@ def test_the_config_may_give_the_spaces(recorded, bare, tmp_path):
     remove(case, "*.tune_metadata")
     known = load_case(recorded(name))
     text = f"observation_space: Box(-inf, inf, (3,), float32)\naction_space: {known.action_space}\n"
-    (file := tmp_path / "config.yaml").write_text(text + "model: {fcnet_hiddens: [4, 4]}")
+    (file := tmp_path / "config.yaml").write_text(text + "model: {fcnet_activation: tanh}")
     assert "action" in replay(
         case, lambda *_: policyserve.load(case / "checkpoint", training_config=file), fields=[]
     )

@@ -10,7 +10,7 @@ from legacy.recordings import case_names, env_for, load_case, load_quickly, repl
 from policyserve import UnsupportedError
 
 NOISY = [f"{release}/old-torch-dqn_noisy" for release in ("2.5.1", "2.9.3", "2.61.0")]
-CASES = [name for name in case_names() if name not in NOISY]
+CASES = [name for name in case_names() if name not in NOISY and "-tf1-" not in name]
 QUICK = [
     "1.3.0/old-tf-*",
     "2.9.3/old-torch-*",

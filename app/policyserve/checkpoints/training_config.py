@@ -1,6 +1,7 @@
 """Read the config of a training run from a file of its own: Tune's `params`, or a person's YAML."""
 
 import difflib
+import json
 import re
 from typing import Any
 
@@ -19,7 +20,7 @@ _MOST_BYTES = 2**28
 _CLASS_AS_TEXT = re.compile(r"<class '([\w.]+)\.(\w+)'>")
 # The methods of AlgorithmConfig, which people use as headings.
 _SECTIONS = ("environment", "training", "rollouts", "env_runners", "exploration", "framework")
-_BESIDE_THE_CONFIG = ("run", "env", "ray_version")
+_BESIDE_THE_CONFIG = ("run", "env", "ray_version", "tensorflow_version")
 _FLAGS = (
     "normalize_actions clip_actions dueling noisy use_state_preprocessor use_lstm use_attention "
     "lstm_use_prev_action lstm_use_prev_reward free_log_std no_final_linear"
@@ -30,20 +31,25 @@ _TYPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("v_min", "v_max", "num_atoms", "lstm_cell_size"), (int | float, "a number")),
     **dict.fromkeys(("model", "policy_model", "policy_model_config"), (dict, "a mapping")),
     **dict.fromkeys(("framework", "run", "actor_hidden_activation"), (str, "a name")),
-    "ray_version": (str, 'text in quotes, such as "1.10"'),
+    **dict.fromkeys(("ray_version", "tensorflow_version"), (str, 'text in quotes, such as "1.10"')),
 }
 _OTHER_KEYS = ("env", "env_config", "observation_space", "action_space", "exploration_config")
 _ONLY_IN_THE_MODEL = re.compile(r"(post_)?fcnet_\w+|conv_\w+|use_lstm|lstm_\w+|custom_model")
 
 
+class HandWritten(dict[str, Any]):
+    """A config that Tune did not write, so a key that it lacks may have had any value."""
+
+
 def read_training_config(where: str | Location) -> dict[str, Any]:
     """One flat config as RLlib's `to_dict` gives it, with stand-ins for classes and objects.
 
-    `run` and `ray_version` are there if the file gives them. No code in the file runs.
+    `run` and the versions are there if the file gives them. No code in the file runs.
     """
     file = Location.parse(where) if isinstance(where, str) else where
     try:
-        config = _unwrapped(as_config(_parse(file)))
+        parsed, is_record = _parse(file)
+        config = _unwrapped(as_config(parsed))
     except RecursionError:
         raise InputError(f"{file} is nested too deeply.") from None
     known = {*_TYPES, *_OTHER_KEYS, *_SECTIONS, "lr", "gamma"}
@@ -61,7 +67,8 @@ def read_training_config(where: str | Location) -> dict[str, Any]:
     _check(config, file, "")
     for key in ("model", "policy_model", "policy_model_config"):
         _check(config.get(key) or {}, file, f"{key}.")
-    return {k: v for k, v in config.items() if not (v is None and k in _TYPES)}
+    config = {k: v for k, v in config.items() if not (v is None and k in _TYPES)}
+    return config if is_record else HandWritten(config)
 
 
 def as_config(saved: Any) -> Any:
@@ -88,7 +95,8 @@ def as_config(saved: Any) -> Any:
     return convert(saved)
 
 
-def _parse(file: Location) -> Any:
+def _parse(file: Location) -> tuple[Any, bool]:
+    """What it holds, and whether a program wrote it from all that training was given."""
     if not ((entry := file.entry()) and file.is_file()):
         raise InputError(f"training_config (--training-config): {file} is not a file.")
     if entry.size > _MOST_BYTES:
@@ -96,10 +104,15 @@ def _parse(file: Location) -> Any:
     content, suffix = file.read_bytes(), file.name.lower().rpartition(".")[2]
     if suffix in ("pkl", "pickle"):
         try:
-            return parse_inert(content, str(file))
+            return parse_inert(content, str(file)), True
         except CheckpointError as error:
             raise InputError(str(error)) from error
-    return parse_settings(content, str(file))
+    parsed = parse_settings(content, str(file))
+    if file.name != "params.json":
+        return parsed, False
+    as_tune_writes = json.dumps(parsed, indent=2, default=str).encode().splitlines()
+    in_order = isinstance(parsed, dict) and list(parsed) == sorted(parsed, key=str)
+    return parsed, in_order and content.splitlines() == as_tune_writes
 
 
 def _unwrapped(value: Any) -> Any:

@@ -13,6 +13,7 @@ from policyserve.checkpoints.tune.ranking import rank
 from policyserve.checkpoints.tune.trials import find_trials
 from policyserve.errors import CheckpointError, InputError
 from policyserve.storage import Location
+from policyserve.verification.given_config import GivenConfig
 from policyserve.verification.handed_over.reader import HandedOverCheckpoint
 from policyserve.verification.references import Wish, play_there
 
@@ -27,7 +28,10 @@ _OF_A_CHECKPOINT = (
 class Visit:
     def __init__(self, python: Any, source: Any, options: SourceOptions, wish: Wish) -> None:
         self._options, self._folder = options, _find_folder(source, options)
-        self.recording, self._answer = play_there(python, self._folder, options, wish)
+        config = GivenConfig(self._folder, options)
+        with config.for_rllib() as there:
+            self.recording, self._answer = play_there(python, self._folder, there, wish)
+        config.require_stated(self.recording)
 
     def read_here(self, *, imports: bool) -> Checkpoint:
         """With our own readers, which give the policy the version that `load` gives it."""

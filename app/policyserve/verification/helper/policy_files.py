@@ -96,7 +96,7 @@ def read_single_file(file: Path, training_config: str | None, pickles: Pickles) 
     if not config:
         raise Refusal("its config is not beside it. Give that with --training-config FILE")
     hints = [file.parents[1].name, *(getattr(spec[0], "__name__", "") for spec in specs.values())]
-    name, cls, defaults = _likeliest_trainer(config, hints)
+    name, cls, defaults = _likeliest_trainer(config, [config["run"]] if "run" in config else hints)
     config = merge_dicts(defaults, config)
     return PolicyFiles(config, worker["state"], specs, cls, name, worker["filters"])
 
@@ -139,21 +139,15 @@ def _put_in_saved_order(space: Any, form: dict[str, Any]) -> None:
 
 
 def _read_config(file: Path, pickles: Pickles) -> dict[str, Any]:
-    import yaml
-
     data = file.read_bytes()
     if file.name.endswith(".tune_metadata"):
         return dict((pickles.parse(data).get("last_result") or {}).get("config") or {})
     if file.name == "result.json":
         return dict(json.loads(data.partition(b"\n")[0] or "{}").get("config") or {})
-    if file.suffix in (".pkl", ".pickle"):
+    if file.suffix.lower() in (".pkl", ".pickle"):
         config = pickles.parse(data)
         return dict(config.to_dict() if hasattr(config, "to_dict") else config)
-    config = json.loads(data) if file.suffix == ".json" else yaml.safe_load(data)
-    (experiment, *others) = config.values()
-    if not others and isinstance(experiment, dict) and "config" in experiment:  # `rllib train -f`
-        return {"env": experiment.get("env"), **experiment["config"]}
-    return dict(config)
+    return dict(json.loads(data))
 
 
 def _without_leftovers(config: dict[str, Any]) -> dict[str, Any]:

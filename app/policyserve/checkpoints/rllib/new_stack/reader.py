@@ -15,6 +15,7 @@ from policyserve.checkpoints.base import (
 from policyserve.checkpoints.pickles.inert import attributes, name_of, reading, short_name
 from policyserve.checkpoints.pickles.repickling import repickle
 from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
+from policyserve.checkpoints.required_keys import require_module_keys
 from policyserve.checkpoints.rllib.env_samples import EnvSamples
 from policyserve.checkpoints.rllib.given_types import Given, as_given
 from policyserve.checkpoints.rllib.new_stack import chains
@@ -185,6 +186,7 @@ class CurrentCheckpoint(Checkpoint):
             return Pipelines(None, module.observation_space, module.action_space, False, [], [])
         if not self._options.assume_default_connectors:
             self._require_default_connectors()
+            require_module_keys(self._training.config, module.action_space)
         elif self._training.config.get("_env_to_module_connector") is not None:
             raise CheckpointError(
                 f"The config in {self.location} adds connectors, and they are not in the "

@@ -53,6 +53,8 @@ class SavedPolicy:
     """If no file names the release: the policy as each of the other likely ones would mean it."""
     lacks_config: bool = False
     """`config` has only defaults, which are good for a description and not for acting."""
+    stated: dict[str, Any] | None = None
+    """The part of `config` that is known, if a person wrote it. The rest is mere defaults."""
 
     @property
     def torch(self) -> bool:

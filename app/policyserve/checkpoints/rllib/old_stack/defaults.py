@@ -52,7 +52,12 @@ _OF_ALGORITHM: dict[str, dict[str, Any]] = {
     "TD3": _ACTOR | {"exploration_config": {"type": "GaussianNoise"}},
     "SAC": {"normalize_actions": True},
 }
-_SAC_ACTOR = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu"}
+_SAC_ACTOR = {
+    "fcnet_hiddens": [256, 256],
+    "fcnet_activation": "relu",
+    "post_fcnet_activation": None,
+    "conv_activation": "relu",
+}
 
 
 def named_algorithm(name: str) -> str:
@@ -62,16 +67,18 @@ def named_algorithm(name: str) -> str:
 
 
 def algorithm_of_weights(weights: Any) -> str:
-    found = (name for pattern, name in _ALGORITHM_OF_WEIGHTS.items() if _has(weights, pattern))
+    found = (
+        name for pattern, name in _ALGORITHM_OF_WEIGHTS.items() if has_weight(weights, pattern)
+    )
     return next(found, POLICY_GRADIENT)
 
 
 def completed(config: dict[str, Any], algorithm: str, release: Release, weights: Any) -> Any:
     if isinstance(weights, list):
-        framework, separate_critic = "tf2", algorithm == "PPO"
+        framework, separate_critic = "tfe", algorithm == "PPO"  # tf2 would claim TensorFlow 2
     else:
-        framework = "torch" if _has(weights, r"\.weight$") else "tf"
-        separate_critic = _has(weights, "_value_branch_separate|_value_[0-9]")
+        framework = "torch" if has_weight(weights, r"\.weight$") else "tf"
+        separate_critic = has_weight(weights, "_value_branch_separate|_value_[0-9]")
     defaults = {
         "framework": framework,
         "model": _MODEL | {"vf_share_layers": not separate_critic},
@@ -92,5 +99,5 @@ def completed(config: dict[str, Any], algorithm: str, release: Release, weights:
     return whole
 
 
-def _has(weights: Any, pattern: str) -> bool:
+def has_weight(weights: Any, pattern: str) -> bool:
     return isinstance(weights, dict) and any(re.search(pattern, str(name)) for name in weights)

@@ -21,10 +21,11 @@ from policyserve.checkpoints.base import (
 from policyserve.checkpoints.pickles.inert import attributes, parse_inert, reading
 from policyserve.checkpoints.pickles.repickling import repickle
 from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
+from policyserve.checkpoints.required_keys import has_bounds
 from policyserve.checkpoints.rllib.env_samples import EnvSamples, Sample
 from policyserve.checkpoints.rllib.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.rllib.new_stack.training import Training
-from policyserve.checkpoints.rllib.old_stack import pipeline
+from policyserve.checkpoints.rllib.old_stack import left_out, pipeline
 from policyserve.checkpoints.rllib.old_stack.action_rules import has_sorted_keys, why_not_explore
 from policyserve.checkpoints.rllib.old_stack.contents import (
     SavedPolicy,
@@ -37,6 +38,7 @@ from policyserve.checkpoints.rllib.old_stack.graphs.algorithms import (
     algorithm_of,
     build_actor,
 )
+from policyserve.checkpoints.rllib.old_stack.graphs.gates import has_hard_gates
 from policyserve.checkpoints.rllib.old_stack.graphs.layers import Layers, WeightsError
 from policyserve.checkpoints.rllib.old_stack.graphs.models import Catalog
 from policyserve.checkpoints.rllib.old_stack.live.plan import Plan, plan_for
@@ -174,7 +176,8 @@ class OldStackCheckpoint(Checkpoint):
                 action_transforms=plan.action_transforms,
                 version=plan.version,
                 algorithm=self.algorithm,
-                cannot_explore=why_not_explore(plan.policy, actor.rule),
+                cannot_explore=why_not_explore(plan.policy, actor.rule)
+                or left_out.why_exploration_is_unknown(plan.policy),
                 notes=[*notes, *plan.observing.notes, *_notes(plan.policy)],
                 assumes_order=plan.observing.assumes_order,
             )
@@ -212,12 +215,12 @@ class OldStackCheckpoint(Checkpoint):
             except WeightsError as error:
                 misfits.append(error)
         if not plans:
-            raise misfits[0]
+            raise WeightsError(f"{misfits[0]}{left_out.about_shapes(policy)}") from misfits[0]
         if len(plans) > 1 and len({plan.version for plan in plans}) > 1:
             raise CheckpointError(
                 f"No file of {self.location} names the Ray release that wrote it, and its actions "
-                'depend on that. Add a line such as `ray_version: "1.10"` to its config, and give '
-                "that with --training-config."
+                'depend on that. Add a line such as `ray_version: "1.10"` to a YAML file, and give '
+                "that with --training-config. It amends any config that is beside the checkpoint."
             )
         return plans[0]
 
@@ -225,11 +228,16 @@ class OldStackCheckpoint(Checkpoint):
         with explaining(self._subject(module_id)):
             check_config(policy.config)
             observations, actions = self._spaces(policy)
+            left_out.require_stated(
+                policy,
+                bounded_actions=has_bounds(actions),
+                nested_actions=isinstance(actions, gymnasium.spaces.Dict | gymnasium.spaces.Tuple),
+            )
             observing = pipeline.observing(
                 policy, observations, partial(self._samples, module_id, observations)
             )
             slopes = policy.torch and any(str(name).endswith("._beta") for name in policy.weights)
-            net = Layers(policy.torch, trained_swish=slopes)
+            net = Layers(policy.torch, trained_swish=slopes, hard_gates=has_hard_gates(policy))
             catalog = Catalog(net, policy.release, observing.space, actions, observing.preprocessed)
             if not has_sorted_keys(observations) and (
                 catalog.needs_branches() or algorithm_of(policy) == "SAC"
@@ -325,10 +333,5 @@ def _notes(policy: SavedPolicy) -> list[str]:
         notes.append(
             "RLlib put its Atari wrappers around the env in training. Give observations as "
             "ray.rllib.env.wrappers.atari_wrappers.wrap_deepmind does."
-        )
-    if config["model"].get("use_lstm") and not policy.torch and policy.release < (2, 0):
-        notes.append(
-            "This LSTM is read as TensorFlow 2 runs it. If training used TensorFlow 1, whose "
-            "gates differ, the actions will differ too; the checkpoint does not tell."
         )
     return notes

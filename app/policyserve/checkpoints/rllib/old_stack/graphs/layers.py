@@ -44,11 +44,12 @@ class _Layer:
 class Layers(Graph):
     """Each method takes the layer's torch name and its Keras name."""
 
-    def __init__(self, torch: bool, *, trained_swish: bool) -> None:
+    def __init__(self, torch: bool, *, trained_swish: bool, hard_gates: bool) -> None:
         """`trained_swish` is for the releases whose torch swish had a slope among the weights."""
         super().__init__()
         self.torch, self._trained_swish = torch, trained_swish
-        self.recipe: list[Any] = []
+        self._gate = "HardSigmoid" if hard_gates else "Sigmoid"
+        self.recipe: list[Any] = ["hard gates"] * hard_gates
         """What determines the outputs, besides the weights; it is part of the policy's version."""
         self._ordered: list[_Layer] = []
         self._pending: list[_Layer] = []
@@ -113,7 +114,7 @@ class Layers(Graph):
         gates = self._record(self.op("Add", *products), parameters)
         admit, keep, new, emit = (
             self.op(kind, self.columns(gates, index * size, size))
-            for index, kind in enumerate(("Sigmoid", "Sigmoid", "Tanh", "Sigmoid"))
+            for index, kind in enumerate((self._gate, self._gate, "Tanh", self._gate))
         )
         c = self.op("Add", self.op("Mul", keep, c), self.op("Mul", admit, new))
         return self.op("Mul", emit, self.op("Tanh", c)), c

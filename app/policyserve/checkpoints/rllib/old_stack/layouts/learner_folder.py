@@ -8,6 +8,7 @@ from policyserve.checkpoints.pickles.inert import attributes, read_inert, readin
 from policyserve.checkpoints.pickles.serialized import space_from_dict
 from policyserve.checkpoints.pickles.state_files import read_json
 from policyserve.checkpoints.pickles.torch_files import read_torch_file
+from policyserve.checkpoints.required_keys import require_module_keys
 from policyserve.checkpoints.rllib.old_stack.contents import (
     EarlyModule,
     SavedPolicy,
@@ -40,20 +41,21 @@ def read_learner_folder(root: Location, only: str | None = None) -> SavedRun:
 
 
 def read_lone_module(folder: Location, options: SourceOptions) -> SavedRun:
-    config = _DEFAULT_CONFIG
-    if options.training_config:
-        config = config | read_training_config(options.training_config)
-    elif not options.assume_default_connectors:
+    given = read_training_config(options.training_config) if options.training_config else {}
+    if not (given or options.assume_default_connectors):
         raise CheckpointError(
             f"{folder} is a module without its config, which says how actions are scaled. Give "
             "the whole checkpoint, or the config with --training-config. Or pass "
             "assume_default_connectors=True "
             "(--assume-default-connectors) if training left the connectors as they were."
         )
+    policy = _read_module(folder, _DEFAULT_CONFIG | given)
+    if not options.assume_default_connectors and policy.action_space is not None:
+        require_module_keys(given, policy.action_space)
     return SavedRun(
         ray_version=read_json(folder / METADATA).get("ray_version"),
         algorithm="RLModule",
-        policies={DEFAULT_MODULE: cache(partial(_read_module, folder, config))},
+        policies={DEFAULT_MODULE: lambda: policy},
         uses_given_config=bool(options.training_config),
     )
 

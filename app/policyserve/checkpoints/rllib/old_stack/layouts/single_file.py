@@ -23,8 +23,9 @@ from policyserve.checkpoints.rllib.old_stack.contents import (
 )
 from policyserve.checkpoints.rllib.old_stack.graphs.algorithms import ALGORITHMS, told_algorithm
 from policyserve.checkpoints.rllib.old_stack.layouts.trial_config import trial_config
+from policyserve.checkpoints.rllib.old_stack.left_out import revealed
 from policyserve.checkpoints.rllib.releases import Release, release_of
-from policyserve.checkpoints.training_config import as_config, read_training_config
+from policyserve.checkpoints.training_config import HandWritten, as_config, read_training_config
 from policyserve.envs import merged_config
 from policyserve.errors import UnsupportedError
 from policyserve.storage import Location
@@ -51,9 +52,7 @@ def read_single_file(file: Location, training_config: str | None) -> SavedRun:
         worker = parse_inert(saved["worker"], str(file))
         config = as_config(worker.get("policy_config"))
         uses_given = training_config is not None and not config
-        if training_config is not None and uses_given:
-            config = read_training_config(training_config)
-        config = config or trial_config(file.parent, metadata)
+        config = config or _outside_config(file, metadata, training_config)
         version = metadata.get("ray_version", "0") if metadata else config.get("ray_version")
         if not version or "dev" in version:  # which a nightly build kept for many releases
             version = config.get("ray_version", version)
@@ -62,6 +61,17 @@ def read_single_file(file: Location, training_config: str | None) -> SavedRun:
     return SavedRun(
         ray_version=version, policies=dict(sorted(policies.items())), uses_given_config=uses_given
     )
+
+
+def _outside_config(file: Location, metadata: dict[str, Any], given: str | None) -> dict[str, Any]:
+    """What a person wrote amends the trial's own config, if that is there."""
+    config = read_training_config(given) if given else {}
+    if config and not isinstance(config, HandWritten):
+        return config
+    of_trial = trial_config(file.parent, metadata)
+    if given and of_trial == config:  # the given file itself lies there
+        return config
+    return merged_config(of_trial, config) if of_trial else config
 
 
 @dataclass(frozen=True)
@@ -87,9 +97,12 @@ class _Contents:
         for key in ("observation_space", "action_space"):
             spec[key] = config.get(key) if spec.get(key) is None else spec[key]
         algorithm = self._algorithm(spec, config, state["weights"])
+        stated = config if isinstance(self.config, HandWritten) else None
+        if stated is not None:
+            config = merged_config(revealed(stated, algorithm, state["weights"]), stated)
         config = defaults.completed(config, algorithm, release, state["weights"])
         policy = policy_from_state(state, spec, config, release, saved_filter)
-        return replace(policy, algorithm=algorithm)
+        return replace(policy, algorithm=algorithm, stated=stated)
 
     def _spec(self, name: str) -> dict[str, Any]:
         """A PolicySpec was a tuple, then a named tuple, then an object."""

@@ -18,7 +18,7 @@ def trial_config(folder: Location, metadata: dict[str, Any]) -> dict[str, Any]:
     if config := as_config(attributes(metadata.get("last_result")).get("config")) or pickled:
         return dict(config)
     file = _beside(folder, "params.json")
-    return read_training_config(file) if file else {}
+    return dict(read_training_config(file)) if file else {}
 
 
 def _logged_config(folder: Location) -> dict[str, Any] | None:

@@ -1,0 +1,85 @@
+"""A hand-written training config, for an RLlib that would take defaults for all that it lacks."""
+
+import pickle
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from policyserve import nests
+from policyserve.checkpoints.pickles.inert import is_name
+from policyserve.checkpoints.rllib.old_stack import left_out
+from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
+from policyserve.checkpoints.rllib.old_stack.layouts.single_file import (
+    find_single_file,
+    read_single_file,
+)
+from policyserve.checkpoints.source_options import SourceOptions
+from policyserve.checkpoints.training_config import HandWritten, read_training_config
+from policyserve.envs import merged_config
+from policyserve.errors import CheckpointError
+from policyserve.storage import Location
+from policyserve.verification.recordings import Recording
+
+
+class GivenConfig:
+    def __init__(self, folder: Location, options: SourceOptions) -> None:
+        self._options, given = options, options.training_config
+        self._config: dict[str, Any] = {}
+        self._policies: dict[str, SavedPolicy] = {}
+        if given and (file := find_single_file(folder)):
+            self._config = read_training_config(given)
+            with suppress(CheckpointError):  # the owner's RLlib may still read it
+                run = read_single_file(file, given)
+                self._policies = {name: read() for name, read in run.policies.items()}
+
+    @contextmanager
+    def for_rllib(self) -> Iterator[SourceOptions]:
+        """With RLlib's own flat keys, and with what the weights reveal if all policies agree."""
+        if not isinstance(self._config, HandWritten):
+            yield self._options
+            return
+        told = [
+            left_out.revealed(policy.stated, str(policy.algorithm), policy.weights)
+            for policy in self._policies.values()
+            if policy.stated is not None and not policy.config["model"].get("custom_model")
+        ]
+        config = merged_config(
+            told[0] if told and told == told[:1] * len(told) else {}, self._config
+        )
+        if any(policy.release < (2, 0) for policy in self._policies.values()):
+            config = {
+                key.replace("policy_model_config", "policy_model"): config[key] for key in config
+            }
+        with tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, "config.pkl")
+            file.write_bytes(pickle.dumps(_without_names(config), protocol=4))
+            yield replace(self._options, training_config=str(file))
+
+    def require_stated(self, recording: Recording) -> None:
+        """Only its actions may tell whether a policy has bounds to scale them to."""
+        actions = {s.module_id: s.action for episode in recording.episodes for s in episode.steps}
+        for name in sorted(self._policies.keys() & actions.keys()):
+            kinds = {np.asarray(part).dtype.kind for part in nests.leaves(actions[name])}
+            left_out.require_stated(
+                self._policies[name],
+                bounded_actions="f" in kinds,
+                nested_actions=isinstance(actions[name], dict | tuple),
+            )
+
+
+def _without_names(value: Any) -> Any:
+    """The text of a class was read as a stand-in, and that of a space is no space."""
+    if isinstance(value, list):
+        return [_without_names(item) for item in value]
+    if not isinstance(value, dict):
+        return None if is_name(value) else value
+    return {
+        key: item if key == "env_config" else _without_names(item)
+        for key, item in value.items()
+        if not (is_name(item) or key in ("observation_space", "action_space"))
+    }
