@@ -1,6 +1,8 @@
 """Checkpoints with their owner's code, trained and exported in real environments."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,6 +91,31 @@ def test_the_python_that_wrote_a_checkpoint_is_named(trained, python_of):
     imports = [PROJECT / "own_torch.py", PROJECT / "own_envs.py"]
     with pytest.raises(policyserve.CheckpointError, match=r"by_name of train\.py .* 3\.7, which"):
         policyserve.verify(source, python=python_of("1.13"), imports=imports)
+
+
+def test_the_owners_rllib_takes_no_default_for_a_key_left_out(trained, python_of, tmp_path):
+    saved = Path(trained("1.13", "torch_stock")["checkpoint"]).parent
+    bare = shutil.copytree(saved, tmp_path / "copied" / saved.name)
+
+    def export(name, source, **training):
+        (file := tmp_path / "config.json").write_text(json.dumps({"training": training}))
+        return policyserve.export(
+            source,
+            out=tmp_path / name,
+            python=python_of("1.13"),
+            imports=[PROJECT / "own_envs.py"],
+            training_config=file,
+        )
+
+    config = {"framework": "torch", "env": "solo", "env_config": {"kind": "scaled"}}
+    with pytest.raises(policyserve.CheckpointError, match=r"model\.fcnet_activation"):
+        export("refused", bare, **config, normalize_actions=True)
+    assert not (tmp_path / "refused").exists()
+    given = export(
+        "given", bare, **config, normalize_actions=True, model={"fcnet_activation": "tanh"}
+    )
+    assert policyserve.verify(given).reference.startswith("RLlib 1.13")
+    assert policyserve.load(given).version == policyserve.load(saved).version
 
 
 def test_a_branch_that_the_reference_never_took_gives_no_action(export):

@@ -44,7 +44,9 @@ def revealed(stated: Mapping[str, Any], algorithm: str, weights: Any) -> dict[st
         return {}
 
     def sizes(pattern: str) -> list[int]:
-        return [len(array) for name, array in weights.items() if re.search(pattern, str(name))]
+        """By layer, since a target network repeats some under another prefix."""
+        found = ((re.search(pattern, str(name)), array) for name, array in weights.items())
+        return list({layer[0]: np.size(array) for layer, array in found if layer}.values())
 
     key, hidden = model_key(stated, algorithm), sizes(_SIZES["fcnet_hiddens"])
     config: dict[str, Any] = {key: (model := {})}
