@@ -16,6 +16,7 @@ from documents import DOCS
 from policyserve import (
     InputError,
     Policy,
+    log_compact,
     log_compare,
     log_dataset,
     log_replay,
@@ -50,6 +51,27 @@ def test_a_log_of_format_1_still_opens(tmp_path):
     ]
     assert log_dataset(STORED, "a", tmp_path)["steps"] == 3
     assert log_replay(STORED, Policy(linear()), policy="a")["agreement"] == 1
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+def test_images_of_formats_1_and_2_are_read_side_by_side(tmp_path, compacted):
+    for sample in ("stored_images_v1", "stored_images_v2"):
+        shutil.copytree(STORED.with_name(sample), log := tmp_path / "log", dirs_exist_ok=True)
+    if compacted:
+        log_compact(log)
+        assert len(list(log.rglob("*.parquet"))) == 2
+    frames = [np.arange(4096).reshape(64, 32, 2) % 7 + t for t in range(4)]
+    for episode, alias in (("one", None), ("two", "live")):
+        steps = log_show(log, episode)["steps"]
+        seen = [step["observation"] for step in steps] + [steps[2]["final_observation"]]
+        np.testing.assert_array_equal([it["frame"] for it in seen], frames)
+        assert ([it["gear"] for it in seen], steps[0]["alias"]) == ([0, 1, 2, 0], alias)
+    assert log_compare(log, "camera")["results"][0]["episodes"] == 2
+    rows = pq.read_table(log_dataset(log, "camera", tmp_path / "out")["dataset"])
+    following = rows["new_obs"].combine_chunks().field("frame").to_numpy_ndarray()
+    np.testing.assert_array_equal(following, frames[1:] * 2)
+    space = Dict(frame=Box(0, 255, (64, 32, 2), np.uint8), gear=Discrete(3))
+    assert log_replay(log, Policy(echo(space)))["agreement"] == 1
 
 
 def test_a_retry_still_has_the_seed_that_format_1_logged(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 from policyserve import AsyncClient, Client, InputError, load, log_compare, log_show
 from policyserve.cli.main import main
+from policyserve.decisions.rescue import RESCUE_VARIABLE
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import build_config
 from policyserve.wire.assignment import assign
@@ -228,6 +230,36 @@ def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tmp_path, capsy
     (tmp_path / "file").touch()
     assert main(["serve", "demo", "--no-ray", "--log", str(tmp_path / "file")]) == 2
     assert "error: log: Cannot write" in capsys.readouterr().err
+
+
+def test_a_rescue_folder_that_cannot_be_written_is_refused(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv(RESCUE_VARIABLE, str(tmp_path / "not mounted"))
+    assert main(["serve", "demo", "--no-ray", "--log", str(tmp_path)]) == 2
+    assert f"error: {RESCUE_VARIABLE}: cannot write" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.cluster)])
+def test_a_stop_during_an_outage_rescues_every_policy_and_says_so(tmp_path, on_ray):
+    names = [f"p{number}" for number in range(2 if on_ray else 40)]
+
+    def config(log):
+        return build_config({name: PolicyArgs(source="demo", log=str(log)) for name in names})
+
+    (tmp_path / "file").touch()
+    environment = {RESCUE_VARIABLE: str(tmp_path)}
+    with Server(config(tmp_path / "log"), tmp_path, environment, on_ray=on_ray) as server:
+        shutil.rmtree(tmp_path / "log")
+        (tmp_path / "log").touch()
+        assert "log: Cannot write" in server.apply(
+            config(tmp_path / "file/log"), expect_refusal=True
+        )
+        for name in names:
+            server.http.post(f"/v1/policies/{name}/act", json={"observation": STILL})
+        assert server.stop(signal.SIGTERM) == 1
+        folders = list(tmp_path.glob("policyserve-log-*"))
+        assert all(str(folder) in server.output for folder in folders)
+    assert sorted(p for it in folders for p in pd.read_parquet(it).policy) == sorted(names)
 
 
 @pytest.mark.slow

@@ -1,9 +1,12 @@
 """The replica's queue: its bound, its outages and its stop."""
 
+import os
 import re
 import shutil
+import time
 import tracemalloc
 from contextlib import closing
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -12,7 +15,9 @@ from api.toy_policies import linear
 from decisions.toy_logs import Replica, replicas, seen
 from policyserve import log_compare, log_dataset, log_show
 from policyserve.decisions import outbox
+from policyserve.decisions.rescue import RESCUE_VARIABLE
 from policyserve.policy.transforms import Transform
+from policyserve.storage.disk import Disk
 from s3_server import BUCKET, running_s3
 from serving.servers import wait_until
 
@@ -44,6 +49,56 @@ def test_a_stop_during_an_outage_leaves_the_rows_on_disk(tmp_path, monkeypatch, 
         a.play("e", [1, 2])
     shutil.move(re.search(r"They are in (.*): copy", caplog.text)[1], tmp_path / "saved")
     assert log_show(tmp_path / "saved", "e")["return"] == 3
+
+
+def like_a_bucket(monkeypatch, *, loses_answer=False, reads=True, refuses=lambda path: False):
+    """The disk then refuses to overwrite."""
+    write, lost = Disk.write, []
+
+    def put(disk, path, content, drafts):
+        if "policyserve-log-" not in path and (refuses(path) or os.path.exists(path)):
+            raise PermissionError("refused")
+        write(disk, path, content, drafts)
+        if loses_answer and not lost:
+            lost.append(path)
+            raise TimeoutError("no answer")
+
+    monkeypatch.setattr(Disk, "write", put)
+    if not reads:
+        monkeypatch.setattr(Disk, "open", Mock(side_effect=PermissionError("refused")))
+
+
+def play_until(replica, done):
+    """An episode for each file, and gives their count."""
+    for number in range(1, 200):
+        replica.play(f"e{number}", [1])
+        wait_until(lambda number=number: replica.log.written["decisions"] >= number - 1)
+        time.sleep(0.02)
+        if done():
+            return number
+    raise AssertionError("it never happened")
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_a_lost_answer_from_a_store_that_never_overwrites(tmp_path, monkeypatch, reads):
+    with monkeypatch.context() as patch, closing(Replica(tmp_path, "a", linear(), 0.01)) as a:
+        like_a_bucket(patch, loses_answer=True, reads=reads)
+        count = play_until(a, lambda: a.log.written["rewards"] > 1 and not a.log.queued_bytes)
+    assert a.log.written == {"decisions": count, "rewards": count}
+    assert len(list(tmp_path.rglob("*-again.parquet"))) == (not reads)
+    assert log_show(tmp_path, "e1")["steps"][0]["tries"] == 1
+
+
+def test_files_that_are_refused_hold_up_no_others(tmp_path, monkeypatch):
+    monkeypatch.setenv(RESCUE_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(outbox, "STOP_PATIENCE_S", 0.2)
+    like_a_bucket(monkeypatch, refuses=lambda path: "/rewards/" in path)
+    with closing(Replica(tmp_path / "log", "a", linear(), 0.01)) as a:
+        count = play_until(a, lambda: a.log.dropped["rewards"] > 2)
+    monkeypatch.undo()
+    [rescued] = tmp_path.glob("policyserve-log-*")
+    shutil.copytree(rescued, tmp_path / "log", dirs_exist_ok=True)
+    assert log_compare(tmp_path / "log", "a")["results"][0]["episodes"] == count
 
 
 def test_the_log_has_the_raw_observation_and_the_chance_of_the_action(tmp_path):

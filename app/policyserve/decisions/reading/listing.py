@@ -8,9 +8,13 @@ from datetime import datetime
 from policyserve.decisions import files
 from policyserve.errors import InputError, StorageError
 from policyserve.storage import Location
+from policyserve.storage.store import Entry
 
 Folders = dict[str, list[str]]
-"""The files of each `KIND/POLICY/DAY`, oldest first. All are paths from the log's root."""
+"""The files of each `KIND/POLICY/DAY`, oldest first. All are paths from the log's root.
+
+A day that seems empty is there too, since its files may have been merged as it was listed.
+"""
 
 _AT_ONCE = 4
 
@@ -30,11 +34,15 @@ def list_log(root: Location, since: datetime | None) -> Folders:
                 for day in policy.folders()
             ]
             places = [day for day in days if day.rpartition("/")[2] >= first_day]
+            folders |= {day: [] for day in places}
             is_a_log |= bool(days)
-        for name in (name for place in places for name in list_files(root, place)):
-            is_a_log = True
-            if files.identity(name) >= earliest:
-                folders[name.rpartition("/")[0]].append(name)
+        for name, entry in (it for place in places for it in _entries(root, place)):
+            if _is_log_file(name, entry):
+                is_a_log = True
+                if files.identity(name) >= earliest:
+                    folders[name.rpartition("/")[0]].append(name)
+            elif entry.is_dir and name.count("/") == 2:
+                folders.setdefault(name, [])
     if not is_a_log:
         raise InputError(
             f"{root} holds no decision log. Give the URI that `serve --log` was given. A "
@@ -44,11 +52,16 @@ def list_log(root: Location, since: datetime | None) -> Folders:
 
 
 def list_files(root: Location, folder: str) -> list[str]:
-    return sorted(
-        f"{folder}/{path}"
-        for path, entry in (root / folder).listing(recursive=True).items()
-        if path.endswith(".parquet") and not entry.is_dir and "/." not in f"/{folder}/{path}"
-    )
+    return [name for name, entry in _entries(root, folder) if _is_log_file(name, entry)]
+
+
+def _entries(root: Location, folder: str) -> list[tuple[str, Entry]]:
+    found = (root / folder).listing(recursive=True)
+    return [(f"{folder}/{path}", found[path]) for path in sorted(found)]
+
+
+def _is_log_file(name: str, entry: Entry) -> bool:
+    return name.endswith(".parquet") and not entry.is_dir and "/." not in name
 
 
 def fetch_each(root: Location, names: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:

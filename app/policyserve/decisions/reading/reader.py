@@ -42,7 +42,8 @@ class LogReader:
         return name in self._skipped
 
     def policies(self) -> list[str]:
-        return sorted({it.split("/")[1] for it in self.folders if it.startswith(f"{DECISIONS}/")})
+        filled = (folder for folder, names in self.folders.items() if names)
+        return sorted({it.split("/")[1] for it in filled if it.startswith(f"{DECISIONS}/")})
 
     def newest(self, policy: str, argument: str) -> Origin:
         """Of the last decisions that were logged under an ID."""
@@ -95,7 +96,7 @@ class LogReader:
         taken: set[str] = set()
         tried: set[str] = set()
         gone: list[str] = []
-        while names:
+        while True:
             tried.update(names)
             for name, content in fetch_each(
                 self.root, [n for n in names if n not in self._skipped]
@@ -106,8 +107,13 @@ class LogReader:
             names = [
                 name
                 for name in list_files(self.root, folder)
-                if is_merged(name) and name not in tried and identity(name) >= earliest
+                if name.rpartition("/")[0] == folder
+                and is_merged(name)
+                and name not in tried
+                and identity(name) >= earliest
             ]
+            if not names:
+                break
         for name in gone:
             if identity(name) not in taken:
                 self._skip(name, "was removed while the log was being read, and was skipped")
