@@ -100,7 +100,11 @@ def _redacted(value: Any, found: list[str], under: str, depth: int) -> Any:
         found.append(str(value))
         return HIDDEN
     if not isinstance(value, Mapping | list | tuple) or depth > _DEEPEST:
-        return value
+        # An object, such as a dataclass, goes whole if one of its own texts is a secret.
+        fields = {} if callable(value) else getattr(value, "__dict__", {})
+        if texts := {key: it for key, it in fields.items() if isinstance(it, str)}:
+            _redacted(texts, found, under, 0)
+        return HIDDEN if len(found) > count else value
     items = [
         _redacted(item, found, name if _names_a_secret(name) else under, depth + 1)
         for name, item in _named_items(value)

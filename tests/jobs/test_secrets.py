@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -27,6 +28,7 @@ HOLDERS = [
     {"variables": [{"name": "API_TOKEN", "value": SECRET}]},
     {"argv": ["sim", "--fast", "--token", SECRET]},
     {"password": SECRET.encode()},
+    {"db": SimpleNamespace(user="me", password=SECRET)},
     *(
         {"source": text.replace("*", SECRET)}
         for text in (

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 import policyserve
-from jobs.toy_jobs import data_of
+from jobs.test_secrets import ENV, SECRET, assert_clean
+from jobs.toy_jobs import data_of, returns
 from policyserve.serving.arguments import JobsArgs, PolicyArgs
 from policyserve.serving.launcher.config import build_config
 from serving.servers import ON_RAY, application, wait_until
@@ -27,7 +28,7 @@ def server(server, tmp_path_factory):
         storage=str(tmp_path_factory.mktemp("jobs")),
         envs={"slow": SLOW},
         baselines={"rule": RULE},
-        scenarios=SCENARIOS,
+        scenarios=SCENARIOS | {"live": {"token": SECRET}},
         max_workers=2,
     )
     config = build_config({"demo": PolicyArgs(source="demo")}, jobs=jobs)
@@ -92,6 +93,17 @@ def test_workers_go_from_zero_up_and_back_while_queries_succeed(server):
     assert metric(server, "job_backlog_shards") == 0
     assert metric(server, "job_steps_total") >= done["results"][0]["steps"]
     assert metric(server, "job_bytes_total") > 0
+
+
+def test_workers_get_secrets_that_storage_and_the_routes_never_show(server):
+    args = PolicyArgs(source="demo", env=ENV, env_config={"length": 2, "password": SECRET})
+    with server.serving(closed=args):
+        jobs = policyserve.Client(server.url).jobs
+        wait_until(lambda: server.http.get("/v1/policies/closed").is_success, 60, "it")
+        done = jobs.wait(jobs.submit("closed", episodes=1, scenarios=["live"]), timeout=240)
+        shown = [server.http.get(f"/v1/{it}").text for it in ("policies", "policies/closed")]
+    assert returns(done) == [2]
+    assert_clean(done["uri"], done, shown)
 
 
 def test_a_job_outlives_its_worker_and_its_driver(server, tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import sys
 import traceback
@@ -12,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from .bytecode import checking_code
 from .callbacks import Callbacks
@@ -234,10 +235,16 @@ def _plain_env(env: Any, config: Any) -> dict[str, Any] | None:
     if isinstance(env, type) and env.__module__ != "__main__":
         env = f"{env.__module__}:{env.__qualname__}"
     config = dict(config or {})
-    with suppress(TypeError, ValueError):
-        if isinstance(env, str) and json.loads(json.dumps(config)) == config:
-            return {"name": env, "config": config}
-    return None
+    return {"name": env, "config": config} if isinstance(env, str) and _is_plain(config) else None
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it comes back from the helper as it is."""
+    if isinstance(value, (dict, list)) or type(value) is tuple:
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return value.dtype.kind in "biuf"
+    return value is None or isinstance(value, (int, float, str))
 
 
 def _fixed_agents(run: Run, agents: set[Any]) -> dict[str, str] | None:
