@@ -53,7 +53,8 @@ class _ToServeLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        fields: dict[str, Any] = {"event": getattr(record, "event", "note")}
+        # Ray drops a record that has a field twice.
+        fields: dict[str, Any] = {"event": vars(record).pop("event", "note")}
         if record.name == "policyserve.requests":
             fields = json.loads(message)
             record.msg, record.args = fields["event"], None
