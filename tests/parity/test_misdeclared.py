@@ -2,7 +2,10 @@
 
 import functools
 import json
+import os
+import sys
 from collections import OrderedDict
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -17,7 +20,11 @@ from parity import misdeclared
 from parity.misdeclared import KINDS, STEPS
 from parity.training import algorithm_of
 from parity.zoo import cases
-from policyserve import InputError, UnsupportedError
+from policyserve import EnvError, InputError, UnsupportedError
+from policyserve.checkpoints.base import SourceOptions
+from policyserve.verification.comparison import compare
+from policyserve.verification.references import Wish
+from policyserve.verification.visits import Visit
 
 NO_ENV = {"env": "parity.misdeclared:Unavailable"}
 
@@ -182,6 +189,23 @@ def test_without_the_env_an_ordered_dict_in_another_order_is_refused(sampled, ca
         policy.act(observation)
     with pytest.raises(InputError, match=r"observations\[1\].*env="):
         policy.act_batch([OrderedDict(sorted(observation.items())), observation])
+
+
+@pytest.mark.slow
+def test_a_bundle_made_without_the_env_refuses_it_too(sampled, tmp_path):
+    bundle = policyserve.export(sampled("ordered")[0], out=tmp_path, **NO_ENV)
+    with pytest.raises(EnvError, match=r"received an OrderedDict.*export the checkpoint"):
+        policyserve.evaluate(bundle, env="parity.misdeclared:Alone", episodes=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ordered", "start", "fractions", "doubles"])
+def test_a_graph_that_another_python_hands_over_acts_alike(sampled, monkeypatch, name):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    wish = Wish(seeds=[0, 1], max_steps=8, module_id=None)
+    visit = Visit(sys.executable, sampled(name)[0], SourceOptions(), wish)
+    result = compare(visit.recording, {"default_policy": visit.handed_over().build()})
+    assert (result.ok, result.actions) == (True, 16)
 
 
 @pytest.mark.slow

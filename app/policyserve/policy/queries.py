@@ -118,8 +118,8 @@ def check_order(space: Space, value: Any, field: str = "observation") -> None:
             raise InputError(
                 f"{field}: expected the keys in the order {list(parts)}, received an OrderedDict "
                 f"of {list(given)}. RLlib joined such parts in the env's order, which the "
-                "checkpoint does not hold. Load it with the env that it trained on, as env= or "
-                "--env. If that env gave plain dicts, give one here too."
+                "checkpoint does not hold. Load or export the checkpoint with the env that it "
+                "trained on, as env= or --env. If that env gave plain dicts, give one here too."
             )
         for key, item in given.items():
             check_order(parts[key], item, f"{field}.{key}")

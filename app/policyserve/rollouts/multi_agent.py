@@ -16,7 +16,12 @@ from policyserve import nests
 from policyserve.errors import EnvError
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, Outcome
-from policyserve.rollouts.envs.pool import EnvFault, read_reward, stack_observations
+from policyserve.rollouts.envs.pool import (
+    EnvFault,
+    check_env_order,
+    read_reward,
+    stack_observations,
+)
 from policyserve.rollouts.episodes import (
     Ending,
     Episode,
@@ -114,7 +119,9 @@ class MultiAgentPlayer:
 
     def _read(self, game: _Game, agent: _Agent, value: Any, step: int | None) -> Nest:
         space = agent.actor.observation_space
-        return stack_observations(space, [value], lambda _: (game.seed, step))
+        stacked = stack_observations(space, [value], lambda _: (game.seed, step))
+        check_env_order(agent.actor, value)
+        return stacked
 
     def _decide(self, games: list[_Game]) -> None:
         turns = _Turns()

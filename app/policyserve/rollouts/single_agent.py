@@ -7,7 +7,7 @@ import numpy as np
 from policyserve import nests
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch
-from policyserve.rollouts.envs.pool import stack_observations, stack_rewards
+from policyserve.rollouts.envs.pool import check_env_order, stack_observations, stack_rewards
 from policyserve.rollouts.episodes import (
     Ending,
     Episode,
@@ -108,9 +108,11 @@ class SingleAgentPlayer:
 
     def _start(self, rows: list[int]) -> Nest:
         firsts = [self._play.start(self._envs[row], int(self._indices[row])) for row in rows]
-        return stack_observations(
+        stacked = stack_observations(
             self._actor.observation_space, firsts, lambda i: (int(self._seeds[rows[i]]), None)
         )
+        check_env_order(self._actor, firsts[0])
+        return stacked
 
     def _keep(self, rows: Array) -> None:
         self._envs = [self._envs[row] for row in rows]

@@ -43,6 +43,7 @@ class Module(_Model):
     action_transforms: list[dict[str, Any]]
     samples: Any = None
     """Observations that it can act on, if it fails on made-up ones."""
+    assumes_order: bool = False
 
 
 class Origin(_Model):
@@ -118,7 +119,8 @@ def damaged(file: Location, why: str) -> CheckpointError:
 
 
 def _earliest_format(content: dict[str, Any]) -> int:
-    if content["env"].keys() != {"name", "config"}:
+    assumes_order = any("assumes_order" in module for module in content["modules"].values())
+    if assumes_order or content["env"].keys() != {"name", "config"}:
         return 3
     return 1 if format_one.fits(content) else 2
 

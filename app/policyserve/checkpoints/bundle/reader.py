@@ -131,6 +131,7 @@ def build_function(module: Module, graphs: Graphs, origin: Origin, device: str) 
         version=module.version,
         algorithm=origin.algorithm,
         masked=module.masked,
+        assumes_order=module.assumes_order,
         samples=parts.from_json(module.samples),
         cannot_explore=module.cannot_explore,
         notes=notes,

@@ -92,6 +92,7 @@ def _describe(
         observation_space=spaces.to_json(function.observation_space),
         action_space=spaces.to_json(function.action_space),
         masked=function.masked,
+        assumes_order=function.assumes_order,
         input_transforms=parts.to_json(function.input_transforms),
         act_graph=add(f"{stem}.act.onnx", graphs.act),
         value_graph=add(f"{stem}.value.onnx", graphs.value) if graphs.value else None,

@@ -14,6 +14,7 @@ from gymnasium.wrappers import OrderEnforcing, TimeLimit
 from policyserve import envs, nests
 from policyserve.errors import EnvError, InputError, JobError, summarize
 from policyserve.nests import Array, Nest
+from policyserve.policy.queries import check_order
 from policyserve.spaces import Space
 from policyserve.wire.observations import describe_value, read_observation, read_observations
 
@@ -172,6 +173,15 @@ def stack_observations(space: Space, values: Sequence[Any], place: Place) -> Nes
             except InputError as fault:
                 raise EnvFault.at(*place(row), f"the env gave a bad {fault}") from None
         raise EnvFault.at(*place(0), f"the env gave bad observations: {error}") from error
+
+
+def check_env_order(actor: Any, observation: Any) -> None:
+    """For a policy that was loaded without its env, once the observation has been read."""
+    if getattr(actor, "assumes_order", False):
+        try:
+            check_order(actor.observation_space, observation)
+        except InputError as error:
+            raise EnvError(f"The policy cannot take the env's {error}") from None
 
 
 def stack_rewards(values: Sequence[Any], place: Place) -> Array:

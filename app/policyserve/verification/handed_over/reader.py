@@ -13,7 +13,9 @@ from gymnasium.spaces import Dict, Discrete
 from policyserve import nests, spaces
 from policyserve.checkpoints.base import AgentMapping, Checkpoint, ModuleSummary
 from policyserve.checkpoints.remedies import IncurableError
-from policyserve.checkpoints.rllib.new_stack.chains import Chain, merge
+from policyserve.checkpoints.rllib.env_samples import Sample
+from policyserve.checkpoints.rllib.given_types import as_given
+from policyserve.checkpoints.rllib.new_stack.chains import Chain, merge, raw_filters
 from policyserve.checkpoints.rllib.old_stack import pipeline
 from policyserve.checkpoints.rllib.old_stack.action_rules import default_rule
 from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
@@ -83,7 +85,7 @@ class HandedOverCheckpoint(Checkpoint):
         module = self._answer["modules"][module_id]
         if "refusal" in module:
             raise UnsupportedError(module["refusal"])
-        chain, rows = self._chain(module), module["rows"]
+        chain, rows = self._as_given(module_id, self._chain(module)), module["rows"]
         state = {
             name.removeprefix(f"{STATE_IN}."): column[0]
             for name, column in rows.items()
@@ -136,6 +138,7 @@ class HandedOverCheckpoint(Checkpoint):
             observations, actions = map(spaces.from_json, own["spaces"])
             before, space = list[t.Transform](), observations
             for step in own["before"]:
+                before += pipeline.counting(space, self._release) * (step["name"] == "preprocess")
                 for transform in _transforms(step, space, actions):
                     before.append(transform)
                     space = transform.output_space(space)
@@ -144,6 +147,15 @@ class HandedOverCheckpoint(Checkpoint):
             after = self._scaling(module["scaling"], actions)
             chains[agent] = Chain(observations, actions, before, after, space)
         return merge(chains)
+
+    def _as_given(self, module_id: str, chain: Chain) -> Chain:
+        if self.format != "old API stack" and not self.multi_agent:
+            return chain
+        real = [each for each in self._recording.only([module_id]).episodes if not each.drawn]
+        samples = [Sample(s.agent, not s.step, s.observation) for each in real for s in each.steps]
+        space, casts_back = chain.observation_space, self._release >= (1, 10)
+        given = as_given(space, samples.copy, raw_filters(chain), casts_back=casts_back)
+        return replace(chain, observation_space=given.space)
 
     def _scaling(self, flags: dict[str, Any], actions: Space) -> list[t.Transform]:
         names = flags.get("connectors")

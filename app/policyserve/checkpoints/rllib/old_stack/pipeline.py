@@ -26,7 +26,6 @@ from policyserve.spaces import Space
 
 _ATARI_SCREEN = (210, 160, 3)
 _ATARI_RAM = (128,)
-_COUNTS_FROM_START = (2, 1)
 _FILTER_CONNECTORS = (
     "MeanStdObservationFilterAgentConnector",
     "ConcurrentMeanStdObservationFilterAgentConnector",
@@ -87,8 +86,7 @@ def observing(
     preprocessed = is_preprocessed(policy)
     seen = arranging(policy, space, sampler)
     transforms = list(seen.transforms)
-    if preprocessed and policy.release >= _COUNTS_FROM_START and _has_start(space):
-        transforms.append(old_transforms.CountFromZero(space))
+    transforms += counting(space, policy.release) if preprocessed else []
     if isinstance(space, Box):
         shape = space.shape
     else:
@@ -123,6 +121,13 @@ def arranging(policy: SavedPolicy, space: Space, sampler: Sampler) -> Observing:
         return replace(unchanged, assumes_order=True, notes=(note,))
     sources = part_order.sources(space, values)
     return replace(unchanged, transforms=[old_transforms.SwapParts(sources)] if sources else [])
+
+
+def counting(space: Space, release: Release) -> list[Transform]:
+    """Since Ray 2.1 the preprocessor's one-hot form begins at a discrete part's `start`."""
+    starts = (getattr(part, "start", 0) for part in nests.leaves(spaces.structure(space)))
+    has_start = release >= (2, 1) and any(map(np.any, starts))
+    return [old_transforms.CountFromZero(space)] if has_start else []
 
 
 def _observing_raw(
@@ -181,10 +186,6 @@ def action_transforms(policy: SavedPolicy, space: Space) -> list[Transform]:
         if unsquash and clip and in_wrapper:
             return [old_transforms.ClipThenUnsquash(space)]
     return [Unsquash(space)] if unsquash else [Clip(space)] if clip else []
-
-
-def _has_start(space: Space) -> bool:
-    return any(np.any(getattr(part, "start", 0)) for part in nests.leaves(spaces.structure(space)))
 
 
 def _preprocess(space: Space, release: Release, *, order_seen: bool) -> list[Transform]:
