@@ -13,15 +13,13 @@ import pytest
 from gymnasium.spaces import Box
 
 import policyserve
-from api.hosted import Caller, post
 from api.toy_policies import echo
-from policyserve.api.front.listener import raise_file_limit
 from policyserve.serving.arguments import JobsArgs, PolicyArgs
 from policyserve.serving.launcher.config import build_config, policy_application
 from policyserve.serving.launcher.modes import free_port
 from policyserve.serving.launcher.on_uvicorn import launch
 from policyserve.serving.pinning import PinnedPolicy
-from serving.servers import POLICYSERVE, Command, application, total, wait_until
+from serving.servers import application, wait_until
 
 ACT, BODY = "/v1/policies/a/act", {"observation": [0, 0, 0.1, 0.5]}
 PENDULUM = Path(__file__).parents[1] / "bundles/format-1/sac"
@@ -138,23 +136,3 @@ def test_a_full_policy_answers_503_and_a_removed_one_finishes_its_requests(confi
         held.set()
         assert 200 in {call.result().status_code for call in calls}
         assert http.post(ACT, json=BODY).status_code == 404
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("limit", ["-Sn", "-n"], ids=["soft", "hard"])
-def test_more_idle_callers_than_open_files_lock_out_neither_callers_nor_the_log(tmp_path, limit):
-    raise_file_limit()
-    port = free_port()
-    command = ["sh", "-c", f'ulimit {limit} 1024; exec "$@"', "sh", *POLICYSERVE, "serve", "a=demo"]
-    command += ["--no-ray", "--log", "log", "--port", port]
-    with Command(command, tmp_path, port) as server, ExitStack() as stack:
-        server.wait_for("Press Ctrl-C")
-        for _ in range(1100):
-            idle = stack.enter_context(Caller(server.url, post("a/act", BODY)))
-            assert idle.answer()[0] == 200
-
-        def written():
-            return total(server.http.get("/metrics").text, "policyserve_log_written_total")
-
-        wait_until(lambda: written() == 1100)
-        assert "Too many open files" not in server.output

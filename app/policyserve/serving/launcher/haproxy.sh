@@ -4,13 +4,19 @@
 # Serve's HAProxy answers 404 until it has been told the routes, and 500 when a route has no
 # replica. Callers should retry both, and Serve has no setting for them, so this makes them 503.
 # No true 404 is lost: the gateway takes every path that is not another application's.
+#
+# Past `maxconn`, HAProxy accepts nobody until an idle caller times out. So once three quarters of
+# its places are taken, an answer ends its connection.
 set -eu
 
 answer='status 503 content-type text/plain string "No replica is ready yet." hdr Retry-After 1'
 previous=
 for argument; do
     if [ "$previous" = -f ]; then
+        most=$(sed -n 's/^    maxconn //p' "$argument" | head -n 1)
+        crowded="{ fe_conn ge $((most * 3 / 4)) } !{ status 101 }"
         sed -i -e "/^backend default_backend\$/{n;s|return status 404 .*|return $answer|;}" \
+            -e "/^frontend http_frontend\$/a\\    http-after-response set-header Connection close if $crowded" \
             -e "s|errorfile 503 .*|http-error $answer|" "$argument"
     fi
     previous=$argument
