@@ -190,4 +190,4 @@ def _problem(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
 
 # As `yaml.dump` writes a tuple.
 _Loader.add_constructor(f"{_TAG}python/tuple", _Loader.construct_yaml_seq)  # type: ignore[type-var]
-_SettingsLoader.add_implicit_resolver(f"{_TAG}float", _NEWER_NUMBER, "+-.0123456789")  # type: ignore[no-untyped-call]
+_SettingsLoader.add_implicit_resolver(f"{_TAG}float", _NEWER_NUMBER, "+-.0123456789")

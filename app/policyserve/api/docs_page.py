@@ -4,7 +4,7 @@ from importlib.resources import files
 
 from fastapi import APIRouter, Request
 from fastapi.openapi.docs import get_swagger_ui_html
-from starlette.responses import FileResponse, Response
+from starlette.responses import FileResponse, JSONResponse, Response
 
 FILES = "/docs/swagger-ui-bundle.js", "/docs/swagger-ui.css", "/docs/favicon.png"
 _SCRIPT, _STYLE, _ICON = FILES
@@ -23,6 +23,13 @@ def docs_routes() -> APIRouter:
             swagger_css_url=root + _STYLE,
             swagger_favicon_url=root + _ICON,
         )
+
+    @router.get("/openapi.json")
+    def document(request: Request) -> Response:
+        """In a thread, since making it would hold every action for a good part of a second."""
+        root = request.scope["root_path"]
+        servers = {"servers": [{"url": root}]} if root else {}
+        return JSONResponse(request.app.openapi() | servers)
 
     def add_file(path: str) -> None:
         name = path.removeprefix("/docs/")

@@ -39,7 +39,6 @@ def build_gateway(
         title="policyserve",
         summary=_SUMMARY,
         version=version("policyserve"),
-        openapi_url="/openapi.json",
         docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,

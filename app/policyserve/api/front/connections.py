@@ -26,7 +26,7 @@ _NEEDED = (
     "cycle flow loop server_state timeout_keep_alive timeout_keep_alive_task "
     "timeout_keep_alive_handler on_message_begin on_message_complete shutdown "
     "parser headers on_headers_complete handle_websocket_upgrade _should_upgrade "
-    "send_400_response _unset_keepalive_if_required"
+    "on_response_complete send_400_response _unset_keepalive_if_required"
 )
 
 # IDs look like Serve's. A random start and a count are as unique, and far quicker.
@@ -53,11 +53,11 @@ class Connection(HttpToolsProtocol, Dismissible):
 
     def __init__(self, **uvicorns_own: Any) -> None:
         super().__init__(**uvicorns_own)
-        self.heard_at = monotonic()
+        self.quiet_since = monotonic()
         self._stopping = False
 
     def data_received(self, data: bytes) -> None:
-        self.heard_at = monotonic()
+        self.quiet_since = monotonic()
         self._unset_keepalive_if_required()
         while data:
             try:
@@ -94,6 +94,10 @@ class Connection(HttpToolsProtocol, Dismissible):
         if not self._declines_upgrade():
             super().on_message_complete()
 
+    def on_response_complete(self) -> None:
+        self.quiet_since = monotonic()
+        super().on_response_complete()
+
     def quiet_s(self) -> float:
         cycle = self.cycle
         owes_answer = cycle and not (cycle.more_body or cycle.response_complete)
@@ -125,7 +129,6 @@ class LaneConnection(Connection):
         self._default_lines = b""
 
     def data_received(self, data: bytes) -> None:
-        self.heard_at = monotonic()
         if self._held:
             data, self._held = self._held + data, b""
         if self._in_lane:
@@ -140,7 +143,7 @@ class LaneConnection(Connection):
         if head is None or len(body) > head.length:
             self._pass_on(data)
         elif len(body) < head.length:
-            self._held, self._used = data, True
+            self._held, self._used, self.quiet_since = data, True, monotonic()
             self._patience = self._patience or self.loop.call_later(_PATIENCE_S, self._pass_on)
         else:
             if self._patience:
@@ -172,6 +175,7 @@ class LaneConnection(Connection):
         del self.head  # or an idle caller would keep a removed policy in memory
         if transport.is_closing():
             return
+        self.quiet_since = monotonic()
         if self._defaults is not self.server_state.default_headers:  # the date has changed
             self._defaults = self.server_state.default_headers
             self._default_lines = b"".join(b"%b: %b\r\n" % it for it in self._defaults)

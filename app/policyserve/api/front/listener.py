@@ -36,11 +36,12 @@ def raise_file_limit() -> int:
 class Dismissible(ABC):
     """A connection that can be told to make room."""
 
-    heard_at: float
+    quiet_since: float
+    """When its caller last sent something, or was answered."""
 
     def quiet_s(self) -> float:
         """For how long the server has waited for its caller."""
-        return monotonic() - self.heard_at
+        return monotonic() - self.quiet_since
 
     @abstractmethod
     def close_now(self) -> None: ...
@@ -53,7 +54,7 @@ class _Arrival(Dismissible):
     """One that uvicorn does not have yet, as during a TLS handshake."""
 
     def __init__(self, task: "asyncio.Task[None]") -> None:
-        self.heard_at, self._task = monotonic(), task
+        self.quiet_since, self._task = monotonic(), task
 
     def close_now(self) -> None:
         self._task.cancel()
@@ -62,11 +63,11 @@ class _Arrival(Dismissible):
 def _dismissible(stream_class: Any) -> Any:
     class DismissibleStream(stream_class, Dismissible):
         def connection_made(self, transport: asyncio.Transport) -> None:
-            self.heard_at = monotonic()
+            self.quiet_since = monotonic()
             super().connection_made(transport)
 
         def data_received(self, data: bytes) -> None:
-            self.heard_at = monotonic()
+            self.quiet_since = monotonic()
             super().data_received(data)
 
         def close_now(self) -> None:
@@ -101,9 +102,10 @@ class BoundedServer(uvicorn.Server):
 
     async def _accept(self, listener: socket.socket) -> None:
         while True:
-            full_since = monotonic()
+            patience_s = _PATIENCE_S
             while len(self.server_state.connections) + len(self._arrivals) >= self._most:
-                await self._make_room(_PATIENCE_S - (monotonic() - full_since))
+                await self._make_room(patience_s)
+                patience_s -= _RETRY_S  # by rounds, since a slow server's callers are not quiet
             try:
                 connection = await _next_connection(listener)
             except ConnectionError:  # the caller has left

@@ -1,6 +1,7 @@
 """A Serve config in this process, with no Ray. uvicorn has a thread, so no load stops it."""
 
 import asyncio
+import gc
 import logging
 import math
 import socket
@@ -103,6 +104,8 @@ class UvicornServer(LocalServer):
             )
         self._call(self._site.switch(seats, aliases))
         self.policies, self._seats, self._placements = policies, seats, placements
+        # A long queue sets off full collections, and with torch loaded each takes 300 ms.
+        gc.freeze()
 
     def start(self) -> None:
         self._listeners.append(listen(self.bind_address, self.port))
@@ -116,10 +119,13 @@ class UvicornServer(LocalServer):
             raise ServerError(f"The server at {self.url} has stopped.")
         if self._site.has_garbage:
             self._site.has_garbage = False
+            gc.unfreeze()
             give_back_memory()
+            gc.freeze()
 
     def stop(self) -> None:
         """Requests that have begun are answered first."""
+        gc.unfreeze()
         self._uvicorn.should_exit = True
         if self._thread.ident is not None:
             self._thread.join()
