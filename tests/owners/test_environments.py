@@ -86,16 +86,10 @@ def test_acting_needs_no_training_code(trained, export, python_of, tmp_path, rel
     assert policyserve.load(bundle).version == policyserve.load(export(release, case)).version
 
 
-def test_the_python_that_wrote_a_checkpoint_is_named(trained, python_of):
-    source = trained("1.3", "torch_turns")["checkpoint"]
-    imports = [PROJECT / "own_torch.py", PROJECT / "own_envs.py"]
-    with pytest.raises(policyserve.CheckpointError, match=r"by_name of train\.py .* 3\.7, which"):
-        policyserve.verify(source, python=python_of("1.13"), imports=imports)
-
-
 def test_the_owners_rllib_takes_no_default_for_a_key_left_out(trained, python_of, tmp_path):
     saved = Path(trained("1.13", "torch_stock")["checkpoint"]).parent
-    bare = shutil.copytree(saved, tmp_path / "copied" / saved.name)
+    holds_config = shutil.ignore_patterns("*.tune_metadata")
+    bare = shutil.copytree(saved, tmp_path / "copied" / saved.name, ignore=holds_config)
 
     def export(name, source, **training):
         (file := tmp_path / "config.json").write_text(json.dumps({"training": training}))

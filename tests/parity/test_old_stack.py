@@ -177,14 +177,13 @@ def test_a_model_that_the_other_python_lacks_is_named(sampled):
 
 @pytest.mark.slow
 def test_rllib_is_kept_from_the_bytecode_of_another_python(sampled, tmp_path):
-    """Its StateBufferConnector opens a pickle of its own, whose lambda would crash the process."""
+    """Its StateBufferConnector is saved with a lambda, which would crash the process."""
     folder = shutil.copytree(sampled("mask")[0], tmp_path / "copy")
     native = (lambda: (None, None, None)).__code__.co_code
     file = folder / "policies/default_policy/policy_state.pkl"
     assert native in file.read_bytes()
     file.write_bytes(file.read_bytes().replace(native, b"\t\x00" + native[2:]))
-    with pytest.raises(CheckpointError, match=r"state_buffer\.py was pickled as bytecode by an"):
-        policyserve.verify(folder)
+    assert policyserve.verify(folder, episodes=1).ok
 
 
 @pytest.mark.parametrize("exports", [0, pytest.param(2, marks=pytest.mark.slow)])
@@ -207,6 +206,17 @@ def test_a_masked_dqn_explores_the_actions_that_rllib_does(tmp_path, exports):
     assert ours == theirs == {0, 2, 3}
     with pytest.raises(policyserve.InputError, match="masked policy cannot be limited"):
         policyserve.load(source, guards={"high": 2})
+
+
+@pytest.mark.slow
+def test_a_mapping_of_another_python_is_named(sampled, tmp_path):
+    folder = shutil.copytree(sampled("crew")[0], tmp_path / "copy")
+    native = with_a_random_cox().policy_mapping_fn.__code__.co_code
+    of_3_14 = b"\x80\x00" + bytes(len(native) - 2)
+    for file in folder.rglob("*.pkl"):
+        file.write_bytes(file.read_bytes().replace(native, of_3_14))
+    with pytest.raises(CheckpointError, match=r"of test_old_stack\.py .* Python, 3\.14, which"):
+        policyserve.verify(folder, episodes=1)
 
 
 def test_exploring_follows_the_seed_and_the_distribution(sampled):

@@ -45,6 +45,7 @@ def read_folders(root: Path, pickles: Pickles) -> PolicyFiles:
         raise Refusal(f"{root} holds no policy_state file")
     specs = {}
     for name, state in states.items():
+        _forget_episodes(state)
         saved = state["policy_spec"]
         specs[name] = spec_fields(PolicySpec.deserialize(saved))
         forms = saved["observation_space"], saved["action_space"]
@@ -125,6 +126,15 @@ def _state(folder: Path, stem: str, pickles: Pickles) -> Any:
     import msgpack_numpy
 
     return msgpack_numpy.unpackb((folder / f"{stem}.msgpck").read_bytes(), strict_map_key=False)
+
+
+def _forget_episodes(state: dict[str, Any]) -> None:
+    """Those that were under way are pickled with a lambda, which only that Python can run."""
+    pipelines = state.get("connector_configs") or {}
+    if "agent" in pipelines:
+        name, connectors = pipelines["agent"]
+        emptied = [(n, None if n == "StateBufferConnector" else saved) for n, saved in connectors]
+        pipelines["agent"] = name, emptied
 
 
 def _put_in_saved_order(space: Any, form: dict[str, Any]) -> None:

@@ -49,7 +49,8 @@ def revealed(stated: Mapping[str, Any], algorithm: str, weights: Any) -> dict[st
         return list({layer[0]: np.size(array) for layer, array in found if layer}.values())
 
     key, hidden = model_key(stated, algorithm), sizes(_SIZES["fcnet_hiddens"])
-    config: dict[str, Any] = {key: (model := {})}
+    model: dict[str, Any] = {}
+    config: dict[str, Any] = {key: model}
     if algorithm == "DQN":
         heads = config["hiddens"] = sizes(_SIZES["hiddens"])
         hidden += sizes("/fc_out/bias$") if heads else []
