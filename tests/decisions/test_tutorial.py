@@ -23,7 +23,7 @@ def test_from_a_canary_to_a_retrained_policy(tmp_path):
     port = free_port()
     env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     (tmp_path / "examples").symlink_to(DOCS.parent / "examples")
-    for name, code in zip(("plant.py", "retrain.py"), blocks(PAGE, "python"), strict=True):
+    for name, code in zip(("plant.py", "retrain.py"), blocks(PAGE, "python")[:2], strict=True):
         (tmp_path / name).write_text(code.replace(":8000", f":{port}"))
 
     def run(script):
@@ -37,7 +37,7 @@ def test_from_a_canary_to_a_retrained_policy(tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    configure, serve, *while_serving, make_dataset, retrain = blocks(PAGE, "sh")
+    configure, serve, *while_serving, make_dataset, retrain, _ = blocks(PAGE, "sh")
     run(configure)
     with Command([*shlex.split(serve), "--port", port], tmp_path, port, env) as server:
         server.wait_for("Press Ctrl-C")
@@ -56,3 +56,22 @@ def test_from_a_canary_to_a_retrained_policy(tmp_path):
     scored = run(retrain.rstrip() + " --json")
     [result] = json.loads(scored.splitlines()[-1])["results"]
     assert result["mean_return"] > 150  # acting at random earns about 22
+
+
+@pytest.mark.slow
+@pytest.mark.cluster
+def test_a_policy_cloned_from_dicts_plays_their_env(tmp_path):
+    for name, code in zip(
+        ("parts.py", "retrain_parts.py"), blocks(PAGE, "python")[2:], strict=True
+    ):
+        (tmp_path / name).write_text(code)
+    done = subprocess.run(
+        ["bash", "-ec", blocks(PAGE, "sh")[-1].rstrip() + " --json"],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    [result] = json.loads(done.stdout.splitlines()[-1])["results"]
+    assert result["mean_return"] > 150

@@ -4,6 +4,7 @@ import dis
 import inspect
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from ray import cloudpickle
@@ -58,6 +59,15 @@ def build_from_config(
                 "not save what it learnt. Apply that step to the dataset and in an env wrapper."
             )
     return connectors
+
+
+def learner_connectors(config: SavedCode, observations: Space, actions: Space) -> list[Any]:
+    """Those that the config adds. None of them, if its function fails here."""
+    with hushed(), suppress(Exception):
+        (saved,), _ = unpickle(config)["ctor_args_and_kwargs"]
+        made = saved["_learner_connector"](observations, actions)
+        return list(made) if isinstance(made, list | tuple) else [made]
+    return []
 
 
 def own_attributes(connector: Any) -> bytes:

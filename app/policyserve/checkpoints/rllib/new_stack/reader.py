@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
+
 from policyserve.checkpoints.base import (
     AgentMapping,
     Checkpoint,
@@ -42,18 +44,18 @@ from policyserve.checkpoints.rllib.new_stack.saved_modules import (
     unsaved_modules,
 )
 from policyserve.checkpoints.rllib.new_stack.training import read_timestep, read_training
-from policyserve.checkpoints.rllib.new_stack.user_code import UserConnectors
+from policyserve.checkpoints.rllib.new_stack.user_code import (
+    ASSUME,
+    UserConnectors,
+    unmatched_learner_connector,
+)
 from policyserve.checkpoints.rllib.sampling import has_callbacks
 from policyserve.checkpoints.rllib.saved import SavedModule
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.transforms import Transform, Turn
-
-_ASSUME = (
-    "pass assume_default_connectors=True (--assume-default-connectors) if training added no "
-    "connectors and left normalize_actions and clip_actions as they were."
-)
+from policyserve.spaces import Space, same_layout
 
 
 class CurrentCheckpoint(Checkpoint):
@@ -192,8 +194,10 @@ class CurrentCheckpoint(Checkpoint):
                 f"The config in {self.location} adds connectors, and they are not in the "
                 "checkpoint, so the default ones cannot be assumed. Copy the whole folder again."
             )
-        config = self._training.config
-        return default_pipelines(module.observation_space, module.action_space, config)
+        space = self._offline_space
+        if space is None or same_layout(space, module.observation_space):
+            space = module.observation_space
+        return default_pipelines(space, module.action_space, self._training.config)
 
     def _require_default_connectors(self) -> None:
         root, config = self._layout.root, self._training.config
@@ -201,7 +205,7 @@ class CurrentCheckpoint(Checkpoint):
             raise CheckpointError(
                 f"{self.location} is a module without its connectors, which may filter its "
                 "observations or rescale its actions. Give the whole checkpoint, or the run's "
-                f"config with --training-config, or {_ASSUME}"
+                f"config with --training-config, or {ASSUME}"
             )
         if root is None:
             if any(config.get(f"_{side}") for side in (ENV_TO_MODULE, MODULE_TO_ENV)):
@@ -211,23 +215,35 @@ class CurrentCheckpoint(Checkpoint):
                 )
             return
         if not self._training.offline:
-            instead = "." if config.get("_env_to_module_connector") else f", or {_ASSUME}"
+            instead = "." if config.get("_env_to_module_connector") else f", or {ASSUME}"
             raise CheckpointError(
                 f"{root / 'env_runner' / ENV_TO_MODULE} is missing. Copy the whole checkpoint "
                 f"folder again{instead}"
             )
-        if config.get("_learner_connector") and not config.get("_env_to_module_connector"):
-            raise UnsupportedError(
-                f"{self.algorithm} was trained with a learner_connector, which may have changed "
-                "the observations, and has no env_to_module_connector to do the same when acting. "
-                f"Add one, or {_ASSUME}"
-            )
+        unmatched = config.get("_learner_connector") and not config.get("_env_to_module_connector")
+        if unmatched and not isinstance(
+            self._offline_space, Dict | Tuple | Discrete | MultiDiscrete
+        ):
+            raise unmatched_learner_connector()  # it cannot have been flattening
+
+    @property
+    def _offline_space(self) -> Space | None:
+        """That of an offline run's data, where a connector stands between it and the module."""
+        config = self._training.config
+        by_learner = (
+            config.get("_learner_connector") and not self._options.assume_default_connectors
+        )
+        if not (self._training.offline and (by_learner or config.get("_env_to_module_connector"))):
+            return None
+        saved = config.get("observation_space")
+        return None if saved is None else rebuild_space(saved)
 
     def _chain(
         self, module_id: str, module: SavedModule, pipelines: Pipelines, user: UserConnectors
     ) -> Chain:
         if pipelines.folder is None and self._training.offline:
-            pipelines = user.from_config(self._training.config)
+            from_learner = not self._options.assume_default_connectors
+            pipelines = user.from_config(self._training.config, from_learner=from_learner)
         everyone = chains.chains_by_agent(pipelines, user.transform)
         by_agent = chains.fitting(everyone, module.observation_space, module.action_space)
         if len(by_agent) > 1 and (pipelines.has_user_code or not chains.all_alike(by_agent)):

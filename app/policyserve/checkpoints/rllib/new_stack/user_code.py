@@ -16,6 +16,7 @@ from policyserve.checkpoints.rllib.new_stack.pipelines import (
 )
 from policyserve.checkpoints.rllib.new_stack.saved_modules import saved_code, saved_state
 from policyserve.checkpoints.rllib.saved import SavedState
+from policyserve.errors import UnsupportedError
 from policyserve.policy.transforms import Transform
 from policyserve.spaces import Space
 from policyserve.storage import Location
@@ -23,6 +24,10 @@ from policyserve.storage import Location
 if TYPE_CHECKING:
     from policyserve.checkpoints.rllib.connectors.user_connector import UserConnector
 
+ASSUME = (
+    "pass assume_default_connectors=True (--assume-default-connectors) if training added no "
+    "connectors and left normalize_actions and clip_actions as they were."
+)
 _FACTORY_KEYS = ("_env_to_module_connector", "_module_to_env_connector")
 
 
@@ -50,7 +55,7 @@ class UserConnectors:
         for transform in self._transforms.values():
             transform.serve(self._module_id, agents)
 
-    def from_config(self, config: dict[str, Any]) -> Pipelines:
+    def from_config(self, config: dict[str, Any], *, from_learner: bool) -> Pipelines:
         """Offline algorithms save no connectors, but their config can build them."""
         sides: list[list[SavedConnector]] = [[], []]
         for after_network, key in zip((False, True), _FACTORY_KEYS, strict=True):
@@ -68,8 +73,22 @@ class UserConnectors:
                     saved_connector(type(c), c.get_ctor_args_and_kwargs()[1], position, None)
                     for position, c in enumerate(built)
                 ]
+        if config.get("_learner_connector") and not config.get(_FACTORY_KEYS[0]) and from_learner:
+            sides[0] = self._flattening_of_learner()
         after = [*sides[1], *self._pipelines.after_network]
         return replace(self._pipelines, before_network=sides[0], after_network=after)
+
+    def _flattening_of_learner(self) -> list[SavedConnector]:
+        """Flattening is the one learner connector that tells all that acting must do."""
+        from policyserve.checkpoints.rllib.connectors.rebuilding import learner_connectors
+
+        assert self._root is not None
+        spaces = self._pipelines.observation_space, self._pipelines.action_space
+        built = learner_connectors(saved_code(self._root / CONSTRUCTOR_FILE), *spaces)
+        saved = [saved_connector(type(c), c.get_ctor_args_and_kwargs()[1], 0, None) for c in built]
+        if [(c.name, c.known) for c in saved] != [("FlattenObservations", True)]:
+            raise unmatched_learner_connector()
+        return [replace(saved[0], kwargs=saved[0].kwargs | {"as_learner_connector": False})]
 
     def _connectors(self, after_network: bool) -> list[Any]:
         from policyserve.checkpoints.rllib.connectors.rebuilding import rebuild
@@ -86,6 +105,13 @@ class UserConnectors:
                 after_network,
             )
         return self._live[after_network]
+
+
+def unmatched_learner_connector() -> UnsupportedError:
+    return UnsupportedError(
+        "It was trained with a learner_connector, which may have changed the observations, and "
+        f"has no env_to_module_connector to do the same when acting. Add one, or {ASSUME}"
+    )
 
 
 def _saved_state(folder: Location) -> SavedState:
