@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -17,6 +18,7 @@ from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
 from policyserve.jobs.settings import JobSettings
 from policyserve.jobs.store.folder import SPEC, JobFolder
+from policyserve.policy.networks.network import LOGITS
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.sampler_rules import SamplerRules
 from policyserve.storage import Location
@@ -85,9 +87,15 @@ def normalised(config):
     return env
 
 
-def play(out, env, *rules, config=None, **settings):
+def forgetful():
+    network = SimpleNamespace(runtime="numpy", device="cpu", extras=frozenset(), initial_state={})
+    network.run = lambda inputs, *_, **__: {LOGITS: inputs["obs"][:, :2]}
+    return replace(walker(), input_transforms=[], network=network)
+
+
+def play(out, env, *rules, config=None, policy=None, **settings):
     spec = EnvSpec(f"{__name__}:{env.__name__}", config or {})
-    lineup = Lineup.alone("default_policy", walker())
+    lineup = Lineup.alone("default_policy", policy or forgetful())
     policies = [
         LoadedPolicy(f"p{i}", "toy", lineup, replace(spec, rules=each))
         for i, each in enumerate(rules or [SamplerRules()])
@@ -126,6 +134,8 @@ def test_a_soft_horizon_goes_on_unless_the_user_cuts_first(tmp_path):
     assert play(tmp_path / "b", Clock, rules, rules, max_steps=4)["returns"] == [10] * 6
     with pytest.raises(EnvError, match=r"soft_horizon.*--max-steps 4"):
         play(tmp_path / "c", Clock, rules, rules)
+    with pytest.raises(EnvError, match="no memory"):
+        play(tmp_path / "d", Clock, rules, policy=walker())
 
 
 def test_sources_with_other_horizons_are_not_ranked(tmp_path):

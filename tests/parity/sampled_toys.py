@@ -45,12 +45,12 @@ class Chaotic(Levels):
     """The last digit of an action decides all that follows. It also draws from NumPy's own."""
 
     def reset(self, *, seed=None, options=None):
-        self.x = np.random.uniform()  # noqa: NPY002
+        self.x = np.random.uniform()
         return super().reset(seed=seed)
 
     def step(self, action):
         self.t += 1
-        self.x = (1e9 * float(action[0]) + 7 * self.x + np.random.uniform()) % 1  # noqa: NPY002
+        self.x = (1e9 * float(action[0]) + 7 * self.x + np.random.uniform()) % 1
         return np.float32([self.x, 1]), self.x, self.t == 50, False, {}
 
 

@@ -1,4 +1,4 @@
-"""Scores against RLlib's own sampler: the check, and the rules of the sampler that it holds us to."""
+"""Scores against RLlib's own sampler: the check, and the rules that it holds our loop to."""
 
 import ctypes
 import functools
