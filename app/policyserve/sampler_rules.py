@@ -28,6 +28,10 @@ class SamplerRules:
     task_set_by: str | None = None
     """What gave the env its task in training, which therefore is not in the env's config."""
 
+    def __post_init__(self) -> None:
+        if self.workers < 0 or self.envs_per_worker < 1 or (self.horizon or 1) < 1:
+            raise ValueError("a count is out of range")
+
     @property
     def sub_envs(self) -> int:
         return max(self.workers, 1) * self.envs_per_worker

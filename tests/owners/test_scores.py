@@ -22,9 +22,9 @@ def test_a_score_is_what_the_sampler_of_that_release_reports(python_of, tmp_path
         options = {"env": f"owners.projects.sampling:{theirs['env']}"}
         sources = [theirs["checkpoint"]]
         if case == "horizon":
-            bundle, imports = tmp_path / "bundle", [PROJECT / "sampling.py"]
+            there = {"imports": [PROJECT / "sampling.py"], **options}
             sources.append(
-                policyserve.export(sources[0], out=bundle, python=python, imports=imports)
+                policyserve.export(sources[0], out=tmp_path / "bundle", python=python, **there)
             )
         for ours in policyserve.evaluate(sources, episodes=12, **options)["results"]:
             found = (ours["returns"], ours["lengths"], ours["checked"])

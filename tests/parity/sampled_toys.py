@@ -87,6 +87,7 @@ class Comings(MultiAgentEnv):
             self.here.append(self.coming.pop(0))
         shown = [agent for agent in self.here if rng.random() < 0.7] or self.here[:1]
         shown += [agent for agent in leaving if not self.loose or rng.random() < 0.7]
+        rewards = rewards if self.loose else dict.fromkeys(shown, 0.0) | rewards
         ended = dict.fromkeys(leaving, True) | {"__all__": last}
         return self._show(shown), rewards, ended, {"__all__": False}, {}
 

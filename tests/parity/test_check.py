@@ -236,7 +236,7 @@ def test_guards_seats_and_scenarios_raise_no_alarm(saved):
         episodes=4,
         explore=True,
         agents={"b": "first"},
-        guards={"action": {"low": 0.5}},
+        guards={"low": 0.5},
         scenarios={"one": {"x": 1}, "two": {"x": 2}},
     )
     assert [result["checked"] for result in summary["results"]] == ["episodes"] * 2

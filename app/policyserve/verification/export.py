@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, Unpack
 
 from policyserve import nests
@@ -24,11 +25,14 @@ from policyserve.errors import (
     PolicyServeError,
     UnsupportedError,
 )
+from policyserve.policy.function import PolicyFunction
 from policyserve.storage import Location
 from policyserve.verification import proofs
 from policyserve.verification.comparison import Verification, compare
+from policyserve.verification.findings import explain_failure
 from policyserve.verification.recordings import Recording
 from policyserve.verification.references import Wish, has_release, play_here
+from policyserve.verification.verify import check_checkpoint
 from policyserve.verification.visits import Visit
 
 logger = logging.getLogger("policyserve")
@@ -87,6 +91,8 @@ def _from_here(
     module_ids: Collection[str] = checkpoint.module_ids
     if wish.module_id is not None:
         module_ids = [checkpoint.choose_module(wish.module_id)]
+    if checkpoint.has_callbacks and options.env is None and has_release(checkpoint):
+        _note_what_callbacks_do(checkpoint, wish)
     # Of several modules some may never act, and only the reference tells which.
     draft = draft_bundle(checkpoint, module_ids) if len(module_ids) == 1 else None
     recording = None
@@ -105,6 +111,23 @@ def _from_here(
         draft = draft_bundle(checkpoint, module_ids)
         recording = recording and recording.only(module_ids)
     return _proved(draft, recording or proofs.own_steps(draft.sources))
+
+
+def _note_what_callbacks_do(checkpoint: Checkpoint, wish: Wish) -> None:
+    """Nothing can check a bundle's score later, so it has to say if its env lacks a task."""
+
+    def build(module_ids: list[str]) -> dict[str, PolicyFunction]:
+        return {name: checkpoint.build(name, device="cpu", guarded=False) for name in module_ids}
+
+    try:
+        found = check_checkpoint(checkpoint, replace(wish, every_module=False), build)
+    except (CheckpointError, EnvError):  # the export itself will say what is wrong
+        return
+    if found.callback_change and found.disagreement:
+        raise _Disagrees(f"The bundle was not written. {explain_failure(found)}")
+    if set_by := found.task_set_by or (found.callback_change and "a callback"):
+        rules = replace(checkpoint.env.rules, task_set_by=set_by)
+        checkpoint.env = replace(checkpoint.env, rules=rules)
 
 
 def _without_scripts(checkpoint: Checkpoint, module_ids: Collection[str]) -> list[str]:

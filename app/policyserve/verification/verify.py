@@ -98,7 +98,9 @@ def verify(
             recording = _proof(checkpoint).only(functions or checkpoint.module_ids)
             functions = functions or build(checkpoint, recording.module_ids)
         else:
-            result = _check(checkpoint, wish, lambda ids: functions or build(checkpoint, ids))
+            result = check_checkpoint(
+                checkpoint, wish, lambda ids: functions or build(checkpoint, ids)
+            )
             return replace(result, notes=(*result.notes, *dict.fromkeys(notes)))
     try:
         result = compare(recording, functions)
@@ -111,7 +113,7 @@ def verify(
     return replace(result, checked_reason=why, notes=(*result.notes, *dict.fromkeys(notes)))
 
 
-def _check(
+def check_checkpoint(
     checkpoint: Checkpoint, wish: Wish, build: Callable[[list[str]], dict[str, PolicyFunction]]
 ) -> Verification:
     """In this process, and then in another if there are callbacks to keep in bounds."""

@@ -101,6 +101,7 @@ def sample(folder, env, settings):
     with open(os.path.join(folder, "params.pkl"), "wb") as file:
         ray.cloudpickle.dump(algorithm.config, file, pickle.DEFAULT_PROTOCOL)
     worker = algorithm.workers.local_worker()
+    worker.env.number = 0  # RLlib may have reset it, to try it
     worker.sample()
     reported = worker.get_metrics()[:EPISODES]
     return {

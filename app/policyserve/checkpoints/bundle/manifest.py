@@ -63,6 +63,8 @@ class Env(_Model):
     secrets: list[str] = []
     left_out: list[str] = []
     """Where the config lacks a secret, and where it lacks an object."""
+    sampler: dict[str, bool | int | str | None] = {}
+    """The fields of SamplerRules in which training differed from its release's defaults."""
 
 
 class Manifest(_Model):

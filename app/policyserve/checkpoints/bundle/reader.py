@@ -54,7 +54,7 @@ class BundleCheckpoint(Checkpoint):
         self.module_ids, self.multi_agent = tuple(manifest.modules), manifest.multi_agent
         self.partial = manifest.multi_agent
         self.agent_ids = tuple(manifest.agents or ())
-        self.trained_env = read_env(manifest.env, location)
+        self.trained_env = read_env(manifest.env, manifest.origin, location)
         self.env = self.trained_env.overridden(options.env, options.env_config)
 
     @property

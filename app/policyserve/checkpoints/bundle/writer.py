@@ -40,7 +40,6 @@ def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
         sources[module_id] = source
         stem = module_id if re.fullmatch(r"[a-z0-9_-]+", module_id) else f"module.{index}"
         modules[module_id] = _describe(source, checkpoint.summarize(module_id).network, stem, files)
-    env = store_env(checkpoint.env)
     agents = checkpoint.fixed_agents() if checkpoint.multi_agent else None
     origin = manifest.Origin(
         algorithm=checkpoint.algorithm,
@@ -49,6 +48,7 @@ def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
         checkpoint=checkpoint.location.name,
         exported_by=f"policyserve {metadata.version('policyserve')}",
     )
+    env = store_env(checkpoint.env, origin)
     text = manifest.Manifest(
         origin=origin,
         env=env,

@@ -5,8 +5,20 @@ from dataclasses import replace
 from typing import Any
 
 from policyserve.checkpoints.pickles.inert import Inert, PickledClass, is_name, name_of
-from policyserve.checkpoints.rllib.releases import Release
+from policyserve.checkpoints.rllib.releases import Release, release_of
 from policyserve.sampler_rules import SamplerRules
+
+_RAY_1 = (1, 13)
+"""Only Ray 1 could leave its release out of a checkpoint."""
+
+
+def rules_of_release(
+    format: str, ray_version: str | None, config: Mapping[str, Any] | None = None
+) -> SamplerRules:
+    """Without a config, those of a run that kept the defaults and had no remote workers."""
+    if format != "old API stack":
+        return new_stack_rules(config or {})
+    return old_stack_rules(config or {}, release_of(ray_version) if ray_version else _RAY_1)
 
 
 def new_stack_rules(config: Mapping[str, Any]) -> SamplerRules:

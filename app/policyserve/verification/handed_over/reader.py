@@ -21,6 +21,7 @@ from policyserve.checkpoints.rllib.old_stack.action_rules import default_rule
 from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
 from policyserve.checkpoints.rllib.old_stack.graphs.models import flat_size
 from policyserve.checkpoints.rllib.releases import release_of
+from policyserve.checkpoints.rllib.sampling import rules_of_release
 from policyserve.envs import EnvSpec
 from policyserve.errors import ActionError, CheckpointError, InputError, UnsupportedError
 from policyserve.nests import Array, Nest
@@ -51,7 +52,8 @@ class HandedOverCheckpoint(Checkpoint):
         self.module_ids = tuple(answer["modules"])
         self._release = release_of(answer["ray_version"])
         env = answer["env"] or {"name": None, "config": {}}
-        self.env = self.trained_env = EnvSpec(env["name"], env["config"])
+        rules = rules_of_release(self.format, self.ray_version, answer["sampling"])
+        self.env = self.trained_env = EnvSpec(env["name"], env["config"], rules=rules)
 
     def summarize(self, module_id: str) -> ModuleSummary:
         module = self._answer["modules"][module_id]

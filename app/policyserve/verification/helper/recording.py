@@ -131,6 +131,7 @@ def _record(request: Request, run: Run, access: EnvAccess) -> dict[str, Any]:
         report.update(
             format=run.format,
             multi_agent=run.multi_agent,
+            sampling=_plain_sampling(run.settings),
             env=_plain_env(env_name, env_config),
             agents=_fixed_agents(run, {*agents, *real, *run.agents_of(None)}),
             modules={name: _hand_over(run, name, steps) for name in acted},
@@ -229,6 +230,12 @@ def _hand_over(run: Run, module_id: str, steps: list[dict[str, Any]]) -> dict[st
     except Exception as error:
         traceback.print_exc()
         return {"refusal": explain(error)}
+
+
+def _plain_sampling(settings: dict[str, Any]) -> dict[str, Any]:
+    """Its numbers and switches, among which are the rules of its sampler."""
+    plain = {k: v for k, v in settings.items() if isinstance(v, (bool, int, float))}
+    return {**plain, "env_task_fn": "set" * callable(settings.get("env_task_fn"))}
 
 
 def _plain_env(env: Any, config: Any) -> dict[str, Any] | None:

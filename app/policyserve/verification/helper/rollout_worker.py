@@ -127,7 +127,7 @@ class RolloutWorkerRun(Run):
 
     def returns(self) -> list[float]:
         reported = [metrics.episode_reward for metrics in self.worker.get_metrics()]
-        return [] if self.callbacks else reported
+        return [] if self.callbacks or self.settings.get("clip_rewards") else reported
 
     def agents_of(self, module_id: str | None) -> dict[Any, Any]:
         if self.multi_agent and module_id is None:
