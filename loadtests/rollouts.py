@@ -1,6 +1,6 @@
 """How fast `policyserve rollout` records, how it scales to two workers, and how much it holds.
 
-python loadtests/rollouts.py [overhead|speed|workers|memory] [--source CHECKPOINT]
+python loadtests/rollouts.py [overhead|speed|workers|memory|check] [--source CHECKPOINT]
 """
 
 import argparse
@@ -57,7 +57,7 @@ class Camera(gymnasium.Env):
 
 def record(policy: LoadedPolicy, episodes: int, out: str, workers: int = 1) -> int:
     """A whole job but for loading the policy: probe, play, Parquet, summary and report."""
-    job = LoadedJob([policy], JobSettings(episodes=episodes, record="columns"))
+    job = LoadedJob([policy], JobSettings(episodes=episodes, record="columns", check=False))
     folder = JobFolder(Location.parse(out))
     summary = run_job(job, folder, workers=workers, video=False, progress=False, kept=True)
     return summary["results"][0]["steps"]
@@ -170,6 +170,24 @@ def workers(source: str, rounds: int) -> None:
     print(f"one worker {one:,.0f}, two workers {two:,.0f} steps a second: {two / one:.2f} x")
 
 
+def check(source: str, rounds: int) -> None:
+    """The whole default command, with the check against RLlib and without it."""
+
+    def seconds(*flags: str) -> float:
+        command, start = [sys.executable, "-m", "policyserve", "evaluate", source], time.monotonic()
+        printed = subprocess.run([*command, "--json", *flags], capture_output=True, check=True)
+        checked = json.loads(printed.stdout)["results"][0]["checked"]
+        if checked != (None if flags else "episodes"):
+            sys.exit(f"The result's `checked` is {checked}.")
+        return time.monotonic() - start
+
+    pairs = [(seconds("--no-check"), seconds()) for _ in range(rounds)]
+    without, checked = (statistics.median(each) for each in zip(*pairs, strict=True))
+    added = sorted(b - a for a, b in pairs)
+    print(f"{without:.1f} s without the check and {checked:.1f} s with it: {checked / without:.2f} x")
+    print(f"it adds {statistics.median(added):.1f} s ({added[0]:.1f} to {added[-1]:.1f})")
+
+
 def memory(source: str, rounds: int) -> None:
     """Bundles are used, so that torch's hundreds of megabytes do not hide any growth."""
     import policyserve
@@ -225,9 +243,9 @@ def peak_mebibytes(arguments: list[Any]) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (overhead, speed, workers, memory)}
+    parts = {part.__name__: part for part in (overhead, speed, workers, memory, check)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=parts, help="default: all four")
+    parser.add_argument("part", nargs="?", choices=parts, help="default: all")
     parser.add_argument("--source", default=HERE.parent / "examples" / "cartpole", type=Path)
     parser.add_argument("--rounds", default=3, type=int)
     args = parser.parse_args()

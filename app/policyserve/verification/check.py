@@ -99,7 +99,7 @@ class Check:
         if report.unseen_setter:
             return replace(result, task_set_by=f"the callback {report.unseen_setter}")
         if report.not_run or recording.no_env:
-            why = f"A callback could not be run: {(report.not_run or [recording.no_env])[0]}."
+            why = f"A callback could not be run: {next(iter(report.not_run), recording.no_env)}."
             return replace(result, checked="actions", checked_reason=why)
         stopped = [
             f"The callback {hook} was cut short ({why})." for hook, why in report.stopped.items()
@@ -113,8 +113,8 @@ class Check:
             limits = confinement.without_programs()
         with limits:
             return self.reference.play(
-                make_env=self.maker and self._make_env,
-                call_env=confinement and confinement.call_env,
+                make_env=self._make_env if self.maker else None,
+                call_env=confinement.call_env if confinement else None,
                 whole_episodes=True,
                 callbacks=callbacks,
             )

@@ -49,7 +49,8 @@ class PlayedEpisode:
     def from_plain(cls, form: dict[str, Any]) -> "PlayedEpisode":
         steps = [Played(**step) for step in form["steps"]]
         transitions = [Transition(**each) for each in form.get("transitions", ())]
-        return cls(**(form | {"steps": steps, "transitions": transitions}))
+        fields: dict[str, Any] = {**form, "steps": steps, "transitions": transitions}
+        return cls(**fields)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -83,9 +83,11 @@ def replay(
 def _seated(lineup: Lineup, episode: PlayedEpisode) -> Lineup:
     """A mapping that varies goes by an episode's random ID, so RLlib's choice is taken."""
     seats = {step.agent: step.module_id for step in episode.steps if step.agent is not None}
-    for agent, module in seats.items() if lineup.mapping and not lineup.why_unmapped else ():
+    for agent, module in seats.items():
+        if lineup.mapping is None or str(agent) in lineup.assigned:
+            continue
         ours = {lineup.mapping(agent, f"{n:032x}") for n in range(_MAPPING_TRIALS)}
-        if len(ours) == 1 and module not in ours and str(agent) not in lineup.assigned:
+        if len(ours) == 1 and module not in ours:
             raise _Differs(Difference.of("module", episode.seed, 0, agent, ours.pop(), module))
     return replace(lineup, assigned={**lineup.assigned, **{str(a): m for a, m in seats.items()}})
 

@@ -62,7 +62,7 @@ def _objects(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...
     yield (
         path,
         {
-            name: np.copy(each)
+            name: np.array(each)
             for name, each in fields.items()
             if isinstance(each, Number | np.ndarray) and any(kind.search(name) for kind in kinds)
         },

@@ -51,7 +51,7 @@ class Callbacks:
                 self.not_run.append(f"{getattr(cls, '__name__', cls)} ({explain(error)})")
                 continue
             for each in getattr(made, "_callback_list", [made]):
-                self._add(lambda name, each=each: [getattr(each, name, None)])
+                self._add(partial(_method, each))
         self._add(lambda name: _listed(settings.get(f"callbacks_{name}")))
 
     def as_class(self) -> type:
@@ -95,6 +95,10 @@ class Callbacks:
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value] * (value is not None)
+
+
+def _method(callback: Any, name: str) -> list[Any]:
+    return [getattr(callback, name, None)]
 
 
 def _name(hook: Any) -> str:
