@@ -184,7 +184,9 @@ def check(source: str, rounds: int) -> None:
     pairs = [(seconds("--no-check"), seconds()) for _ in range(rounds)]
     without, checked = (statistics.median(each) for each in zip(*pairs, strict=True))
     added = sorted(b - a for a, b in pairs)
-    print(f"{without:.1f} s without the check and {checked:.1f} s with it: {checked / without:.2f} x")
+    print(
+        f"{without:.1f} s without the check and {checked:.1f} s with it: {checked / without:.2f} x"
+    )
     print(f"it adds {statistics.median(added):.1f} s ({added[0]:.1f} to {added[-1]:.1f})")
 
 

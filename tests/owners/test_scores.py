@@ -22,7 +22,7 @@ def test_a_score_is_what_the_sampler_of_that_release_reports(python_of, tmp_path
         options = {"env": f"owners.projects.sampling:{theirs['env']}"}
         sources = [theirs["checkpoint"]]
         if case == "horizon":
-            there = {"imports": [PROJECT / "sampling.py"], **options}
+            there = {"imports": [PROJECT / "sampling.py"], "env": "projects.sampling:Solo"}
             sources.append(
                 policyserve.export(sources[0], out=tmp_path / "bundle", python=python, **there)
             )

@@ -54,6 +54,14 @@ class Chaotic(Levels):
         return np.float32([self.x, 1]), self.x, self.t == 50, False, {}
 
 
+class Drawn(Levels):
+    """Each instance has a level of its own, which no seed fixes."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.level = int(np.random.default_rng().integers(1000))
+
+
 class ByIndex(Levels):
     def __init__(self, config):
         super().__init__(config)

@@ -54,6 +54,7 @@ CASES = {
     "other_weights": lambda: new(toys.Levels).debugging(seed=2),
     "chaotic": lambda: new(toys.Chaotic),
     "noisy": lambda: new(toys.Levels, noisy=True),
+    "drawn": lambda: new(toys.Drawn),
     "comings": lambda: new(toys.Comings, loose=False),
     "old_comings": lambda: old(toys.Comings, loose=True),
     "old_arrivals": lambda: old(toys.Comings, loose=True, late_rewards=False),
@@ -121,8 +122,9 @@ def test_our_loop_meets_the_episodes_of_rllibs_sampler(saved, name):
     assert (found.disagreement, found.difference, found.checked) == (None, None, "episodes")
 
 
-def test_an_env_that_cannot_repeat_itself_has_its_actions_checked(saved):
-    found = policyserve.verify(saved("noisy"))
+@pytest.mark.parametrize("name", ["noisy", "drawn"])
+def test_an_env_that_cannot_repeat_itself_has_its_actions_checked(saved, name):
+    found = policyserve.verify(saved(name))
     assert (found.ok, found.checked) == (True, "actions")
     assert "does not repeat" in found.checked_reason
 

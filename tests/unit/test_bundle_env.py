@@ -60,7 +60,9 @@ def bundle_of(tmp_path, monkeypatch):
             (folder / file.name).write_bytes(file.read_bytes())
         content = manifest.read_manifest(Location.parse(folder))
         is_stored = isinstance(config, manifest.Env)
-        content.env = config if is_stored else store_env(EnvSpec(name, config or {}), content.origin)
+        content.env = (
+            config if is_stored else store_env(EnvSpec(name, config or {}), content.origin)
+        )
         (folder / manifest.FILE).write_bytes(content.to_bytes())
         return folder
 
@@ -150,8 +152,8 @@ def test_arrays_and_their_like_come_back_as_they_were(bundle_of):
 
 def test_an_object_is_left_out_by_name_and_no_other_env_is_played(bundle_of, tmp_path):
     config = {"gains": [1, 3], "sim": {"clock": object()}}
-    assert "['sim.clock']" in what_it_lacks(manifest.read_manifest(Location.parse(bundle)).env)[0]
     again = policyserve.export(bundle_of("plant:Plant", config), out=tmp_path / "again")
+    assert "['sim.clock']" in what_it_lacks(manifest.read_manifest(Location.parse(again)).env)[0]
     with pytest.raises(EnvError, match=r"objects under \['sim.clock'\].*--env-config"):
         score(again, env="plant:Plant")
     assert score(again, env_config={"gains": [1, 3]}) == 6

@@ -70,7 +70,6 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
         side_by_side=width,
         shards=plan_shards(int(settings.episodes), width) * len(found),
         minari=minari,
-        exclusive=not all(each.has_twin for each, _ in found.values()),
         rules=job.rules,
         notes=notes,
     )

@@ -160,8 +160,6 @@ class JobSpec(RequestedSpec):
     minari: dict[str, Any] | None = None
     notes: Annotated[list[str] | None, Redacted] = None
     """What planning found that the user should know. None in a job of the first release."""
-    exclusive: bool = optional(False)
-    """Whether a second env may fail beside the first, as where it holds a port or a licence."""
     rules: SamplerRules | None = None
     """None in a job of a release that played every checkpoint by the new API stack's."""
 

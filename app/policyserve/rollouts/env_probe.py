@@ -34,7 +34,6 @@ _MOST_RESETS = 16
 @dataclass(frozen=True)
 class Findings:
     side_by_side: bool
-    has_twin: bool
     repeatable: bool
     multi_agent: bool
     own_step_limit: int | None
@@ -126,7 +125,6 @@ def probe(
     )
     return Findings(
         side_by_side=side_by_side,
-        has_twin=has_twin,
         repeatable=repeatable and not rules.soft_horizon,
         multi_agent=envs.is_multi_agent(first),
         own_step_limit=_own_step_limit(first),

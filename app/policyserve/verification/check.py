@@ -1,7 +1,7 @@
 """The check: RLlib's sampler plays a checkpoint, and our policy and episode loop must agree."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,9 @@ from policyserve.verification.replay import replay
 NAMED_ENV = "The env was named, and need not be that of training."
 NOT_REPEATABLE = "The env does not repeat an episode from its seed."
 
+_NEW_ENVS = 8
+"""How many must show a difference, since each may draw its layout when it is made."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
@@ -30,7 +33,7 @@ class Check:
     actions_only: str | None = None
     """Why episodes are not compared."""
     with_callbacks: bool = False
-    """It takes a confined process."""
+    """This takes a confined process."""
     has_changed: Callable[[], bool] | None = None
     """Whether the checkpoint has been overwritten since the policy was loaded from it."""
 
@@ -38,82 +41,78 @@ class Check:
         self, lineup_for: Callable[[Recording], Lineup], confinement: Confinement | None = None
     ) -> Verification:
         """RLlib first plays without callbacks, so that a later difference is known to be theirs."""
-        recording = self._play(confinement, callbacks=False)
-        lineup = lineup_for(recording)
-        result, unrepeatable = _compare_actions(recording, lineup)
-        if not result:
-            if self.has_changed and self.has_changed():
-                raise CheckpointError("Its checkpoint has changed since it was loaded.")
-            return result
-        steady = not any(actor.random_when_greedy for actor in lineup.actors.values())
-        compared = lineup.actors.keys() if steady and not result.ties else ()
-
-        def differs(played: Recording) -> tuple[Difference | None, bool]:
-            assert self.maker is not None
-            work = partial(replay, played, lineup, self.maker, self.max_steps, compared)
-            with global_rng.preserved():
-                return confinement.call_env(work) if confinement else work()
-
-        why_not = self.actions_only or _why_no_episodes(recording, lineup, self.maker)
-        if not why_not:
-            difference, repeats = differs(recording)
-            if difference and repeats:  # a rare draw that no seed fixes would not come twice
-                repeats = differs(self._play(confinement, callbacks=False))[0] == difference
-            if difference and repeats:
-                return replace(result, difference=difference)
-            why_not = None if repeats else NOT_REPEATABLE
-        result = replace(
-            result, checked="actions" if why_not else "episodes", checked_reason=why_not
-        )
-        if self.with_callbacks and not recording.no_env:
-            result = self._with_callbacks(result, confinement, lineup, recording, differs)
-        if result and unrepeatable and not result.actions:
-            raise unrepeatable
+        with global_rng.preserved():
+            checker = _Checker(self, lineup_for, confinement)
+            result = checker.without_callbacks()
+            if result and self.with_callbacks and not checker.recording.no_env:
+                result = checker.with_callbacks(result)
+        if result and checker.left_out and not result.actions:
+            raise checker.left_out
         return result
 
-    def _with_callbacks(
+
+class _Checker:
+    def __init__(
         self,
-        result: Verification,
+        check: Check,
+        lineup_for: Callable[[Recording], Lineup],
         confinement: Confinement | None,
-        lineup: Lineup,
-        without: Recording,
-        differs: Callable[[Recording], tuple[Difference | None, bool]],
-    ) -> Verification:
+    ) -> None:
+        self._check, self._confinement = check, confinement
+        self.recording = self._play()
+        self._lineup = lineup_for(self.recording)
+        self.left_out: UnsupportedError | None = None
+        """Says that a module draws in a way that cannot be repeated."""
+        self._exact = not any(actor.random_when_greedy for actor in self._lineup.actors.values())
+        """Whether the loop, which draws and batches in its own way, must give RLlib's actions."""
+
+    def without_callbacks(self) -> Verification:
+        result = self._compare_actions(self.recording)
+        if not result:
+            if self._check.has_changed and self._check.has_changed():
+                raise CheckpointError("Its checkpoint has changed since it was loaded.")
+            return result
+        if why := self._why_actions_only():
+            return replace(result, checked_reason=why)
+        difference, repeats = self._replay(self.recording)
+        if not repeats or (difference and not self._always_comes(difference)):
+            return replace(result, checked_reason=NOT_REPEATABLE)
+        return replace(result, checked="episodes", difference=difference)
+
+    def with_callbacks(self, result: Verification) -> Verification:
         try:
-            recording = self._play(confinement, callbacks=True)
+            recording = self._play(callbacks=True)
         except PolicyServeError as error:
-            why = f"RLlib could not play with the checkpoint's callbacks. {error}"
-            return replace(result, checked="actions", checked_reason=why)
+            return result.without_callbacks(str(error))
         report = recording.callbacks
         assert report is not None
+        if recording.no_env:
+            return result.without_callbacks(recording.no_env)
         blamed = replace(result, callback_change=next(iter(report.changes), "its callbacks ran"))
-        if result.checked == "episodes" and not recording.no_env:
+        if disagreement := self._compare_actions(recording).disagreement:
+            return replace(blamed, disagreement=disagreement)
+        if result.checked == "episodes":
             # They may also have changed what all envs of this process share, such as a class.
-            first = replace(without, episodes=without.episodes[:1])
-            if difference := differs(recording)[0] or differs(first)[0]:
+            earlier = replace(self.recording, episodes=self.recording.episodes[:1])
+            if difference := self._replay(recording)[0] or self._replay(earlier)[0]:
                 return replace(blamed, difference=difference)
         elif report.changes:
             return replace(result, task_set_by=f"a callback ({report.changes[0]})")
-        if disagreement := _compare_actions(recording, lineup)[0].disagreement:
-            return replace(blamed, disagreement=disagreement)
         if report.unseen_setter:
             return replace(result, task_set_by=f"the callback {report.unseen_setter}")
-        if report.not_run or recording.no_env:
-            why = f"A callback could not be run: {next(iter(report.not_run), recording.no_env)}."
-            return replace(result, checked="actions", checked_reason=why)
-        stopped = [
+        if report.not_run:
+            return result.without_callbacks(report.not_run[0])
+        cut = [
             f"The callback {hook} was cut short ({why})." for hook, why in report.stopped.items()
         ]
-        return replace(result, checked_reason=result.checked_reason or " ".join(stopped) or None)
+        return replace(result, checked_reason=result.checked_reason or " ".join(cut) or None)
 
-    def _play(self, confinement: Confinement | None, *, callbacks: bool) -> Recording:
-        limits: AbstractContextManager[None] = nullcontext()
-        if callbacks:
-            assert confinement is not None
-            limits = confinement.without_programs()
-        with limits:
-            return self.reference.play(
-                make_env=self._make_env if self.maker else None,
+    def _play(self, *, callbacks: bool = False) -> Recording:
+        confinement = self._confinement
+        assert confinement or not callbacks
+        with confinement.without_programs() if confinement and callbacks else nullcontext():
+            return self._check.reference.play(
+                make_env=self._make_env if self._check.maker else None,
                 call_env=confinement.call_env if confinement else None,
                 whole_episodes=True,
                 callbacks=callbacks,
@@ -121,31 +120,48 @@ class Check:
 
     def _make_env(self, _name: str, context: Any) -> Any:
         """The name was resolved where it is registered. RLlib gives the context, and wraps it."""
-        assert self.maker is not None
-        if self.actions_only == NAMED_ENV:
-            return replace(self.maker, whole_games=False)()
-        return self.maker.factory(context, {})
+        maker = self._check.maker
+        assert maker is not None
+        if self._check.actions_only == NAMED_ENV:
+            return replace(maker, whole_games=False)()
+        return maker.factory(context, {})
 
+    def _compare_actions(self, recording: Recording) -> Verification:
+        functions: Mapping[str, Any] = self._lineup.actors
+        try:
+            result = compare(recording.only(functions), functions)
+        except UnsupportedError as error:
+            self.left_out = error
+            drawing = sorted(name for name, it in functions.items() if it.random_when_greedy)
+            result = compare(recording.only(functions.keys() - drawing), functions)
+            note = f"The draws of {', '.join(drawing)} cannot be repeated, and were not compared."
+            result = replace(result, notes=(*result.notes, note))
+        self._exact &= not result.ties
+        return result
 
-def _compare_actions(
-    recording: Recording, lineup: Lineup
-) -> tuple[Verification, UnsupportedError | None]:
-    """Modules whose draws cannot be repeated are left out, and the error says so."""
-    functions: Mapping[str, Any] = lineup.actors
-    known = recording.only(functions)
-    try:
-        return compare(known, functions), None
-    except UnsupportedError as error:
-        steady = [name for name, it in functions.items() if not it.random_when_greedy]
-        result = compare(known.only(steady), functions)
-        return replace(result, notes=(*result.notes, str(error).partition(" Compare")[0])), error
+    def _why_actions_only(self) -> str | None:
+        episodes = self.recording.episodes
+        if self._check.actions_only:
+            return self._check.actions_only
+        if self._check.maker is None or any(episode.drawn for episode in episodes):
+            return next(iter(self.recording.notes()), "The env cannot be made here.")
+        for episode in episodes:
+            ours = [step for step in episode.steps if step.module_id in self._lineup.actors]
+            if len(ours) < sum(len(transition.actions) for transition in episode.transitions):
+                return "Modules that were not loaded also play in its episodes."
+        return None
 
+    def _replay(self, recording: Recording) -> tuple[Difference | None, bool]:
+        check = self._check
+        assert check.maker is not None
+        work = partial(replay, recording, self._lineup, check.maker, check.max_steps, self._exact)
+        return self._confinement.call_env(work) if self._confinement else work()
 
-def _why_no_episodes(recording: Recording, lineup: Lineup, maker: EnvMaker | None) -> str | None:
-    if maker is None or any(episode.drawn for episode in recording.episodes):
-        return next(iter(recording.notes()), "The env cannot be made here.")
-    for episode in recording.episodes:
-        ours = [step for step in episode.steps if step.module_id in lineup.actors]
-        if len(ours) < sum(len(transition.actions) for transition in episode.transitions):
-            return "Modules that were not loaded also play in its episodes."
-    return None
+    def _always_comes(self, difference: Difference) -> bool:
+        """A draw that no seed fixes would not come out the same again, on either side."""
+        its_own = [
+            episode for episode in self.recording.episodes if episode.seed == difference.seed
+        ]
+        recording = replace(self.recording, episodes=its_own)
+        ours = (self._replay(recording)[0] for _ in range(_NEW_ENVS))
+        return all(it == difference for it in ours) and self._replay(self._play())[0] == difference

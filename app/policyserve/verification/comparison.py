@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, Literal
@@ -83,6 +83,10 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def without_callbacks(self, why: str) -> "Verification":
+        reason = f"The checkpoint's callbacks could not be run: {why.rstrip('.')}."
+        return replace(self, checked="actions", checked_reason=reason)
 
 
 def compare(recording: Recording, functions: Mapping[str, PolicyFunction]) -> Verification:

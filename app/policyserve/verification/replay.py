@@ -4,7 +4,7 @@ The env gets RLlib's very actions and not ours, whose last digit would derail a 
 """
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from policyserve import envs, lives
 from policyserve.envs import EnvMaker
+from policyserve.policy.agents.mapping import possible_modules
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool
 from policyserve.rollouts.envs.sub_envs import make_as_sampled
 from policyserve.rollouts.episodes import Episode, Play
@@ -26,7 +27,6 @@ from policyserve.verification.comparison import (
 from policyserve.verification.helper.progress import tick
 from policyserve.verification.recordings import PlayedEpisode, Recording
 
-_MAPPING_TRIALS = 200
 _ENDINGS = ("terminated", "truncated")
 
 
@@ -40,11 +40,10 @@ def replay(
     lineup: Lineup,
     maker: EnvMaker,
     max_steps: int,
-    compared: Collection[str],
+    exact: bool,
 ) -> tuple[Difference | None, bool]:
-    """The first difference, and whether the env repeats itself. `compared` names the modules
-    whose actions in the loop must be RLlib's."""
-    pool = _ReplayPool(lambda: make_as_sampled(replace(maker, whole_games=False)), compared)
+    """The first difference, and whether the env repeats itself. `exact` compares actions too."""
+    pool = _ReplayPool(lambda: make_as_sampled(replace(maker, whole_games=False)), exact)
 
     def play(episode: PlayedEpisode) -> Difference | None:
         try:
@@ -86,20 +85,19 @@ def _seated(lineup: Lineup, episode: PlayedEpisode) -> Lineup:
     for agent, module in seats.items():
         if lineup.mapping is None or str(agent) in lineup.assigned:
             continue
-        ours = {lineup.mapping(agent, f"{n:032x}") for n in range(_MAPPING_TRIALS)}
+        ours = possible_modules(agent, lineup.mapping)
         if len(ours) == 1 and module not in ours:
             raise _Differs(Difference.of("module", episode.seed, 0, agent, ours.pop(), module))
     return replace(lineup, assigned={**lineup.assigned, **{str(a): m for a, m in seats.items()}})
 
 
 class _ReplayPool(EnvPool):
-    def __init__(self, make: Callable[[], Any], compared: Collection[str]) -> None:
+    def __init__(self, make: Callable[[], Any], exact: bool) -> None:
         super().__init__(make)
-        self._compared = compared
+        self._exact = exact
 
     def expect(self, episode: PlayedEpisode) -> None:
         self._episode, self._time = episode, 0
-        self._modules = {step.agent: step.module_id for step in episode.steps}
         # Rounding varies with the batch, and may decide a tie otherwise here than it did alone.
         self._ties_left = len(episode.steps) // ACTIONS_A_TIE
 
@@ -145,9 +143,7 @@ class _ReplayPool(EnvPool):
                 self.difference("turn", None, sorted(ours, key=str), sorted(theirs, key=str))
             )
         for agent, action in ours.items():
-            if self._modules.get(agent) not in self._compared:
-                continue
-            if action_difference(action, theirs[agent]) > TOLERANCE:
+            if self._exact and action_difference(action, theirs[agent]) > TOLERANCE:
                 self._ties_left -= 1
                 if self._ties_left < 0:
                     raise _Differs(self.difference("action", agent, action, theirs[agent]))

@@ -139,10 +139,7 @@ def check_checkpoint(
             return result
         task = import_modules(options.imports), replace(check, with_callbacks=True), lineups[0]
         (found,) = CheckProcess([task]).run()
-    if isinstance(found, PolicyServeError):
-        why = f"RLlib could not play with the checkpoint's callbacks. {found}"
-        return replace(result, checked="actions", checked_reason=why)
-    return found
+    return result.without_callbacks(str(found)) if isinstance(found, PolicyServeError) else found
 
 
 def _proof(bundle: Checkpoint) -> Recording:

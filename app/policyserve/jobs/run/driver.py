@@ -61,7 +61,7 @@ def checking(
             )
 
     try:
-        if spec.exclusive:
+        if spec.side_by_side == 1:  # a second env might disturb the job's, or fail beside it
             wait()
         yield lambda: wait() if pending and pending[0].done() else None
         wait()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .failures import explain
+from .failures import Refusal, explain
 
 _BEFORE_PLAY = (
     *("on_environment_created", "on_sub_environment_created"),
@@ -81,6 +81,8 @@ class Callbacks:
             before = _settings(self.env) if name in _BEFORE_PLAY and not self._played else {}
             try:
                 hook(**keywords)
+            except Refusal as missing:
+                self.not_run = self.not_run or [str(missing)]
             except Exception as error:
                 if _name(hook) not in self.stopped:
                     self.stopped[_name(hook)] = explain(error)

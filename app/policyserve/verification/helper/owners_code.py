@@ -89,12 +89,12 @@ class Pickles:
             def find_class(self, module: str, name: str) -> Any:
                 try:
                     return super().find_class(module, name)
-                except (ImportError, AttributeError) as error:
+                except (Exception, SystemExit, _BeginsTraining) as error:
                     return stand_in(f"{module}.{name}", error)
 
         return Lenient(io.BytesIO(data)).load()
 
-    def _stand_in(self, name: str, error: Exception) -> type:
+    def _stand_in(self, name: str, error: BaseException) -> type:
         self.missing.append(name)
 
         def refuse(*_: Any, **__: Any) -> None:
