@@ -16,6 +16,8 @@ import policyserve
 from jobs.toy_envs import Walk
 from jobs.toy_jobs import returns, walker
 from policyserve import InputError, StateVersionError
+from policyserve.policy.agents.agents import Agents
+from policyserve.policy.agents.team import Team
 from policyserve.policy.code_files import code_files
 from policyserve.policy.policy import Policy
 from policyserve.rollouts.players.baselines import Baseline
@@ -177,6 +179,22 @@ def test_a_token_and_a_job_of_the_previous_version_are_recognised(tmp_path):
     assert (
         json.loads((tmp_path / "spec.json").read_text())["policies"][0]["version"] == then.version
     )
+
+
+def test_a_teams_token_of_the_previous_version_is_recognised():
+    def team(**versions):
+        functions, fixed = {"a": walker(), "b": walker(1)}, {"left": "a", "right": "b"}
+        return Agents(
+            Team(functions=functions, agent_ids=(), fixed=fixed, mapping=None, **versions)
+        )
+
+    seen = {"left": [0.0] * 4, "right": [0.0] * 4}
+    state = team(version="a" * 16).act_agents(seen, state=None).state
+    act = {"state": state, "prev_rewards": dict.fromkeys(seen, 0.0)}
+    now = team(version="b" * 16, previous_version="a" * 16)
+    assert now.act_agents(seen, **act).state.startswith(f"1.{'b' * 16}.")
+    with pytest.raises(StateVersionError):
+        team(version="b" * 16).act_agents(seen, **act)
 
 
 MODULE = """

@@ -22,18 +22,16 @@ def shared_state(rule: Any) -> dict[str, str]:
     """A hash of each value that the rule can reach by name, through the user's own code."""
     package = _module_of(rule).partition(".")[0]
     state: dict[str, str] = {}
-    waiting, seen = [("its attributes", rule)], {}
+    seen: dict[int, tuple[Any, str]] = {}
+    waiting = [("its attributes", rule)]
     while waiting:
         name, value = waiting.pop()
-        if id(value) in seen or _is_seeded(value):
-            if seen.get(id(value), (None, None))[1]:
-                state[name] = seen[id(value)][1]
+        if _is_seeded(value):
             continue
-        is_code = isinstance(value, type | FunctionType | ModuleType)
-        digest = "" if is_code else fingerprint(_readable(value))
-        seen[id(value)] = value, digest
-        state[name] = digest or fingerprint(getattr(value, "__name__", None))
-        waiting += _reached_from(name, value, package)
+        if id(value) not in seen:
+            seen[id(value)] = value, fingerprint(_readable(value))
+            waiting += _reached_from(name, value, package)
+        state[name] = seen[id(value)][1]
     return state
 
 
@@ -78,10 +76,11 @@ def _used_by(function: FunctionType, package: str) -> Iterator[tuple[str, Any]]:
 
 
 def _readable(value: Any) -> Any:
+    if isinstance(value, type | FunctionType | ModuleType):
+        return value.__name__  # what it holds is followed by name
     if isinstance(value, GeneratorType):
         place = value.gi_frame and value.gi_frame.f_lasti
         return place, dict(inspect.getgeneratorlocals(value))
-    # A method or a partial is followed to its function, so only its data is hashed here.
     return (value.args, value.keywords) if isinstance(value, partial) else value
 
 
