@@ -101,7 +101,7 @@ def test_the_owners_rllib_takes_no_default_for_a_key_left_out(trained, python_of
             training_config=file,
         )
 
-    config = {"framework": "torch", "env": "solo", "env_config": {"kind": "scaled"}}
+    config = {"env": "solo", "env_config": {"kind": "scaled"}}
     with pytest.raises(policyserve.CheckpointError, match=r"model\.fcnet_activation"):
         export("refused", bare, **config, normalize_actions=True)
     assert not (tmp_path / "refused").exists()

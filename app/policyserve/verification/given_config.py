@@ -14,6 +14,7 @@ from policyserve import nests
 from policyserve.checkpoints.pickles.inert import is_name
 from policyserve.checkpoints.rllib.old_stack import left_out
 from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
+from policyserve.checkpoints.rllib.old_stack.defaults import POLICY_GRADIENT
 from policyserve.checkpoints.rllib.old_stack.layouts.single_file import (
     find_single_file,
     read_single_file,
@@ -39,18 +40,15 @@ class GivenConfig:
 
     @contextmanager
     def for_rllib(self) -> Iterator[SourceOptions]:
-        """With RLlib's own flat keys, and with what the weights reveal if all policies agree."""
+        """With RLlib's own flat keys, and with what the checkpoint reveals of all its policies."""
         if not isinstance(self._config, HandWritten):
             yield self._options
             return
-        told = [
-            left_out.revealed(policy.stated, str(policy.algorithm), policy.weights)
-            for policy in self._policies.values()
-            if policy.stated is not None and not policy.config["model"].get("custom_model")
-        ]
-        config = merged_config(
-            told[0] if told and told == told[:1] * len(told) else {}, self._config
-        )
+        config: dict[str, Any] = self._config
+        told = [_revealed(policy) for policy in self._policies.values()]
+        for key, value in (told[0] if told else {}).items():
+            if all(each.get(key) == value for each in told):
+                config = merged_config({key: value}, config)
         if any(policy.release < (2, 0) for policy in self._policies.values()):
             config = {
                 key.replace("policy_model_config", "policy_model"): config[key] for key in config
@@ -70,6 +68,20 @@ class GivenConfig:
                 bounded_actions="f" in kinds,
                 nested_actions=isinstance(actions[name], dict | tuple),
             )
+
+
+def _revealed(policy: SavedPolicy) -> dict[str, Any]:
+    """RLlib passes over a saved filter that its config does not call for."""
+    if policy.stated is None:
+        return {}
+    told = {key: policy.config[key] for key in ("framework", "observation_filter")}
+    if policy.algorithm != POLICY_GRADIENT:
+        told["run"] = policy.algorithm
+    if policy.config["model"].get("custom_model"):
+        return told
+    told["model"] = {"vf_share_layers": policy.config["model"]["vf_share_layers"]}
+    sizes = left_out.revealed(policy.stated, str(policy.algorithm), policy.weights)
+    return merged_config(told, sizes)
 
 
 def _without_names(value: Any) -> Any:
