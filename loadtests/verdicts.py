@@ -106,6 +106,7 @@ def write_log(folder: Path, episodes: dict[str, np.ndarray], agents: int, versio
         if version > 1:
             shares, which = np.unique(share, return_inverse=True)
             decisions |= {
+                "explored": zeros == 1,
                 "alias": pa.repeat("live", count),
                 "probability": (share if is_new else 1 - share).astype(float),
                 "split": pa.array([f"live:new={it:g},old={1 - it:g}" for it in shares]).take(which),

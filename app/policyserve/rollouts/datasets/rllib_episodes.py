@@ -40,4 +40,5 @@ def write_episodes(log: StepLog, path: Path, module_id: str, dataset_id: str) ->
             )
             held.append(item)
             size += len(item)
+            del trajectory  # of an episode of images, each copy counts
         writer.write_table(pa.table([held], schema=_SCHEMA))

@@ -26,6 +26,7 @@ def trajectories(log: StepLog) -> Iterator[Trajectory]:
     for _, pieces in groupby(log.pieces(), same_trajectory):
         records = joined(list(pieces))
         columns, agents = log.columns(records), log.agents_of(records[:1])
+        del records  # of an episode of images, each copy counts
         final = nests.take(columns.pop("new_obs"), slice(-1, None))
         observations = nests.concatenate([columns.pop("obs"), final])
         index, seed = (
