@@ -1,39 +1,66 @@
 """Signals that ask a process to stop unwind it as Ctrl-C does, so that every clean-up runs."""
 
+import _thread
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+_AGAIN_S = 0.05
+
 
 class Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int, raised: "weakref.WeakSet[Interrupted]") -> None:
+    def __init__(self, number: int) -> None:
         self.exit_code = 128 + number
-        raised.add(self)
 
 
 @contextmanager
 def stopping_on(*names: str) -> Iterator[None]:
     """A repeat, as `timeout` sends, does not cut the clean-up short."""
-    owner = os.getpid()
-    # Weak, so that the next signal counts if an env's bare `except` has swallowed this one.
-    raised: weakref.WeakSet[Interrupted] = weakref.WeakSet()
+    owner, stopping, ended = os.getpid(), False, False
 
     def stop(number: int, frame: FrameType | None) -> None:
         if os.getpid() != owner:  # a fork, such as an env's, must not run our clean-up
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        if not raised:
-            raise Interrupted(number, raised)
+        if not stopping and not _is_cleaning_up():
+            raise interruption(signal.Signals(number))
 
+    def interruption(number: signal.Signals) -> Interrupted:
+        nonlocal stopping
+        stopping, error = True, Interrupted(number)
+        weakref.finalize(error, on_swallowed, number).atexit = False
+        return error
+
+    def on_swallowed(number: signal.Signals) -> None:
+        """By a finalizer, whose errors Python ignores, or by an env's bare `except`."""
+        nonlocal stopping
+        stopping = False
+        if not ended:
+            threading.Timer(_AGAIN_S, lambda: ended or _thread.interrupt_main(number)).start()
+
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda it: None if it.exc_type is Interrupted else report(it)
     with keeping_handlers(*names) as handlers:
         for number, handler in handlers.items():
             if (number.name, handler) != ("SIGHUP", signal.SIG_IGN):  # as `nohup` asks
                 signal.signal(number, stop)
-        yield
+        try:
+            yield
+        finally:
+            ended, sys.unraisablehook = True, report
+
+
+def _is_cleaning_up() -> bool:
+    """`ray.get` drops our error, and raises a KeyboardInterrupt of its own."""
+    error = sys.exception()
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
 
 
 @contextmanager

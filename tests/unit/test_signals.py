@@ -1,6 +1,7 @@
 import multiprocessing
 import signal
 import time
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -25,12 +26,40 @@ def test_a_repeat_does_not_cut_the_clean_up_short():
     assert signal.getsignal(signal.SIGTERM) == before
 
 
-def test_a_signal_that_was_swallowed_can_be_sent_again():
-    with stopping_on("SIGTERM"):
-        with suppress(BaseException):
-            signal.raise_signal(signal.SIGTERM)
-        with pytest.raises(Interrupted):
-            signal.raise_signal(signal.SIGTERM)
+def in_a_bare_except():
+    with suppress(BaseException):
+        signal.raise_signal(signal.SIGTERM)
+
+
+def in_a_finalizer():
+    weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
+
+
+@pytest.mark.parametrize("swallow", [in_a_bare_except, in_a_finalizer])
+def test_a_signal_that_is_swallowed_still_stops_the_work(swallow):
+    def work():
+        swallow()
+        for _ in range(1000):
+            time.sleep(0.01)
+
+    with pytest.raises(Interrupted), stopping_on("SIGTERM"):
+        work()
+
+
+def test_a_library_that_raises_its_own_interrupt_gets_a_whole_clean_up():
+    cleaned = []
+
+    def work():
+        try:
+            in_a_bare_except()
+            raise KeyboardInterrupt
+        finally:
+            time.sleep(0.2)
+            cleaned.append(True)
+
+    with pytest.raises(KeyboardInterrupt), stopping_on("SIGTERM"):
+        work()
+    assert cleaned
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
