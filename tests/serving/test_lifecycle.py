@@ -66,7 +66,7 @@ def run_beside(command, line):
 
 
 def listening_hosts(command):
-    addresses = [line.split()[3] for line in run_beside(command, "ss -Hltun").splitlines()]
+    addresses = [line.split()[4] for line in run_beside(command, "ss -Hltun").splitlines()]
     assert len(addresses) > 5
     return {it.rpartition(":")[0].strip("[]").removeprefix("::ffff:") for it in addresses}
 

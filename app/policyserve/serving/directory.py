@@ -53,6 +53,15 @@ class PolicyEntry:
             self._handle = await asyncio.to_thread(serve.get_app_handle, self._app_name)
         return await getattr(self._handle, method).remote(*arguments)
 
+    async def close(self) -> None:
+        """Calls that are under way still get their answers."""
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            try:
+                await ray_private.close_handle(handle)
+            except Exception as error:
+                logger.warning("The handle of %s stays: %s", self._app_name, summarize(error))
+
     def catch_up(self) -> "asyncio.Task[None] | None":
         """Start asking for the description, if the replica that gave it has been replaced."""
         if self.state.replicas:
@@ -107,7 +116,10 @@ class Directory:
             if (state.route_prefix or "").startswith(POLICIES_PREFIX) and not state.deleting:
                 entries[name] = self.entries.get(name) or PolicyEntry(name, state)
                 entries[name].state = state
+        gone = [it for name, it in self.entries.items() if name not in entries]
         self.entries = entries
+        for entry in gone:
+            await entry.close()
         if asking := [task for entry in entries.values() if (task := entry.catch_up())]:
             await asyncio.wait(asking, timeout=_PATIENCE_S)
         self._seen_at = time.monotonic()

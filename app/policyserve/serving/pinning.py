@@ -87,6 +87,11 @@ def hand_over(args: PolicyArgs, pinned: PinnedPolicy) -> None:
     _pinned_path(args, pinned).write_bytes(pickle.dumps(pinned))
 
 
+def is_handed_over(args: PolicyArgs) -> bool:
+    path = _handover_path(args)
+    return path is not None and path.exists()
+
+
 def take_back_all_but(kept: Iterable[tuple[PolicyArgs, PinnedPolicy]]) -> None:
     """Each file holds a network, and the folder may be in memory."""
     needed = {_pinned_path(args, pinned) for args, pinned in kept}

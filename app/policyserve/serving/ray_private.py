@@ -101,6 +101,14 @@ def applications(timeout_s: float = 60) -> dict[str, AppState]:
     return states
 
 
+async def close_handle(handle: Any) -> None:
+    """Serve keeps each handle, with a task that reports its metrics, after its application goes."""
+    cache = _get_global_client().handle_cache
+    for key in [key for key, it in cache.items() if it.app_name == handle.app_name]:
+        del cache[key]
+    await handle.shutdown_async()
+
+
 def silence_cluster_messages() -> None:
     """`log_to_driver=False` still lets the raylet's warnings through, onto standard output."""
     ray._private.worker._worker_logs_enabled = False

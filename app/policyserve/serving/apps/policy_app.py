@@ -18,7 +18,7 @@ from policyserve.serving.directory import Introduction
 from policyserve.serving.hosting import HostedPolicy
 from policyserve.serving.logs import check_log
 from policyserve.serving.metrics.reporting import start_reporting
-from policyserve.serving.pinning import PinnedPolicy, pin
+from policyserve.serving.pinning import PinnedPolicy, is_handed_over, pin
 
 logger = logging.getLogger("policyserve")
 
@@ -33,7 +33,8 @@ def build(args: PolicyArgs) -> serve.Application:
         _check_log_once(args.log)
         options["graceful_shutdown_timeout_s"] = _STOP_WITH_A_LOG_S
     deployment = serve.deployment(serve.ingress()(Policy), name="Policy", **options)
-    return deployment.bind(args, pin(args))
+    # What the launcher has left on this machine need not be copied through Serve's controller.
+    return deployment.bind(args, None if is_handed_over(args) else pin(args))
 
 
 def _check_log_once(uri: str) -> None:
@@ -49,7 +50,8 @@ def _check_log_once(uri: str) -> None:
 
 
 class Policy:
-    async def __init__(self, args: PolicyArgs, pinned: PinnedPolicy) -> None:  # type: ignore[misc]
+    async def __init__(self, args: PolicyArgs, pinned: PinnedPolicy | None) -> None:  # type: ignore[misc]
+        pinned = pinned or pin(args)
         context = serve.get_replica_context()
         self._lane = ReplicaLane(context.app_name, args.deadline_s)
         start_replica(self._lane.find)

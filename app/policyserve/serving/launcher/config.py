@@ -89,8 +89,8 @@ def as_config(config: Any, path: str | os.PathLike[str]) -> Config:
     given = config.get("http_options") or {}
     if not isinstance(given, dict):
         raise InputError(f"http_options: expected keys such as host and port, received {given!r}.")
-    config = {key: it for key, it in config.items() if key != HISTORY_KEY}
-    return config | {"http_options": build_config({})["http_options"] | given}
+    served = {key: it for key, it in config.items() if key != HISTORY_KEY}
+    return served | {"http_options": build_config({})["http_options"] | given}
 
 
 def read_config(path: str | os.PathLike[str]) -> Config:

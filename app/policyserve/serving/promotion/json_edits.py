@@ -39,6 +39,6 @@ def with_value(text: str, value: Any) -> str:
         comma = "," + (opening[1:] or " ")
         return opening + comma.join(items) + between(last.end_mark, node.end_mark)
 
-    root = yaml.compose(text, yaml.SafeLoader)
+    root: Any = yaml.compose(text, yaml.SafeLoader)
     whole = written(root, json.loads(text), value)
     return text[: root.start_mark.index] + whole + text[root.end_mark.index :]
