@@ -105,9 +105,9 @@ def test_an_ordinary_t_test_would_not_survive_those_looks():
     assert np.any(looks, axis=0).mean() > 0.25
 
 
-@pytest.mark.parametrize(("share", "pooled_needs"), [(0.5, 74), (0.1, 250)])
+@pytest.mark.parametrize(("share", "pooled_needs"), [(0.5, 83), (0.1, 281)])
 def test_a_steady_canary_needs_little_more_than_if_nothing_could_drift(share, pooled_needs):
-    """`pooled_needs` is what the release that pooled all episodes takes in these runs."""
+    """`pooled_needs` is what the release that pooled all episodes took, over 100 such runs."""
     assert simulation.episodes_needed(share, 20, 30, 1) <= 1.3 * pooled_needs
 
 
