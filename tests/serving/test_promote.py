@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import textwrap
@@ -16,6 +17,7 @@ from policyserve.cli.main import main
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import aliases_of, build_config, dump_config
 from policyserve.serving.launcher.modes import free_port
+from policyserve.serving.promotion.json_edits import with_value
 
 ROOT = Path(__file__).parents[2]
 SPLIT = "production: { cartpole: 100 }"
@@ -282,3 +284,23 @@ def test_other_spaces_need_force_and_can_be_rolled_back(with_other_env):
 def test_a_source_that_only_the_server_can_read_is_named(file):
     file.path.write_text(TEXT.replace("source: demo }", "source: /models/next }", 1))
     assert "spaces of next were not checked" in file.run("promote", "production", "next")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_is_edited_to_any_value(indent):
+    chance = random.Random(0)
+
+    def value(depth):
+        kind = chance.randrange(4) if depth else 0
+        if kind == 0:
+            return chance.choice([None, 2, 0.5, "", 'é"#: {', "\N{ROCKET}"])
+        keys = chance.sample("abc", chance.randrange(4))
+        return (
+            [value(depth - 1) for _ in keys] if kind == 1 else {k: value(depth - 1) for k in keys}
+        )
+
+    for _ in range(200):
+        old, new = {"a": value(3)}, {"a": value(3)}
+        text = json.dumps(old, indent=indent, ensure_ascii=bool(indent))
+        assert json.loads(with_value(text, new)) == new
+        assert with_value(text, old) == text
