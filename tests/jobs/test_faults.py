@@ -171,7 +171,9 @@ def test_a_job_stored_in_format_1_is_resumed(tmp_path):
     before = contents(out)
     resumed = run(out, **options)
     assert before.items() <= contents(out).items()
-    assert resumed["results"] == run(tmp_path / "fresh", **options)["results"]
+    (fresh,) = run(tmp_path / "fresh", **options)["results"]
+    unchecked = {"checked_reason": "An earlier release, which had no check, began this job."}
+    assert resumed["results"] == [fresh | unchecked]
     assert data_of(out) == data_of(tmp_path / "fresh")
 
 

@@ -222,3 +222,15 @@ def test_the_env_is_made_only_where_it_could_change_an_action(sampled):
     for folder in folders:
         policyserve.load(folder)
     assert misdeclared.MADE == ["ordered"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("checked_jobs")
+@pytest.mark.parametrize("name", ["ordered", "fractions", "doubles", "new_doubles"])
+def test_read_as_declared_they_would_not_pass_a_jobs_check(sampled, monkeypatch, name):
+    folder, _ = sampled(name)
+    assert policyserve.evaluate(folder, episodes=4)["results"][0]["checked"] == "episodes"
+    monkeypatch.setattr(part_order, "sources", lambda *_: None)
+    monkeypatch.setattr(given_types, "_with_type", lambda box, _: box)
+    with pytest.raises(policyserve.JobError, match="the action.* is .* here|bad observation"):
+        policyserve.evaluate(folder, episodes=4)

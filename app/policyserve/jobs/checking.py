@@ -9,7 +9,7 @@ from policyserve import redaction
 from policyserve.errors import CheckError, PolicyServeError
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.spec import JobSpec
-from policyserve.jobs.store.checks import Checked, Checks, Level
+from policyserve.jobs.store.checks import Checked, Checks
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.verification.check import NAMED_ENV, NOT_REPEATABLE, Check
 from policyserve.verification.check_process import CheckProcess, Found, Task
@@ -99,22 +99,15 @@ class JobCheck:
     def _outcome(self, scenario: str | None, number: int, found: Found) -> Checked:
         policy = self._sources[number]
         assert policy.origin is not None
-        config = self._job.maker(scenario).spec.config
-
-        def checked(level: Level, reason: str | None) -> Checked:
-            return Checked(
-                checked=level, reason=reason and redaction.without_secrets(reason, config)
-            )
-
         if isinstance(found, PolicyServeError):
-            return checked(None, str(found).partition("\n")[0])
+            return Checked(checked=None, reason=str(found).partition("\n")[0])
         if found.task_set_by and (scenario or policy.origin.options.env_config is not None):
-            return checked("actions", f"In training, {found.task_set_by} set the env's task.")
+            why = f"In training, {found.task_set_by} set the env's task."
+            return Checked(checked="actions", reason=why)
         if found:
-            return checked(found.checked, found.checked_reason)
+            return Checked(checked=found.checked, reason=found.checked_reason)
         where = "" if scenario is None else f" in the scenario {scenario}"
-        with redaction.hiding(config):
-            raise CheckError(f"{policy.name} gets no score{where}. {explain_failure(found)}")
+        raise CheckError(f"{policy.name} gets no score{where}. {explain_failure(found)}")
 
 
 @contextmanager

@@ -4,13 +4,11 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
 from policyserve.errors import (
     CheckError,
-    EnvError,
-    InputError,
     JobError,
     PolicyServeError,
     StorageError,
@@ -23,23 +21,18 @@ from policyserve.jobs.report.results import Summary
 from policyserve.jobs.report.summary import summarize_job
 from policyserve.jobs.run import driver
 from policyserve.jobs.run.progress import JobProgress
+from policyserve.jobs.run.resuming import take_up
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
-from policyserve.jobs.run.staleness import refuse_stale_results
 from policyserve.jobs.run.tasks import run_here
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.checks import read_checks
 from policyserve.jobs.store.episode_table import read_episodes
 from policyserve.jobs.store.folder import (
     CANCELLED,
-    FAILURE,
     REPORT,
     SUMMARY,
-    DamagedError,
     JobFolder,
 )
-from policyserve.lives import WholeGame
-from policyserve.rollouts.envs import global_rng, sub_envs
-from policyserve.rollouts.envs.pool import EnvPool
 
 logger = logging.getLogger("policyserve")
 
@@ -50,13 +43,7 @@ def run_job(
     """`kept` says whether the folder outlives the call, so that the job could be resumed."""
     spec = folder.spec_for(job.requested)
     folder.location.check_writable()
-    if spec and (SUMMARY in folder.names() or _failed_its_check(folder)):
-        refuse_stale_results(job, spec, folder)
-    if spec:
-        _check_width(job, spec, folder)
-        if spec.rules is None:
-            _refuse_other_rules(job, spec, folder)
-        spec = _from_first_release(job, spec, folder) if spec.notes is None else spec
+    spec = spec and take_up(job, spec, folder)
     try:
         spec = spec or driver.prepare(lambda: run_here(lambda: folder.claim(plan(job))))
     except JobError as error:
@@ -99,68 +86,12 @@ def _checking(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> Iterator[Call
         return
     ended = threading.Event()
     with job_check(job, spec) as check, ThreadPoolExecutor(1) as thread:
+        submit = partial(thread.submit, check.run, ended.is_set)
         try:
-            with driver.checking(
-                folder, spec, partial(thread.submit, check.run, ended.is_set)
-            ) as poll:
+            with driver.checking(folder, spec, submit) as poll:
                 yield poll
         finally:
             ended.set()
-
-
-def _failed_its_check(folder: JobFolder) -> bool:
-    with suppress(DamagedError):
-        return bool((folder.read_json(FAILURE) or {}).get("code") == CheckError.code)
-    return False
-
-
-def _check_width(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
-    """It is part of the plan: an env that shares state gives other episodes beside its like."""
-    asked = job.settings.envs_per_worker
-    if asked is not None and asked < spec.side_by_side:
-        raise InputError(
-            f"{folder} holds a job that steps up to {spec.side_by_side} envs side by side, and "
-            f"--envs-per-worker asks for {asked}. It was left as it is: choose another --out."
-        )
-    if asked is not None and asked > spec.side_by_side:
-        logger.warning(
-            "The job in %s keeps its plan of %d envs a worker, though --envs-per-worker allows %d.",
-            *(folder, spec.side_by_side, asked),
-        )
-
-
-def _refuse_other_rules(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
-    """Its release knew no horizon, and made every env as the one local worker's."""
-    horizon = job.rules.horizon
-    ignored = "the horizon" if horizon and (spec.max_steps or horizon + 1) > horizon else None
-    make = job.sampled(spec.scenario_of(0))
-    if job.rules.sub_envs > 1:
-        with suppress(EnvError), global_rng.preserved(), closing(EnvPool(make)) as pool:
-            pool.grow(1)
-            ignored = "the sub-envs" if sub_envs.differ(pool.envs[0]) else ignored
-    if ignored:
-        raise InputError(
-            f"{folder} holds a job of an earlier release, which played without {ignored} of "
-            "training. It was left as it is: choose another --out."
-        )
-
-
-def _from_first_release(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> JobSpec:
-    """Its spec has no notes, knows objects only by their type, and took a life for a game."""
-    with suppress(EnvError), global_rng.preserved(), closing(EnvPool(job.make_env)) as pool:
-        pool.grow(1)
-        if isinstance(pool.envs[0], WholeGame):
-            raise InputError(
-                f"{folder} holds a job of an earlier release, whose episodes each last one life, "
-                "not a whole game. It was left as it is: choose another --out."
-            )
-    notes = job.notes(spec.multi_agent)
-    if unsure := spec.unsure_of(job.requested):
-        notes.append(
-            f"An earlier release began this job, and left objects such as paths out of its "
-            f"{' and '.join(unsure)}. If any has changed since, choose another --out."
-        )
-    return spec.model_copy(update={"notes": notes})
 
 
 def _play(

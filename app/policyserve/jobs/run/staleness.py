@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
@@ -45,7 +45,7 @@ def refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> No
     # A copy or a checkout is newer too, so only the episodes can tell whether it matters.
     if newer := next((it for it in files if _changed_at(it) > (summary.mtime_ns or 0)), None):
         logger.info("%s is newer than the job, so its episodes are played to compare.", newer)
-        if not (spec.repeatable and _plays_the_same(job, spec, folder)):
+        if not (spec.repeatable and plays_the_same(job, spec, folder, range(len(spec.shards)))):
             raise _stale(folder, f"{newer.name} or another of its files has changed since")
 
 
@@ -97,14 +97,14 @@ def _changed_at(file: Path) -> int:
     return 0
 
 
-def _plays_the_same(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> bool:
+def plays_the_same(job: LoadedJob, spec: JobSpec, folder: JobFolder, shards: Iterable[int]) -> bool:
     """It stores nothing, and stops at the first shard that differs."""
     unrecorded = replace(job, settings=replace(job.settings, record=None))
     columns = ["return", "length", *(info_column(it.name) for it in spec.measures)]
     with closing(
         ShardPlayer(unrecorded, spec.model_copy(update={"record": None}), folder)
     ) as player:
-        for shard in range(len(spec.shards)):
+        for shard in shards:
             both = player.play(shard).uncommitted, folder.read(f"{EPISODES}/{shard_file(shard)}")
             now, then = (pq.read_table(pa.BufferReader(it), columns=columns) for it in both)
             for name in columns:
