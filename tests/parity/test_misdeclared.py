@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections import OrderedDict
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +23,9 @@ from parity.training import algorithm_of
 from parity.zoo import cases
 from policyserve import EnvError, InputError, UnsupportedError
 from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.rllib import given_types
+from policyserve.checkpoints.rllib.old_stack import part_order, pipeline
+from policyserve.policy.old_transforms import DropFractions
 from policyserve.verification.comparison import compare
 from policyserve.verification.references import Wish
 from policyserve.verification.visits import Visit
@@ -227,10 +231,15 @@ def test_the_env_is_made_only_where_it_could_change_an_action(sampled):
 @pytest.mark.slow
 @pytest.mark.usefixtures("checked_jobs")
 @pytest.mark.parametrize("name", ["ordered", "fractions", "doubles", "new_doubles"])
-def test_read_as_declared_they_would_not_pass_a_jobs_check(sampled, monkeypatch, name):
+def test_read_as_declared_they_do_not_pass_a_jobs_check(sampled, monkeypatch, name):
     folder, _ = sampled(name)
     assert policyserve.evaluate(folder, episodes=4)["results"][0]["checked"] == "episodes"
     monkeypatch.setattr(part_order, "sources", lambda *_: None)
-    monkeypatch.setattr(given_types, "_with_type", lambda box, _: box)
-    with pytest.raises(policyserve.JobError, match="the action.* is .* here|bad observation"):
+    monkeypatch.setattr(given_types, "_rounding", lambda _: 0.0)
+    if name == "fractions":
+        raw, dropping = pipeline._observing_raw, [DropFractions("int32")]
+        monkeypatch.setattr(
+            pipeline, "_observing_raw", lambda *given: replace(raw(*given), transforms=dropping)
+        )
+    with pytest.raises(policyserve.CheckError, match=r"at step .*, the action"):
         policyserve.evaluate(folder, episodes=4)

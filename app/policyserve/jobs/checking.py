@@ -99,6 +99,9 @@ class JobCheck:
     def _outcome(self, scenario: str | None, number: int, found: Found) -> Checked:
         policy = self._sources[number]
         assert policy.origin is not None
+        where = "" if scenario is None else f" in the scenario {scenario}"
+        if isinstance(found, CheckError):
+            raise CheckError(f"{policy.name} gets no score{where}. {found}")
         if isinstance(found, PolicyServeError):
             return Checked(checked=None, reason=str(found).partition("\n")[0])
         if found.task_set_by and (scenario or policy.origin.options.env_config is not None):
@@ -106,7 +109,6 @@ class JobCheck:
             return Checked(checked="actions", reason=why)
         if found:
             return Checked(checked=found.checked, reason=found.checked_reason)
-        where = "" if scenario is None else f" in the scenario {scenario}"
         raise CheckError(f"{policy.name} gets no score{where}. {explain_failure(found)}")
 
 

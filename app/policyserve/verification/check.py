@@ -7,7 +7,14 @@ from functools import partial
 from typing import Any
 
 from policyserve.envs import EnvMaker
-from policyserve.errors import CheckpointError, PolicyServeError, UnsupportedError
+from policyserve.errors import (
+    ActionError,
+    CheckError,
+    CheckpointError,
+    InputError,
+    PolicyServeError,
+    UnsupportedError,
+)
 from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.verification.comparison import Difference, Verification, compare
@@ -130,6 +137,13 @@ class _Checker:
         functions: Mapping[str, Any] = self._lineup.actors
         try:
             result = compare(recording.only(functions), functions)
+        except (InputError, ActionError) as error:
+            if any(episode.drawn for episode in recording.episodes):
+                raise
+            raise CheckError(
+                f"RLlib acts on an observation of this env that the policy here does not take: "
+                f"{error} Make the env's observations fit the space that it declares."
+            ) from error
         except UnsupportedError as error:
             self.left_out = error
             drawing = sorted(name for name, it in functions.items() if it.random_when_greedy)

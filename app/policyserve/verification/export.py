@@ -121,7 +121,7 @@ def _note_what_callbacks_do(checkpoint: Checkpoint, wish: Wish) -> None:
 
     try:
         found = check_checkpoint(checkpoint, replace(wish, every_module=False), build)
-    except (CheckpointError, EnvError):  # the export itself will say what is wrong
+    except PolicyServeError:  # the export itself will say what is wrong
         return
     if found.callback_change and found.disagreement:
         raise _Disagrees(f"The bundle was not written. {explain_failure(found)}")
