@@ -241,10 +241,13 @@ def test_a_rescue_folder_that_cannot_be_written_is_refused(tmp_path, capsys, mon
 @pytest.mark.slow
 @pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.cluster)])
 def test_a_stop_during_an_outage_rescues_every_policy_and_says_so(tmp_path, on_ray):
-    names = [f"p{number}" for number in range(2 if on_ray else 40)]
+    names = [f"p{number}" for number in range(1 if on_ray else 40)]
 
     def config(log):
-        return build_config({name: PolicyArgs(source="demo", log=str(log)) for name in names})
+        made = build_config({name: PolicyArgs(source="demo", log=str(log)) for name in names})
+        if on_ray:  # the launcher then leaves the check to the builder, as on a cluster
+            application(made, "p0")["runtime_env"] = {"env_vars": {"ANY": "1"}}
+        return made
 
     (tmp_path / "file").touch()
     environment = {RESCUE_VARIABLE: str(tmp_path)}

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import threading
 import time
 import tracemalloc
 from contextlib import closing
@@ -99,6 +100,18 @@ def test_files_that_are_refused_hold_up_no_others(tmp_path, monkeypatch):
     [rescued] = tmp_path.glob("policyserve-log-*")
     shutil.copytree(rescued, tmp_path / "log", dirs_exist_ok=True)
     assert log_compare(tmp_path / "log", "a")["results"][0]["episodes"] == count
+
+
+def test_slow_storage_gets_fewer_files(tmp_path, monkeypatch):
+    write, is_free = Disk.write, threading.Event()
+    monkeypatch.setattr(Disk, "write", lambda *arguments: is_free.wait() and write(*arguments))
+    with closing(Replica(tmp_path, "a", linear(), 0.001)) as a:
+        for step in range(20):
+            a.act("e", step)
+            time.sleep(0.005)
+        is_free.set()
+    assert len(list(tmp_path.rglob("*.parquet"))) <= 2
+    assert len(log_show(tmp_path, "e")["steps"]) == 20
 
 
 def test_the_log_has_the_raw_observation_and_the_chance_of_the_action(tmp_path):

@@ -49,6 +49,10 @@ class Outbox:
             self._new.append(letter)
             self._changed.notify_all()
 
+    def is_behind(self) -> bool:
+        """Whether a file still waits for the end of its first try."""
+        return bool(self._new)
+
     def close(self) -> None:
         """What storage will not take in time is left in the rescue folder."""
         ends = time.monotonic() + 3 * STOP_PATIENCE_S

@@ -157,7 +157,8 @@ class DecisionLog:
     def _run(self) -> None:
         closed, told = False, 0
         while not closed:
-            self._due.wait(self._flush_s)
+            if not self._due.wait(self._flush_s) and self._outbox.is_behind():
+                continue  # slow storage keeps up if it gets fewer and larger files
             with self._lock:
                 self._due.clear()
                 held, self._held = self._held, {DECISIONS: [], REWARDS: []}

@@ -46,7 +46,7 @@ def _say_again(line: str) -> None:
     with suppress(ValueError, LookupError):
         record = json.loads(line)
         level = logging.getLevelNamesMapping()[record["levelname"]]
-        rescue.logger.log(level, "%s: %s", record.get("application"), record["message"])
+        rescue.logger.log(level, "%s", record["message"])
 
 
 def _shortened(line: str) -> str:
