@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import signal
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -236,6 +237,19 @@ def test_a_rescue_folder_that_cannot_be_written_is_refused(tmp_path, capsys, mon
     monkeypatch.setenv(RESCUE_VARIABLE, str(tmp_path / "not mounted"))
     assert main(["serve", "demo", "--no-ray", "--log", str(tmp_path)]) == 2
     assert f"error: {RESCUE_VARIABLE}: cannot write" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_store_that_never_answers_does_not_hold_up_a_stop(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        uri = f"s3://key:secret@bucket/log?endpoint_override={endpoint}"
+        config = build_config({"a": PolicyArgs(source="demo", log=uri, log_flush_s=0.1)})
+        environment = {RESCUE_VARIABLE: str(tmp_path), "AWS_EC2_METADATA_DISABLED": "true"}
+        with Server(config, tmp_path, environment, on_ray=False) as server:
+            server.http.post("/v1/policies/a/act", json={"observation": STILL})
+            assert server.stop(signal.SIGTERM) == 1
+    assert len(pd.read_parquet(*tmp_path.glob("policyserve-log-*"))) == 1
 
 
 @pytest.mark.slow

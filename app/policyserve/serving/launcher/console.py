@@ -1,6 +1,8 @@
 """The server in a terminal: what it prints, and its main loop."""
 
+import atexit
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -44,6 +46,8 @@ def run_server(
     except KeyboardInterrupt:
         if unstored:
             logger.error("Stopped, and the decision log is not whole. See above.")
+            # On its way out, pyarrow would wait minutes for an upload that gets no answer.
+            atexit.register(os._exit, 1)
             return 1
         logger.info("Stopped.")
         return 0
