@@ -28,7 +28,7 @@ def load(
     runtime: str = "auto",
     **options: Unpack[SourceKeywords],
 ) -> Policy:
-    """Load a trained policy. No Algorithm, Ray cluster or env is started.
+    """Load a trained policy. No Algorithm or Ray cluster is started.
 
     Args:
         source: A path, an `s3://` or `gs://` URI, or Ray's Checkpoint or Result.
