@@ -41,7 +41,11 @@ def stopping_on(*names: str) -> Iterator[None]:
         nonlocal stopping
         stopping = False
         if not ended:
-            threading.Timer(_AGAIN_S, lambda: ended or _thread.interrupt_main(number)).start()
+            threading.Timer(_AGAIN_S, interrupt_again, [number]).start()
+
+    def interrupt_again(number: signal.Signals) -> None:
+        if not ended:
+            _thread.interrupt_main(number)
 
     report = sys.unraisablehook
     sys.unraisablehook = lambda it: None if it.exc_type is Interrupted else report(it)

@@ -164,3 +164,9 @@ class Logs(RLlibCallback):
     def on_episode_created(self, **_):
         if self.folder and os.environ.get("TOY_NATIVE"):
             pq.write_table(pa.table({"x": [1]}), f"{self.folder}/native.parquet")
+
+
+def wrapped_pong(config):
+    from ray.rllib.env.wrappers.atari_wrappers import wrap_deepmind
+
+    return wrap_deepmind(gymnasium.make("ale_py:ALE/Pong-v5"), dim=42)

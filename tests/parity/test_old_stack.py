@@ -265,5 +265,6 @@ def test_an_atari_game_gets_the_wrappers_of_training(tmp_path):
     config.env_config = {}
     with algorithm_of(config) as algorithm:
         algorithm.save_checkpoint(str(tmp_path))
-    assert policyserve.verify(tmp_path, episodes=1, max_steps=5).actions == 5
+    for env in (None, "parity.sampled_toys:wrapped_pong"):
+        assert policyserve.verify(tmp_path, episodes=1, max_steps=5, env=env).actions == 5
     assert policyserve.evaluate(tmp_path, episodes=1, max_steps=5)["results"][0]["lengths"] == [5]

@@ -4,7 +4,7 @@ import copy
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -68,7 +68,7 @@ def _aside() -> Iterator[None]:
 
 
 def _play(env: Any, seed: int) -> Iterator[Sample]:
-    several, rng, met = envs.is_multi_agent(env), np.random.default_rng(seed), set()
+    several, rng, met = envs.is_multi_agent(env), np.random.default_rng(seed), set[Any]()
     observed, _ = env.reset(seed=seed)
     ended: set[Any] = set()
     for _ in range(_STEPS):
@@ -95,7 +95,8 @@ def _fits(space: Space, value: Any) -> bool:
         has_keys = isinstance(value, Mapping) and value.keys() == space.spaces.keys()
         return has_keys and all(_fits(space[key], value[key]) for key in value)
     if isinstance(space, Tuple):
-        return np.iterable(value) and len(value) == len(space) and all(map(_fits, space, value))
+        is_whole = isinstance(value, Sized) and len(value) == len(space)
+        return is_whole and all(map(_fits, space, value))
     if isinstance(space, Repeated):
         return np.iterable(value) and all(_fits(space.feature_space, item) for item in value)
     try:

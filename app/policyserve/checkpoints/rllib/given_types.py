@@ -132,7 +132,7 @@ def _map_boxes(
     if not isinstance(space, Dict | Tuple):
         is_box = isinstance(space, Box) and not isinstance(space, Simplex)
         return change(space, path, read) if is_box else space  # type: ignore[arg-type]
-    before = space.spaces if isinstance(space, Dict) else dict(enumerate(space.spaces))
+    before: Any = space.spaces if isinstance(space, Dict) else dict(enumerate(space.spaces))
 
     def part(key: Any) -> Space:
         return _map_boxes(change, before[key], f"{path}.{key}", lambda: [v[key] for v in read()])

@@ -92,6 +92,7 @@ def _record(request: Request, run: Run, access: EnvAccess) -> dict[str, Any]:
     env_name = run.env if request.env is None else request.env
     env_config = run.env_config if request.env_config is None else request.env_config
     agents: list[Any] = []
+    run.env_was_named = request.env is not None
     if request.callbacks:
         run.callbacks = Callbacks(run.settings)
     try:

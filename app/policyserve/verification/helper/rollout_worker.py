@@ -23,6 +23,7 @@ from .policy_files import PolicyFiles, default_policy_class, spec_fields
 from .runs import UNRESTORED, Calls, Run, freeze, unrestored
 from .stage import DEFAULT_MODULE, Stage
 
+_ATARI_SCREEN = (210, 160, 3)
 # Under each name that a setting has had, as a key or as an attribute.
 _LOCAL: dict[str, Any] = {
     **dict.fromkeys(("num_workers", "num_rollout_workers", "num_env_runners", "num_gpus"), 0),
@@ -85,6 +86,9 @@ class RolloutWorkerRun(Run):
         _localize(settings)
         if self.callbacks is not None:
             settings["callbacks_class"] = self.callbacks.as_class()
+        is_atari = hasattr(getattr(env, "unwrapped", None), "ale")
+        if is_atari and self.env_was_named and env.observation_space.shape != _ATARI_SCREEN:
+            settings["preprocessor_pref"] = None  # it has its wrappers, and must not get them twice
         prepare_tensorflow(settings.get("framework", settings.get("framework_str")))
         specs = self._specs()
         policy_class = specs[self.module_ids[0]][0]
@@ -116,7 +120,7 @@ class RolloutWorkerRun(Run):
         self.worker = getattr(group, "_local_env_runner", None) or group.local_worker()
         # Atari's wrappers change the observations, and the policy belongs inside them.
         own, wrapped = (getattr(e, "observation_space", None) for e in (env, self.worker.env))
-        stage.tap(env if own is wrapped or own == wrapped else self.worker.env)
+        stage.tap(env if not is_atari and (own is wrapped or own == wrapped) else self.worker.env)
         self.policies = {name: self.worker.policy_map[name] for name in self.module_ids}
         self.calls = {name: Calls() for name in self.policies}
         for name in list(self.worker.policy_map.keys()):

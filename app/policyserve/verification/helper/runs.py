@@ -34,6 +34,7 @@ class Run(ABC):
     calls: dict[str, Calls]
     settings: dict[str, Any]
     """Those of its config."""
+    env_was_named = False
     callbacks: Callbacks | None = None
     """Set to have the checkpoint's own run."""
 

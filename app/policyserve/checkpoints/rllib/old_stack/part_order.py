@@ -5,7 +5,7 @@ dict first, and takes an OrderedDict as it comes. Only the env can tell which it
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ def fits(space: Space, value: Any) -> bool:
             value[k] for k in (value if isinstance(value, OrderedDict) else sorted(value))
         )
     if isinstance(space, Dict | Tuple):
-        is_whole = np.iterable(value) and len(value) == len(space)
+        is_whole = isinstance(value, Sized) and len(value) == len(space)
         return is_whole and all(map(fits, _parts(space), value))
     return np.asarray(value, object).size == _size(space)
 

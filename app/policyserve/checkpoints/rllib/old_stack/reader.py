@@ -255,8 +255,8 @@ class OldStackCheckpoint(Checkpoint):
                 net.fill(policy.weights, actor.unused),
             )
 
-    def _samples(self, module_id: str, space: Space) -> list[Sample]:
-        if not self._may_make_env:
+    def _samples(self, module_id: str, space: Space | None) -> list[Sample]:
+        if space is None or not self._may_make_env:
             return []
         return self._env_samples.of(space, partial(self.may_play, module_id))
 
