@@ -20,7 +20,7 @@ from policyserve.spaces import adopted
 from policyserve.tune_private import registered_env
 
 _HOW_TO_NAME = "Name it with --env: a Gymnasium ID, module:Class or module:factory_function."
-_CONFIG_WORDS = ("conf", "cfg", "ctx", "context")
+_CONFIG_WORDS = ("conf", "cfg", "ctx", "context", "params", "settings", "options")
 _ATARI_SCREEN = (210, 160, 3)
 _PETTINGZOO_WRAPPERS = {"AECEnv": "PettingZooEnv", "ParallelEnv": "ParallelPettingZooEnv"}
 _WRAPPED = ("env", "par_env", "aec_env", "venv")
@@ -73,6 +73,8 @@ class EnvSpec:
     """Unpickles the env's class, where the training script defined it and it was saved whole."""
     deepmind: Mapping[str, Any] | None = None
     """The options of `wrap_deepmind`, which the old API stack put around any raw Atari game."""
+    takes_dict: bool = False
+    """RLlib was given the class itself, and called it with the config as its one argument."""
     rules: SamplerRules = field(default_factory=SamplerRules)
     check_name: Callable[[], None] | None = None
     check_config: Callable[[], None] | None = None
@@ -80,7 +82,12 @@ class EnvSpec:
 
     def overridden(self, name: str | None, config: Mapping[str, Any] | None) -> "EnvSpec":
         """With the user's choices. The saved config stays unless another one is given."""
-        spec = self if name is None else replace(self, name=name, saved_class=None, check_name=None)
+        spec = self
+        if name is not None:
+            takes_dict = self.takes_dict and name == self.name
+            spec = replace(
+                self, name=name, saved_class=None, check_name=None, takes_dict=takes_dict
+            )
         if name is not None or config is not None:
             spec = replace(spec, rules=replace(self.rules, task_set_by=None))
         if config is not None:
@@ -100,6 +107,8 @@ class EnvSpec:
         for check in filter(None, (self.check_name, self.check_config)):
             check()
         factory = partial(_call, self.saved_class()) if self.saved_class else _resolve(self.name)
+        if self.takes_dict and getattr(factory, "func", None) is _call:
+            factory = partial(factory, takes_dict=True)
         spec = replace(self.opened(), saved_class=None)
         return EnvMaker(spec, factory, whole_games)
 
@@ -347,12 +356,17 @@ def _create(creator: Callable[[Any], Any], config: EnvConfig, _keywords: dict[st
     return creator(config)
 
 
-def _call(factory: Callable[..., Any], config: EnvConfig, keywords: dict[str, Any]) -> Any:
+def _call(
+    factory: Callable[..., Any],
+    config: EnvConfig,
+    keywords: dict[str, Any],
+    takes_dict: bool = False,
+) -> Any:
     """RLlib passes the config as one dict; a Gymnasium class takes keywords, or nothing."""
     parameters = inspect.signature(factory).parameters
     keywords = {name: value for name, value in keywords.items() if name in parameters}
     first = next(iter(parameters.values()), None)
-    takes_dict = (
+    takes_dict = takes_dict or (
         first is not None
         and first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD, first.VAR_POSITIONAL)
         and first.name not in config

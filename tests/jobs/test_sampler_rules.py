@@ -81,6 +81,17 @@ class OwnScaling(gymnasium.ObservationWrapper):
         return np.float32(observation - self.mean) if self.applied else observation
 
 
+class MovingScaling(gymnasium.ObservationWrapper):
+    def __init__(self, config):
+        super().__init__(Walk({}))
+        self.mean, self.var = 0.0, 1.0
+
+    def observation(self, observation):
+        self.mean = 0.9 * self.mean + 0.1 * observation
+        self.var = 0.9 * self.var + 0.1 * (observation - self.mean) ** 2
+        return np.float32((observation - self.mean) / np.sqrt(self.var))
+
+
 def normalised(config):
     env = (NormalizeReward if config.get("rewards") else NormalizeObservation)(Walk({}))
     env.update_running_mean = not config.get("frozen")
@@ -175,6 +186,7 @@ def test_a_curriculum_must_be_given_its_task(tmp_path):
         (normalised, {}, "NormalizeObservation.obs_rms"),
         (normalised, {"rewards": True}, "NormalizeReward.return_rms"),
         (OwnScaling, {}, "OwnScaling"),
+        (MovingScaling, {}, "MovingScaling"),
     ],
 )
 def test_an_env_that_learns_statistics_is_refused(tmp_path, env, config, where):

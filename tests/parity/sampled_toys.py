@@ -21,7 +21,7 @@ class Levels(gymnasium.Env):
     observation_space, action_space, level = SEEN, ACTIONS, 0
 
     def __init__(self, config=None):
-        self.noisy = (config or {}).get("noisy")
+        self.config = config or {}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -32,13 +32,22 @@ class Levels(gymnasium.Env):
         self.t += 1
         return self._look(), 10.0 * self.level + float(action[0]), self.t == 6, False, {}
 
+    def set_level(self, level):
+        self.level = level
+
     def _look(self):
-        rng = np.random.default_rng() if self.noisy else self.np_random
+        rng = np.random.default_rng() if self.config.get("noisy") else self.np_random
         return rng.normal(size=2).astype(np.float32)
 
 
 class LevelTwo(Levels):
     level = 2
+
+
+class OddlyNamed(Levels):
+    def __init__(self, given=None, **_):
+        super().__init__(given)
+        self.level = (given or {}).get("level", 0)
 
 
 class Chaotic(Levels):
@@ -128,6 +137,48 @@ class Curriculum(RLlibCallback):
 def _promote(runner):
     for env in runner.env.unwrapped.envs:
         env.unwrapped.level += 1
+
+
+class PromotesLate(RLlibCallback):
+    episodes = 0
+
+    def on_episode_end(self, *, env, **_):
+        self.episodes += 1
+        for each in env.unwrapped.envs:
+            each.unwrapped.level = self.episodes // 100
+
+
+class PromotesClass(RLlibCallback):
+    def on_train_result(self, **_):
+        Levels.level = 3
+
+
+class ReportsThenPromotes(RLlibCallback):
+    def on_episode_start(self, **given):
+        Logs.on_episode_end(self)
+        [each.unwrapped.set_level(2) for each in given["env"].unwrapped.envs]
+
+
+def adds_noise(env, **_):
+    env.unwrapped.config["noisy"] = True
+
+
+def tunes(policy, **_):
+    policy.config["noisy"] = True
+    policy.set_state({})
+
+
+class Tallies(RLlibCallback):
+    def on_episode_end(self, *, env, metrics_logger, **_):
+        self.t = env.unwrapped.envs[0].unwrapped.t
+        metrics_logger.log_value("steps", self.t)
+        env.unwrapped.envs[0].unwrapped.t = 0
+
+    def on_train_result(self, *, algorithm, result, **_):
+        algorithm.config.level = 1
+        result["level"] = algorithm.env_runner.env.unwrapped.envs[0].unwrapped.level
+        for each in algorithm.env_runner.env.unwrapped.envs:
+            each.unwrapped.iteration = result["training_iteration"]
 
 
 class Logs(RLlibCallback):

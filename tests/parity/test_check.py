@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from gymnasium.wrappers import OrderEnforcing
 from ray.rllib.algorithms.ppo import PPOConfig
 
 import policyserve
@@ -17,6 +18,7 @@ from parity.training import algorithm_of
 from policyserve import CheckError
 from policyserve.checkpoints.rllib.old_stack import reader
 from policyserve.cli.main import main
+from policyserve.verification.helper.env_changes import find_change
 
 pytestmark = pytest.mark.usefixtures("checked_jobs")
 
@@ -54,6 +56,7 @@ CASES = {
     "other_weights": lambda: new(toys.Levels).debugging(seed=2),
     "chaotic": lambda: new(toys.Chaotic),
     "noisy": lambda: new(toys.Levels, noisy=True),
+    "oddly_named": lambda: new(toys.OddlyNamed, level=3),
     "drawn": lambda: new(toys.Drawn),
     "comings": lambda: new(toys.Comings, loose=False),
     "old_comings": lambda: old(toys.Comings, loose=True),
@@ -127,6 +130,33 @@ def test_an_env_that_cannot_repeat_itself_has_its_actions_checked(saved, name):
     found = policyserve.verify(saved(name))
     assert (found.ok, found.checked) == (True, "actions")
     assert "does not repeat" in found.checked_reason
+
+
+@pytest.mark.parametrize(
+    ("hook", "change"),
+    [
+        (toys.SetsLevel().on_episode_created, "sets the env's level"),
+        (toys.Curriculum().on_train_result, "sets the env's level"),
+        (toys.PromotesLate().on_episode_end, "sets the env's level"),
+        (toys.PromotesClass().on_train_result, "sets the env's level"),
+        (toys.ReportsThenPromotes().on_episode_start, "calls the env's set_level"),
+        (lambda env, **_: env.set_attr("level", 2), "sets the env's level"),
+        (lambda runner: runner.make_env(), "calls the env's make_env"),
+        (toys.adds_noise, "sets the env's config"),
+        (toys.tunes, None),
+        (toys.Tallies().on_episode_end, None),
+        (toys.Tallies().on_train_result, None),
+        (toys.Logs().on_episode_start, None),
+    ],
+)
+def test_a_change_to_the_env_is_read_from_a_hooks_code(hook, change):
+    env = OrderEnforcing(toys.Levels())
+    env.reset(seed=0)
+    assert find_change(hook, env) == change
+
+
+def test_a_checkpoints_class_gets_its_config_as_from_rllib(saved):
+    assert result_of(saved("oddly_named"), check=False)["mean_return"] == pytest.approx(180, abs=6)
 
 
 def test_each_sub_env_plays_its_share(saved):

@@ -50,6 +50,7 @@ def test_error_codes_are_unique_and_stable():
         "action_failed",
         "bad_checkpoint",
         "bad_env",
+        "check_failed",
         "internal_error",
         "invalid_input",
         "job_failed",

@@ -11,6 +11,7 @@ from policyserve.errors import (
     ActionError,
     CheckError,
     CheckpointError,
+    EnvError,
     InputError,
     PolicyServeError,
     UnsupportedError,
@@ -81,7 +82,10 @@ class _Checker:
             return result
         if why := self._why_actions_only():
             return replace(result, checked_reason=why)
-        difference, repeats = self._replay(self.recording)
+        try:
+            difference, repeats = self._replay(self.recording)
+        except EnvError as error:
+            return replace(result, checked_reason=f"A job would refuse this env. {error}")
         if not repeats or (difference and not self._always_comes(difference)):
             return replace(result, checked_reason=NOT_REPEATABLE)
         return replace(result, checked="episodes", difference=difference)
@@ -105,8 +109,8 @@ class _Checker:
                 return replace(blamed, difference=difference)
         elif report.changes:
             return replace(result, task_set_by=f"a callback ({report.changes[0]})")
-        if report.unseen_setter:
-            return replace(result, task_set_by=f"the callback {report.unseen_setter}")
+        if report.setter:
+            return replace(result, task_set_by=f"the callback {report.setter}")
         if report.not_run:
             return result.without_callbacks(report.not_run[0])
         cut = [

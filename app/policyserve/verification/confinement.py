@@ -97,6 +97,8 @@ class Confinement:
             raise RuntimeError("the check lets no callback use the network")
         elif event in _PROGRAMS and not self._programs_allowed:
             raise PermissionError("the check lets no callback start a program")
+        elif event in ("os.remove", "os.rmdir") and arguments[-1] not in (None, -1):
+            pass  # a name within a folder, as from an rmtree that has been let through
         elif any(self._is_users(arguments[i]) for i in _CHANGED_PATHS.get(event, ())):
             raise PermissionError("the check lets no callback change your files")
 

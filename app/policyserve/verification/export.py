@@ -32,7 +32,6 @@ from policyserve.verification.comparison import Verification, compare
 from policyserve.verification.findings import explain_failure
 from policyserve.verification.recordings import Recording
 from policyserve.verification.references import Wish, has_release, play_here
-from policyserve.verification.verify import check_checkpoint
 from policyserve.verification.visits import Visit
 
 logger = logging.getLogger("policyserve")
@@ -115,6 +114,7 @@ def _from_here(
 
 def _note_what_callbacks_do(checkpoint: Checkpoint, wish: Wish) -> None:
     """Nothing can check a bundle's score later, so it has to say if its env lacks a task."""
+    from policyserve.verification.checkpoint_check import check_checkpoint
 
     def build(module_ids: list[str]) -> dict[str, PolicyFunction]:
         return {name: checkpoint.build(name, device="cpu", guarded=False) for name in module_ids}

@@ -60,8 +60,8 @@ class CallbackReport:
     not_run: list[str]
     stopped: dict[str, str]
     changes: list[str]
-    unseen_setter: str | None
-    """A hook that changes the env, and that the sampler did not run to its end."""
+    setter: str | None
+    """A hook whose code changes the env, whether or not it did so in these episodes."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,12 @@
 """`policyserve.verify`: proof, on the user's own checkpoint, that we act as RLlib does."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
 from policyserve.checkpoints.base import Checkpoint
 from policyserve.checkpoints.bundle.manifest import damaged
 from policyserve.checkpoints.bundle.reader import BundleCheckpoint
-from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import (
     SourceKeywords,
     SourceOptions,
@@ -17,20 +14,15 @@ from policyserve.checkpoints.source_options import (
 )
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.errors import (
-    CheckpointError,
-    EnvError,
     InputError,
     PolicyServeError,
     UnsupportedError,
 )
 from policyserve.policy.function import PolicyFunction
-from policyserve.rollouts.players.lineup import Lineup
-from policyserve.verification.check import NAMED_ENV, Check
-from policyserve.verification.check_process import CheckProcess
 from policyserve.verification.comparison import Verification, compare
 from policyserve.verification.proofs import FILE, read_proof
 from policyserve.verification.recordings import Recording
-from policyserve.verification.references import Wish, reference_for, require_release
+from policyserve.verification.references import Wish
 
 
 @spelling_out_options
@@ -98,6 +90,8 @@ def verify(
             recording = _proof(checkpoint).only(functions or checkpoint.module_ids)
             functions = functions or build(checkpoint, recording.module_ids)
         else:
+            from policyserve.verification.checkpoint_check import check_checkpoint
+
             result = check_checkpoint(
                 checkpoint, wish, lambda ids: functions or build(checkpoint, ids)
             )
@@ -111,35 +105,6 @@ def verify(
         raise
     why = "A proof holds no episodes." if python is None else "The env ran in another Python."
     return replace(result, checked_reason=why, notes=(*result.notes, *dict.fromkeys(notes)))
-
-
-def check_checkpoint(
-    checkpoint: Checkpoint, wish: Wish, build: Callable[[list[str]], dict[str, PolicyFunction]]
-) -> Verification:
-    """In this process, and then in another if there are callbacks to keep in bounds."""
-    options, lineups, maker = checkpoint.options, [], None
-    require_release(checkpoint, options, wish.module_id)
-    with suppress(EnvError):
-        maker = checkpoint.env.maker()
-
-    def lineup_for(recording: Recording) -> Lineup:
-        mapping = None
-        with suppress(CheckpointError):
-            mapping = checkpoint.agent_mapping() if len(checkpoint.module_ids) > 1 else None
-        lineups.append(Lineup(build(recording.module_ids), mapping))
-        return lineups[0]
-
-    with reference_for(checkpoint.location, options, wish) as reference:
-        named = NAMED_ENV if options.env is not None else None
-        check = Check(
-            reference=reference, maker=maker, max_steps=wish.max_steps + 1, actions_only=named
-        )
-        result = check.run(lineup_for)
-        if not (result and checkpoint.has_callbacks) or named:
-            return result
-        task = import_modules(options.imports), replace(check, with_callbacks=True), lineups[0]
-        (found,) = CheckProcess([task]).run()
-    return result.without_callbacks(str(found)) if isinstance(found, PolicyServeError) else found
 
 
 def _proof(bundle: Checkpoint) -> Recording:

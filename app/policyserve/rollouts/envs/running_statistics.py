@@ -31,7 +31,7 @@ def check_none_learnt(
     env: Any, before: Snapshot, reset: Callable[[], object], *, repeatable: bool
 ) -> None:
     """Statistics that are only logged leave the env repeatable, and a reset clears an episode's."""
-    after_reset = None
+    after_reset, core = None, type([*envs.layers(env)][-1]).__name__
     for path, now in snapshot(env).items():
         first, named = before.get(path, {}), "normali" in path[0].lower()
         changed = [name for name in now if not _same(now[name], first.get(name))]
@@ -44,7 +44,7 @@ def check_none_learnt(
         last = after_reset.get(path, {})
         counts = (name for name in changed if _COUNT.search(name) and np.ndim(now[name]) == 0)
         keeps_count = any(last.get(name, 0) >= now[name] > first.get(name, 0) for name in counts)
-        if keeps_count or (named and not repeatable):
+        if keeps_count or (not repeatable and (named or path[0] != core)):
             raise EnvError(
                 f"The env normalises with statistics that it learns as it is played, in "
                 f"{'.'.join(path)}. No checkpoint holds those of training, so a new env would "

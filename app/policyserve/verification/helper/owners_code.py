@@ -133,7 +133,7 @@ def make_env(
     generators.seed(0)
     try:
         if not isinstance(env, str):
-            made = _call(env, context)
+            made = env(context)
         elif _global_registry.contains(ENV_CREATOR, env):
             made = _global_registry.get(ENV_CREATOR, env)(context)
         else:
@@ -184,6 +184,7 @@ def _call(factory: Callable[..., Any], context: Any) -> Any:
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
         return factory(**context)
     wants_dict = first.default is first.empty or any(
-        word in first.name for word in ("conf", "cfg", "ctx", "context")
+        word in first.name
+        for word in ("conf", "cfg", "ctx", "context", "params", "settings", "options")
     )
     return factory(context) if wants_dict and first.name not in context else factory(**context)

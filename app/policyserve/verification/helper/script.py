@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import io
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -37,7 +38,9 @@ def begin(request_file: str) -> None:
 
     progress.file = request_file
     progress.tick()
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(
+        target=_end_with, args=(os.getppid(), os.path.dirname(request_file)), daemon=True
+    ).start()
     faulthandler.enable()
     if hasattr(faulthandler, "register"):  # so that the log shows where it hung
         faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
@@ -60,10 +63,11 @@ def end(answer_file: str, answer: bytes) -> None:
     os._exit(0)
 
 
-def _end_with(parent: int) -> None:
+def _end_with(parent: int, scratch: str) -> None:
     """We have a process group of our own, which a SIGKILL of the caller's does not reach."""
     while os.getppid() == parent:
         time.sleep(0.5)
+    shutil.rmtree(scratch, ignore_errors=True)  # the request may hold an env's secrets
     os.killpg(0, signal.SIGKILL)
 
 

@@ -63,7 +63,14 @@ class Training:
         whole = is_name(env) and issubclass(env, PickledClass)  # type: ignore[arg-type]
         saved_class = partial(_rebuild_env_class, env) if whole else None
         rules = new_stack_rules(self.config)
-        return EnvSpec(_env_name(env), _entries(saved), rebuild, saved_class, rules=rules)
+        return EnvSpec(
+            _env_name(env),
+            _entries(saved),
+            rebuild,
+            saved_class,
+            takes_dict=is_name(env),
+            rules=rules,
+        )
 
     @property
     def evaluation(self) -> Evaluation:
