@@ -183,6 +183,19 @@ def test_episodes_that_never_reached_the_log_count_against_their_policy():
     assert "of new's share that is missing from the log" in found["reason"]
 
 
+def test_a_worse_canary_seldom_passes_by_a_small_shortfall():
+    """It earns 2% less, and an eighth of its episodes, the worst, never reach the log."""
+    verdicts = []
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        is_new, returns = rng.random(4000) < 0.5, rng.normal(100, 20, 4000)
+        returns -= 2 * is_new
+        logged = ~is_new | (returns > 75)
+        verdicts.append(judge(is_new[logged], returns[logged], probability=0.5))
+    assert [it["verdict"] for it in verdicts].count("pass") <= 2
+    assert sum("missing from the log" in it["reason"] for it in verdicts) >= 36
+
+
 @pytest.mark.parametrize("paid_at_the_end", [False, True])
 def test_long_episodes_that_are_still_running_do_not_fail_their_policy(tmp_path, paid_at_the_end):
     """The canary dies at once in a third of its episodes, and else outlives the baseline."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from policyserve.cli.options import positive_int
-from policyserve.errors import InputError
+from policyserve.errors import InputError, ServerError
 
 if TYPE_CHECKING:
     from policyserve.serving.promotion.alias_file import AliasFile
@@ -64,7 +64,14 @@ def move_alias(
     for _ in range(_TRIES):
         file = AliasFile(args.config, args.alias)
         move(file)
-        check_spaces(file, server.served() if server else {}, force=force)
+        try:
+            served = server.served() if server else {}
+        except ServerError as error:
+            raise type(error)(
+                f"{error} {args.config} was left as it is. To change it without the server, leave "
+                "out --wait."
+            ) from error
+        check_spaces(file, served, force=force)
         if file.save():
             break
     else:

@@ -21,8 +21,8 @@ FEWEST_EPISODES = 10
 _MIXTURE = 2.0
 """Any fixed value is valid. At 10, FEWEST_EPISODES a side could settle nothing."""
 _MOST_OUTLASTING = 0.05
-_BEYOND_CHANCE = 5.0
-"""In standard deviations."""
+_BEYOND_CHANCE = 2.0
+"""In standard deviations. A shortfall that is only chance delays a verdict, and turns none."""
 
 
 @dataclass

@@ -75,8 +75,10 @@ class Trial:
         margin, difference = evidence.margin(confidence), evidence.difference()
         if margin is None or difference is None:
             return "Too few episodes began apart: a batch that is sent to one ID counts as one."
-        if abs(difference - line) <= margin:
-            return f"The interval still holds {number(line + 0.0)}. More episodes will narrow it."
+        low, high = evidence.interval(confidence) or (0.0, 0.0)
+        holds = f"The interval still holds {number(line + 0.0)}."
+        if abs(difference - line) <= margin and high - low <= 4 * margin:
+            return f"{holds} More episodes will narrow it."
         losses = [
             f"{count:,} of {name} that are not whole"
             for name, side in sides.items()
@@ -86,4 +88,6 @@ class Trial:
             for name, side in sides.items()
             if (share := evidence.absent(side))
         ]
+        if abs(difference - line) <= margin:
+            return f"{holds} Most of its width comes from {' and '.join(losses)}."
         return f"The whole episodes would settle it, but not with {' and '.join(losses)}."
