@@ -151,7 +151,9 @@ def _hidden_model_keys(policy: SavedPolicy, model: Mapping[str, Any]) -> Iterato
     if convolutional:
         yield from ("conv_filters", "conv_activation")  # the weights do not show a stride
     if convolutional or may_branch:
-        yield from ["post_fcnet_activation"] * bool(model.get("post_fcnet_hiddens"))
+        # Under an LSTM, torch's convolutional network leaves those layers out.
+        unused = policy.torch and model.get("use_lstm") and not may_branch
+        yield from ["post_fcnet_activation"] * bool(model.get("post_fcnet_hiddens") and not unused)
     elif not model["fcnet_hiddens"] and (model.get("post_fcnet_hiddens") or activates_output):
         yield "post_fcnet_activation"
     # TensorFlow names the last layer alike, with or without no_final_linear. A critic would tell.
