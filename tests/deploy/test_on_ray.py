@@ -19,6 +19,7 @@ import policyserve
 from deploy.manifests import groups_of, ray_object
 from deploy.prometheus import alert_queries, dashboard_queries, pod_monitor_relabelings, prometheus
 from deploy.ray_cluster import API_KEY, RayCluster
+from policyserve.api import metrics
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import policy_application
 from serving.servers import ON_RAY, application, wait_until
@@ -113,6 +114,7 @@ def test_a_job_plays_on_the_rollout_pod(cluster, client):
 def test_prometheus_counts_every_replica_and_answers_every_query(watchers, client):
     ok = 'policyserve_requests_total{policy="cartpole", outcome="ok"}'
     nodes, _ = watchers
+    of_the_log = {name for name in metrics.FAMILIES if name.startswith("policyserve_log_")}
     # Seen at zero first, so that there is a rate.
     wait_until(lambda: [it.values(ok) for it in watchers] == [[0, 0], [0]], 120, "first scrapes")
     policy = client.policy("production")
@@ -126,6 +128,8 @@ def test_prometheus_counts_every_replica_and_answers_every_query(watchers, clien
         # A quiet alert proves little: one that reads a misspelt metric is quiet too.
         for query in alert_queries().values():
             for selector in re.findall(r"policyserve_\w+(?:\{.*?\})?", query):
+                if selector in of_the_log:  # which this cluster does not keep
+                    continue
                 wait_until(lambda it=server, selector=selector: it.values(selector), 30, selector)
         wait_until(lambda it=server: not alerts(it), 60, "no alerts")
     assert all(nodes.values(ok)), "both replicas should have had requests"

@@ -66,7 +66,7 @@ class Outbox:
             self._rescue(left)
 
     def _run(self) -> None:
-        pause, is_out = 0.0, False
+        pause, is_out, error = 0.0, False, None
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or self._new, pause)
@@ -75,12 +75,12 @@ class Outbox:
                     return
                 queue = self._new or self._failed
             letter, refusals = queue[0], queue[0].refusals
-            error = self._store(letter)
+            failed_before, error = error is not None, self._store(letter)
             if error and not is_out:
                 logger.warning(f"The decision log waits in memory. {summarize(error)}")
             is_out |= error is not None
             # Storage works while files are refused one by one, so those earn no pause.
-            is_down = error and letter.refusals == refusals
+            is_down = error and failed_before and letter.refusals == refusals
             pause = min(2 * pause or _FIRST_PAUSE_S, _LONGEST_PAUSE_S) if is_down else 0.0
             if error and letter.refusals < _GIVEN_UP_AT:
                 with self._changed:
