@@ -106,6 +106,7 @@ class EnvSpec:
             raise EnvError(f"The checkpoint names no env that can be imported. {_HOW_TO_NAME}")
         for check in filter(None, (self.check_name, self.check_config)):
             check()
+        factory: Callable[..., Any]
         factory = partial(_call, self.saved_class()) if self.saved_class else _resolve(self.name)
         if self.takes_dict and getattr(factory, "func", None) is _call:
             factory = partial(factory, takes_dict=True)

@@ -59,7 +59,7 @@ def fits(space: Space, value: Any) -> bool:
     if isinstance(space, Dict | Tuple):
         is_whole = isinstance(value, Sized) and len(value) == len(space)
         return is_whole and all(map(fits, _parts(space), value))
-    return np.asarray(value, object).size == _size(space)
+    return bool(np.asarray(value, object).size == _size(space))
 
 
 def _parts(space: Space) -> Iterator[Space]:
