@@ -106,10 +106,9 @@ class EnvSpec:
             raise EnvError(f"The checkpoint names no env that can be imported. {_HOW_TO_NAME}")
         for check in filter(None, (self.check_name, self.check_config)):
             check()
-        factory: Callable[..., Any]
         factory = partial(_call, self.saved_class()) if self.saved_class else _resolve(self.name)
-        if self.takes_dict and getattr(factory, "func", None) is _call:
-            factory = partial(factory, takes_dict=True)
+        if self.takes_dict and isinstance(factory, partial) and factory.func is _call:
+            factory = partial(_call, factory.args[0], takes_dict=True)
         spec = replace(self.opened(), saved_class=None)
         return EnvMaker(spec, factory, whole_games)
 
