@@ -118,15 +118,16 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
             raise not_ready(policy_id)
         document = await _document(request, alias, limits) if route else {}
         owners = alias.share_out(*_episodes(document, limits))
+        split = alias.split()
         if len(owners) > 1 and route == "/act_batch":
-            query = document | {"split": alias.split()}
+            query = document | {"split": split}
             answer = await relay_batch(fleet, request.scope, owners, query, limits)
             return _batch_response(request, answer)
         chosen = next(iter(owners))
         location = f"{request.scope['root_path']}/v1/policies/{chosen}{route}"
-        if route in ("/act", "/act_batch") and (split := alias.split()):
+        if route in ("/act", "/act_batch") and split:
             location += f"?split={split}"
-        return JSONResponse(_table(alias), 307, {"Location": location})
+        return JSONResponse(_table(alias, split), 307, {"Location": location})
 
     @router.get("", responses={200: {"model": schemas.Listing}})
     async def list_policies() -> Response:
@@ -215,10 +216,10 @@ def _batch_response(request: Request, answer: dict[str, Any]) -> Response:
     return Response(bodies.encode(answer, packed), media_type=CONTENT_TYPES[packed].decode())
 
 
-def _table(alias: Alias) -> dict[str, Any]:
+def _table(alias: Alias, split: str | None) -> dict[str, Any]:
     try:
         weights = alias.weights()
     except UnavailableError:  # an episode under way can still finish
         weights = {}
     table: dict[str, Any] = {"weights": weights, "versions": alias.versions()}
-    return table | {"split": split} if (split := alias.split()) else table
+    return table | {"split": split} if split else table

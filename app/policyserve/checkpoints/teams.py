@@ -46,6 +46,7 @@ def build_team(
         alone = len(versions) == 1
         return min(versions.values()) if alone else fingerprint([versions, assigned, replaced])
 
+    version, previous = combined(0), combined(1)
     return Team(
         functions=functions,
         agent_ids=checkpoint.agent_ids,
@@ -53,8 +54,8 @@ def build_team(
         mapping=mapping,
         default=default,
         integer_ids=mapping is not None and not agents and takes_integers(mapping, known),
-        version=combined(0),
-        previous_version=None if combined(1) == combined(0) else combined(1),
+        version=version,
+        previous_version=None if previous == version else previous,
     )
 
 

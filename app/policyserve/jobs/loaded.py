@@ -226,9 +226,10 @@ class LoadedJob:
 def _why_unchecked(checkpoint: Checkpoint) -> str | None:
     if isinstance(checkpoint, BundleCheckpoint):
         return "It is a bundle, which RLlib cannot play."
+    if has_release(checkpoint):
+        return None
     callbacks = " Its callbacks, which may have set the env's task, were not run."
-    unplayable = why_no_release(checkpoint) + callbacks * checkpoint.has_callbacks
-    return None if has_release(checkpoint) else unplayable
+    return why_no_release(checkpoint) + callbacks * checkpoint.has_callbacks
 
 
 def _common_env(policies: Sequence[LoadedPolicy], opponents: Sequence[LoadedPolicy]) -> EnvSpec:

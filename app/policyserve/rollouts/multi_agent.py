@@ -127,7 +127,7 @@ class MultiAgentPlayer:
         turns = _Turns()
         for game in games:
             if self._play.rules.old_stack:  # an env may carry out actions in the dict's order
-                modules = [agent.module for agent in game.to_act]
+                modules = list(dict.fromkeys(agent.module for agent in game.to_act))
                 game.to_act.sort(key=lambda agent: modules.index(agent.module))
             game.actions = dict.fromkeys(agent.id for agent in game.to_act)
             if any(agent.actor.joint for agent in game.to_act):

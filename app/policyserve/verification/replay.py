@@ -132,9 +132,11 @@ class _ReplayPool(EnvPool):
             raise _Differs(self.difference("length", None, "has ended", "goes on"))
         # One agent's return is the sum of rewards that have just been compared.
         reported = theirs.reported_return if self._multi_agent and not theirs.cut else None
+        if reported is None:
+            return
         rewards = [reward for each in theirs.transitions for reward in each.rewards.values()]
         rounding = TOLERANCE * sum(float(np.abs(reward or 0).sum()) for reward in rewards)
-        if reported is not None and abs(ours.total_reward - reported) > rounding:
+        if abs(ours.total_reward - reported) > rounding:
             raise _Differs(self.difference("return", None, ours.total_reward, reported))
 
     def _compare_actions(self, ours: Mapping[Any, Any], theirs: Mapping[Any, Any]) -> None:

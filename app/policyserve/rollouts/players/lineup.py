@@ -167,8 +167,8 @@ class Lineup:
     def _combine(self, versions: dict[str, str]) -> str:
         if len(versions) == 1:
             return next(iter(versions.values()))
-        default = self.mapping.module if isinstance(self.mapping, _Always) else None
-        return fingerprint([versions, dict(self.assigned), default or self.replaced_mapping])
+        mapping = self.module_for_all or self.replaced_mapping
+        return fingerprint([versions, dict(self.assigned), mapping])
 
     def check_can_explore(self) -> None:
         for actor in self.actors.values():

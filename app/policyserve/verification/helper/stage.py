@@ -154,18 +154,18 @@ class Stage:
             rewards = self._outward({agent: float(self._rng.normal()) for agent in drawn})
             going_on = {"__all__": False} if self._multi_agent else False
             endings = [copy.copy(going_on) for _ in range(1 if self._old_gym else 2)]
-        seen = self._inward(observations)
+        seen, earned = self._inward(observations), self._inward(rewards)
         self._observations.update(seen)
         self._bytes += sum(getattr(leaf, "nbytes", 0) for leaf in tree.flatten(list(seen.values())))
         self._transitions.append(
             {
                 "actions": given,
                 "observations": seen,
-                "rewards": self._inward(rewards),
+                "rewards": earned,
                 "endings": [self._inward(flags) for flags in endings],
             }
         )
-        self._note_rewards(self._inward(rewards))
+        self._note_rewards(earned)
         self._time += 1
         if self._multi_agent:
             self._ended.update(agent for flags in endings for agent in flags if flags[agent])
