@@ -8,7 +8,6 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from policyserve import renamed
 from policyserve.errors import (
     ActionError,
     CheckError,
@@ -27,7 +26,8 @@ from policyserve.errors import (
     UnknownPolicyError,
     UnsupportedError,
 )
-from policyserve.installs import explaining_missing
+from policyserve.migrations import pickled_names
+from policyserve.process.installs import explaining_missing
 from policyserve.wire.steps import AgentsStep, Step, Steps
 
 if TYPE_CHECKING:
@@ -39,13 +39,13 @@ if TYPE_CHECKING:
     from policyserve.decisions.dataset import log_dataset
     from policyserve.decisions.replay import log_replay
     from policyserve.decisions.show import log_show
+    from policyserve.exporting.export import export
     from policyserve.jobs.local import evaluate, rollout
     from policyserve.policy.agents.agents import Agents
     from policyserve.policy.policy import Policy
-    from policyserve.verification.export import export
     from policyserve.verification.verify import verify
 
-renamed.install()
+pickled_names.install()
 # Otherwise ONNX Runtime keeps an identifier on disk and reports its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -55,7 +55,7 @@ _LAZY = {
     "Client": "client",
     "Policy": "policy.policy",
     "evaluate": "jobs.local",
-    "export": "verification.export",
+    "export": "exporting.export",
     "inspect": "checkpoints.inspection",
     "load": "checkpoints.loading",
     "load_agents": "checkpoints.loading",

@@ -19,9 +19,13 @@ PolicyServeError
     └── UnavailableError   it is full, not ready or out of reach; a later try may work
 """
 
+import logging
+import re
 from typing import ClassVar
 
-from policyserve.terminal import printable
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# Control codes other than tab and newline, and the marks that reverse the direction of text.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class PolicyServeError(Exception):
@@ -118,3 +122,20 @@ def summarize(error: BaseException) -> str:
     if isinstance(error, PolicyServeError):
         return text
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal. Colours are dropped, and other codes are spelt out."""
+    text = _COLOUR.sub("", text.replace("\r\n", "\n"))
+    return _CONTROL.sub(lambda code: ascii(code[0])[1:-1], text)
+
+
+def _guard_record(record: logging.LogRecord) -> bool:
+    """A logger's filter, for programs that use the library with handlers of their own."""
+    message = record.getMessage()
+    if (safe := printable(message)) != message:
+        record.msg, record.args = safe, None
+    return True
+
+
+logging.getLogger("policyserve").addFilter(_guard_record)

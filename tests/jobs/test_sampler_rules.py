@@ -14,13 +14,13 @@ from jobs.toy_jobs import walker
 from policyserve import EnvError, InputError
 from policyserve.checkpoints.rllib.sampling import old_stack_rules
 from policyserve.envs import EnvSpec
+from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
 from policyserve.jobs.settings import JobSettings
 from policyserve.jobs.store.folder import SPEC, JobFolder
 from policyserve.policy.networks.network import LOGITS
 from policyserve.rollouts.players.lineup import Lineup
-from policyserve.sampler_rules import SamplerRules
 from policyserve.storage import Location
 
 

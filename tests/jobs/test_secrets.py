@@ -12,9 +12,9 @@ from jobs.thread_server import jobs_server, served_demo
 from jobs.toy_envs import Walk
 from jobs.toy_jobs import returns, run
 from policyserve import InputError, PolicyServeError
+from policyserve.envs.redaction import HIDDEN, hidden_keys, redacted
 from policyserve.jobs import identity
 from policyserve.policy.fingerprint import fingerprint
-from policyserve.redaction import HIDDEN, hidden_keys, redacted
 
 SECRET = "c0rrect-h0rse"
 ENV = f"{__name__}:Guarded"

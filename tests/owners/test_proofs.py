@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import policyserve
-from policyserve.checkpoints.bundle import manifest
+from policyserve.checkpoints.readers.bundle import manifest
 from policyserve.cli.main import main
 from policyserve.storage import Location
 from policyserve.verification.helper import plain

@@ -16,7 +16,7 @@ import policyserve
 from parity import sampled_toys as toys
 from parity.training import algorithm_of
 from policyserve import CheckError
-from policyserve.checkpoints.rllib.old_stack import reader
+from policyserve.checkpoints.readers.old_stack import reader
 from policyserve.cli.main import main
 from policyserve.verification.helper.env_changes import find_change
 

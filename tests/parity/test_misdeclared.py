@@ -23,8 +23,8 @@ from parity.training import algorithm_of
 from parity.zoo import cases
 from policyserve import EnvError, InputError, UnsupportedError
 from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.readers.old_stack import part_order, pipeline
 from policyserve.checkpoints.rllib import given_types
-from policyserve.checkpoints.rllib.old_stack import part_order, pipeline
 from policyserve.policy.old_transforms import DropFractions
 from policyserve.verification.comparison import compare
 from policyserve.verification.references import Wish

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from policyserve.checkpoints.bundle.manifest import _checksum
+from policyserve.checkpoints.readers.bundle.manifest import _checksum
 from policyserve.checkpoints.sources import locate
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import build_config

@@ -10,8 +10,8 @@ import pytest
 
 import policyserve
 from policyserve import CheckpointError, EnvError
-from policyserve.checkpoints.bundle import manifest
-from policyserve.checkpoints.bundle.stored_env import store_env, what_it_lacks
+from policyserve.checkpoints.readers.bundle import manifest
+from policyserve.checkpoints.readers.bundle.stored_env import store_env, what_it_lacks
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.envs import EnvSpec
 from policyserve.policy.fingerprint import fingerprint

@@ -12,8 +12,8 @@ import pytest
 
 import policyserve
 from policyserve import CheckpointError, InputError, UnsupportedError, nests
-from policyserve.checkpoints.bundle import format_one
-from policyserve.checkpoints.bundle.parts import _PARTS
+from policyserve.checkpoints.readers.bundle import format_one
+from policyserve.checkpoints.readers.bundle.parts import _PARTS
 from policyserve.cli.main import main
 
 ROOT = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from policyserve.signals import Interrupted, stopping_on
+from policyserve.process.signals import Interrupted, stopping_on
 
 
 def test_a_repeat_does_not_cut_the_clean_up_short():

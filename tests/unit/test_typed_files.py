@@ -12,7 +12,7 @@ from policyserve import InputError
 from policyserve.api.aliases import check_aliases
 from policyserve.checkpoints.training_config import read_training_config
 from policyserve.cli.options import json_object
-from policyserve.yaml_file import as_number, parse_settings, parse_yaml
+from policyserve.storage.yaml_file import as_number, parse_settings, parse_yaml
 
 NUMBERS = r"[-+]?((0|[1-9][0-9]{0,3})(\.[0-9]{0,3})?|\.[0-9]{1,3})([eE][-+]?[0-9]{1,2})?"
 

@@ -14,9 +14,9 @@ from policyserve.api.problems import mismatch
 from policyserve.api.v1.descriptions import Description
 from policyserve.errors import InputError, StateVersionError, UnavailableError
 from policyserve.policy.state.tokens import version_of
+from policyserve.storage.yaml_file import as_number
 from policyserve.wire.assignment import assign
 from policyserve.wire.splits import write_split
-from policyserve.yaml_file import as_number
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _chance = random.SystemRandom()

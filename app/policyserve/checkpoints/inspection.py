@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
-from policyserve import redaction, spaces
+from policyserve import spaces
 from policyserve.checkpoints.base import Checkpoint
 from policyserve.checkpoints.pickles.custom_spaces import noting_unknown_spaces
 from policyserve.checkpoints.remedies import has_remedy
@@ -19,6 +19,7 @@ from policyserve.checkpoints.source_options import (
 )
 from policyserve.checkpoints.sources import open_ranked
 from policyserve.checkpoints.tune.ranking import Ranking
+from policyserve.envs import redaction
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.policy.guards import describe_guards
 

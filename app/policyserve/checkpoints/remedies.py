@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from policyserve.checkpoints.source_options import SourceOptions
+from policyserve.envs.redaction import redacted
 from policyserve.errors import CheckpointError, UnsupportedError
-from policyserve.redaction import redacted
 
 _PLACEHOLDERS = {"--import": "MODULE", "--training-config": "FILE", "--env": "ENV"}
 _HERE = "\nTo load it here: "

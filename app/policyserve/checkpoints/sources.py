@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from policyserve.checkpoints.base import Checkpoint
-from policyserve.checkpoints.bundle.reader import BundleCheckpoint, is_bundle
 from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.pickles.inert import reading
+from policyserve.checkpoints.readers.bundle.reader import BundleCheckpoint, is_bundle
+from policyserve.checkpoints.readers.new_stack.layout import find_layout
+from policyserve.checkpoints.readers.new_stack.reader import CurrentCheckpoint
+from policyserve.checkpoints.readers.old_stack.layouts.recognition import open_legacy
 from policyserve.checkpoints.remedies import with_remedies
-from policyserve.checkpoints.rllib.new_stack.layout import find_layout
-from policyserve.checkpoints.rllib.new_stack.reader import CurrentCheckpoint
-from policyserve.checkpoints.rllib.old_stack.layouts.recognition import open_legacy
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.tune.ranking import Ranking, rank
 from policyserve.checkpoints.tune.trials import find_trials

@@ -14,7 +14,7 @@ from policyserve.checkpoints.pickles.inert import (
 )
 from policyserve.errors import CheckpointError, InputError
 from policyserve.storage import Location
-from policyserve.yaml_file import parse_settings
+from policyserve.storage.yaml_file import parse_settings
 
 _MOST_BYTES = 2**28
 _CLASS_AS_TEXT = re.compile(r"<class '([\w.]+)\.(\w+)'>")

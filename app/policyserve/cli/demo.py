@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from policyserve.errors import InputError
-    from policyserve.installs import has
+    from policyserve.process.installs import has
     from policyserve.serving.arguments import PolicyArgs
     from policyserve.serving.exposure import check_port
     from policyserve.serving.launcher.config import DEFAULT_HOST, DEFAULT_PORT, build_config

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from policyserve.verification.export import export
+    from policyserve.exporting.export import export
 
     arguments = options.source_arguments(args)
     folder = export(

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
+from policyserve.cli.terminal import guard_output
 from policyserve.errors import PolicyServeError
-from policyserve.installs import explaining_missing
-from policyserve.signals import Interrupted, stopping_on
-from policyserve.terminal import guard_output
+from policyserve.process.installs import explaining_missing
+from policyserve.process.signals import Interrupted, stopping_on
 
 # Each is a module here, with a docstring, `add_arguments(parser)` and `run(args) -> exit code`.
 COMMANDS = (

@@ -8,7 +8,7 @@ from typing import Any
 
 from policyserve.checkpoints.source_options import OPTION_NAMES, SourceOptions
 from policyserve.errors import InputError
-from policyserve.yaml_file import parse_json
+from policyserve.storage.yaml_file import parse_json
 
 SOURCE_HELP = "a checkpoint, bundle or Tune folder: a path, s3:// or gs://"
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from policyserve.checkpoints.source_options import OPTION_NAMES
 from policyserve.cli import options
 from policyserve.errors import InputError
-from policyserve.installs import has, require
+from policyserve.process.installs import has, require
 
 if TYPE_CHECKING:
     from policyserve.serving.arguments import JobsArgs, PolicyArgs

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from policyserve import redaction
+from policyserve.envs import redaction
 from policyserve.errors import CheckError, PolicyServeError
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.spec import JobSpec

@@ -5,8 +5,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from policyserve import redaction
-from policyserve.envs import EnvMaker
+from policyserve.envs import EnvMaker, redaction
 from policyserve.policy.code_files import code_files, hash_file
 from policyserve.policy.fingerprint import fingerprint, former_fingerprint
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from policyserve import envs, nests, redaction
+from policyserve import envs, nests
 from policyserve.checkpoints.base import Checkpoint, Evaluation
-from policyserve.checkpoints.bundle.reader import BundleCheckpoint
 from policyserve.checkpoints.imports import Imported, import_modules
+from policyserve.checkpoints.readers.bundle.reader import BundleCheckpoint
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
-from policyserve.envs import EnvMaker, EnvSpec
+from policyserve.envs import EnvMaker, EnvSpec, redaction
+from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.errors import EnvError, InputError
 from policyserve.jobs import identity
 from policyserve.jobs.origin import Origin
@@ -23,7 +24,6 @@ from policyserve.policy.fingerprint import fingerprint
 from policyserve.rollouts.envs.sub_envs import make_as_sampled
 from policyserve.rollouts.players.baselines import Baseline
 from policyserve.rollouts.players.lineup import Lineup
-from policyserve.sampler_rules import SamplerRules
 from policyserve.verification.references import has_release, why_no_release
 
 

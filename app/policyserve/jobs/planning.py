@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from policyserve import nests, redaction, spaces
+from policyserve import nests, spaces
+from policyserve.envs import global_rng, redaction
 from policyserve.errors import PolicyServeError
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.report import caveats
 from policyserve.jobs.spec import DEFAULT_MAX_STEPS, MOST_SIDE_BY_SIDE, JobSpec, plan_shards
 from policyserve.rollouts.datasets import minari_episodes
 from policyserve.rollouts.env_probe import Findings, TapingPool, probe
-from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.watchdog import watched
 from policyserve.rollouts.episodes import Play
 from policyserve.rollouts.measures import InfoKeys

@@ -8,8 +8,8 @@ from typing import Any, get_args
 import numpy as np
 
 from policyserve.errors import InputError
-from policyserve.installs import has
 from policyserve.jobs.spec import MOST_SCENARIOS, Format
+from policyserve.process.installs import has
 from policyserve.rollouts.measures import Measure
 from policyserve.wire.observations import describe_value
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Final, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from policyserve.redaction import redacted
+from policyserve.envs.redaction import redacted
+from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.rollouts.measures import Measure
-from policyserve.sampler_rules import SamplerRules
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from policyserve import nests, spaces
 from policyserve.errors import InputError, OutsideSpaceError
 from policyserve.nests import Array, Nest
 from policyserve.spaces import Space
+from policyserve.storage.yaml_file import as_number, parse_settings, read_bytes
 from policyserve.wire.observations import describe_value
-from policyserve.yaml_file import as_number, parse_settings, read_bytes
 
 KINDS = {"bounds": 1, "change": 2}
 """The bit that each kind of intervention sets in `Outcome.interventions`."""

@@ -15,16 +15,17 @@ from typing import Any
 import numpy as np
 
 from policyserve import envs
+from policyserve.envs import global_rng
+from policyserve.envs.lives import WholeGame
+from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.errors import EnvError
-from policyserve.lives import WholeGame
-from policyserve.rollouts.envs import global_rng, running_statistics, sub_envs
+from policyserve.rollouts.envs import running_statistics, sub_envs
 from policyserve.rollouts.envs.horizon import Horizon
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool, SharedEnvError
 from policyserve.rollouts.episodes import Episode
 from policyserve.rollouts.players.baselines import RULE
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.playing import make_alike
-from policyserve.sampler_rules import SamplerRules
 
 _MOST_STEPS = 1000
 _STEPS_OF_A_KNOWN_ENV = 20

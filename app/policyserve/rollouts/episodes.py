@@ -9,6 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from policyserve import envs, nests
+from policyserve.envs import global_rng
+from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.errors import ActionError, InputError, JobError, OutsideSpaceError
 from policyserve.nests import Array, Nest, row_of
 from policyserve.policy.agents.together import act_together
@@ -16,14 +18,12 @@ from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import ACTION_PROBABILITIES
 from policyserve.policy.networks.network import Q_VALUES
 from policyserve.policy.queries import check_masks
-from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool, Place
 from policyserve.rollouts.measures import InfoKeys, Measure, Tally
 from policyserve.rollouts.players.baselines import BaselineFault
 from policyserve.rollouts.players.lineup import Actor, Lineup, draw_seeds
 from policyserve.rollouts.step_log import StepLog
 from policyserve.rollouts.traces import Trace, Tracer
-from policyserve.sampler_rules import SamplerRules
 
 Ending = Literal["terminated", "truncated", "max_steps"]
 

@@ -1,7 +1,7 @@
 """Play a range of episodes, whatever the kind of env."""
 
 from policyserve import envs
-from policyserve.rollouts.envs import global_rng
+from policyserve.envs import global_rng
 from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.rollouts.episodes import Play
 from policyserve.rollouts.multi_agent import MultiAgentPlayer

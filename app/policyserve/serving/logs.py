@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from policyserve.api import metrics
 from policyserve.decisions.rescue import EVENT, check_rescue_folder
 from policyserve.errors import StorageError
-from policyserve.installs import explaining_missing
 from policyserve.policy.function import PolicyFunction
+from policyserve.process.installs import explaining_missing
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import policy_applications
 from policyserve.storage import Location

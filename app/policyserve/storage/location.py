@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from policyserve.errors import StorageError, summarize
-from policyserve.installs import explaining_missing
+from policyserve.process.installs import explaining_missing
 from policyserve.storage.disk import Disk
 from policyserve.storage.store import Entry, Store
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from policyserve.envs import EnvMaker
+from policyserve.envs import EnvMaker, global_rng
 from policyserve.errors import (
     ActionError,
     CheckError,
@@ -16,7 +16,6 @@ from policyserve.errors import (
     PolicyServeError,
     UnsupportedError,
 )
-from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.verification.comparison import Difference, Verification, compare
 from policyserve.verification.confinement import Confinement

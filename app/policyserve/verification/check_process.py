@@ -10,9 +10,9 @@ from pathlib import Path
 import cloudpickle
 
 from policyserve.checkpoints.imports import Imported
+from policyserve.envs.tune_private import Registry
 from policyserve.errors import CheckpointError, PolicyServeError, summarize
 from policyserve.rollouts.players.lineup import Lineup
-from policyserve.tune_private import Registry
 from policyserve.verification.check import Check
 from policyserve.verification.comparison import Verification
 from policyserve.verification.confinement import Confinement

@@ -1,6 +1,6 @@
 """Put a failed check into words: the first difference, its likely cause, and the cure."""
 
-from policyserve.sampler_rules import NAME_THE_TASK, task_is_unknown
+from policyserve.envs.sampler_rules import NAME_THE_TASK, task_is_unknown
 from policyserve.verification.comparison import Difference, Verification
 
 _SUBJECTS = {

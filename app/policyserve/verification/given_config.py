@@ -12,10 +12,10 @@ import numpy as np
 
 from policyserve import nests
 from policyserve.checkpoints.pickles.inert import is_name
-from policyserve.checkpoints.rllib.old_stack import left_out
-from policyserve.checkpoints.rllib.old_stack.contents import SavedPolicy
-from policyserve.checkpoints.rllib.old_stack.defaults import POLICY_GRADIENT
-from policyserve.checkpoints.rllib.old_stack.layouts.single_file import (
+from policyserve.checkpoints.readers.old_stack import left_out
+from policyserve.checkpoints.readers.old_stack.contents import SavedPolicy
+from policyserve.checkpoints.readers.old_stack.defaults import POLICY_GRADIENT
+from policyserve.checkpoints.readers.old_stack.layouts.single_file import (
     find_single_file,
     read_single_file,
 )

@@ -13,7 +13,7 @@ import numpy as np
 
 from policyserve import nests, spaces
 from policyserve.checkpoints.base import Checkpoint
-from policyserve.checkpoints.bundle.manifest import damaged
+from policyserve.checkpoints.readers.bundle.manifest import damaged
 from policyserve.errors import UnsupportedError
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.policy import Policy

@@ -22,7 +22,7 @@ from policyserve.errors import (
     PolicyServeError,
     UnsupportedError,
 )
-from policyserve.installs import has
+from policyserve.process.installs import has
 from policyserve.storage import Location
 from policyserve.verification.interpreter import ask, find_interpreter
 from policyserve.verification.recordings import Recording

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from policyserve import envs, lives
-from policyserve.envs import EnvMaker
+from policyserve import envs
+from policyserve.envs import EnvMaker, lives
 from policyserve.policy.agents.mapping import possible_modules
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool
 from policyserve.rollouts.envs.sub_envs import make_as_sampled

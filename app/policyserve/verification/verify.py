@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from policyserve.checkpoints.base import Checkpoint
-from policyserve.checkpoints.bundle.manifest import damaged
-from policyserve.checkpoints.bundle.reader import BundleCheckpoint
+from policyserve.checkpoints.readers.bundle.manifest import damaged
+from policyserve.checkpoints.readers.bundle.reader import BundleCheckpoint
 from policyserve.checkpoints.source_options import (
     SourceKeywords,
     SourceOptions,

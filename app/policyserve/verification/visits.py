@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from policyserve.checkpoints.base import Checkpoint
-from policyserve.checkpoints.bundle.reader import is_bundle
+from policyserve.checkpoints.readers.bundle.reader import is_bundle
+from policyserve.checkpoints.readers.traced.reader import HandedOverCheckpoint
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import locate, open_checkpoint
 from policyserve.checkpoints.tune.ranking import rank
@@ -14,7 +15,6 @@ from policyserve.checkpoints.tune.trials import find_trials
 from policyserve.errors import CheckpointError, InputError
 from policyserve.storage import Location
 from policyserve.verification.given_config import GivenConfig
-from policyserve.verification.handed_over.reader import HandedOverCheckpoint
 from policyserve.verification.references import Wish, play_there
 
 logger = logging.getLogger("policyserve")

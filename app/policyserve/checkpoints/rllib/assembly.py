@@ -6,12 +6,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from gymnasium.spaces import Dict
 
 from policyserve import spaces
+from policyserve.checkpoints.onnx import from_torch
 from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.code_identity import identify_files
 from policyserve.checkpoints.rllib.connectors.connector_probe import settle_connectors
 from policyserve.checkpoints.rllib.connectors.user_connector import UserConnector
 from policyserve.checkpoints.rllib.examples import Examples
-from policyserve.checkpoints.rllib.modules import onnx_export, probes
+from policyserve.checkpoints.rllib.modules import probes
 from policyserve.checkpoints.rllib.modules.device_arrays import choose_device
 from policyserve.checkpoints.rllib.modules.members import MemberRecipe
 from policyserve.checkpoints.rllib.modules.restoring import Recipe
@@ -170,11 +171,11 @@ def _choose_runtime(
         return
     try:
         if function.needs_all_agents:
-            raise onnx_export.ExportError(function.needs_all_agents)
-        greedy_only = onnx_export.why_greedy_only(module, examples)
+            raise from_torch.ExportError(function.needs_all_agents)
+        greedy_only = from_torch.why_greedy_only(module, examples)
         if greedy_only and runtime == "auto":
-            raise onnx_export.ExportError(greedy_only)
-        exported = onnx_export.export_network(module, examples)
+            raise from_torch.ExportError(greedy_only)
+        exported = from_torch.export_network(module, examples)
     except Exception as error:
         why = _export_failure(error)
         if runtime == "onnx":
@@ -190,7 +191,7 @@ def _choose_runtime(
             "load the checkpoint with runtime='torch'."
         )
     if module.habits.chooses_actions:
-        function.distribution = onnx_export.read_actions(module, examples, function.action_space)
+        function.distribution = from_torch.read_actions(module, examples, function.action_space)
     function.network, notes = _placed(exported, device if runtime == "onnx" else "cpu")
     function.notes = [*notes, *function.notes]
 
@@ -203,7 +204,7 @@ def _placed(exported: onnx_network.OnnxNetwork, device: str) -> tuple[Network, l
 
 
 def _export_failure(error: Exception) -> str:
-    if isinstance(error, onnx_export.ExportError):
+    if isinstance(error, from_torch.ExportError):
         return str(error)
     if "DataDependent" in type(error).__name__:
         return "its forward pass branches on the data"

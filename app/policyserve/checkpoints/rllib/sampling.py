@@ -6,7 +6,7 @@ from typing import Any
 
 from policyserve.checkpoints.pickles.inert import Inert, PickledClass, is_name, name_of
 from policyserve.checkpoints.rllib.releases import Release, release_of
-from policyserve.sampler_rules import SamplerRules
+from policyserve.envs.sampler_rules import SamplerRules
 
 _RAY_1 = (1, 13)
 """Only Ray 1 could leave its release out of a checkpoint."""

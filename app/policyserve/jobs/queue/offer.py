@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from policyserve.envs.redaction import hidden_keys, redacted
 from policyserve.errors import InputError, JobError, UnavailableError, UnknownPolicyError
 from policyserve.jobs.queue.schemas import MOST_EPISODES, JobRequest, PinnedRequest, ServedSource
-from policyserve.redaction import hidden_keys, redacted
 from policyserve.rollouts.players.baselines import RANDOM
 
 Served = Mapping[str, ServedSource | None]

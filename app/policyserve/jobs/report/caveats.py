@@ -8,12 +8,12 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
-from policyserve import nests, redaction
+from policyserve import nests
 from policyserve.checkpoints.base import Evaluation
 from policyserve.checkpoints.pickles.inert import Inert
-from policyserve.envs import EnvSpec
+from policyserve.envs import EnvSpec, redaction
+from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.policy.fingerprint import fingerprint
-from policyserve.sampler_rules import SamplerRules
 
 _LONGEST_CONFIG = 200
 

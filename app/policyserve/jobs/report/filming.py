@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from policyserve.envs import global_rng
 from policyserve.errors import PolicyServeError
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.report.page import Clip, Clips
 from policyserve.jobs.report.results import Result, Summary
 from policyserve.jobs.spec import JobSpec
 from policyserve.rollouts.clips import FilmingPool
-from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.watchdog import watched
 from policyserve.rollouts.episodes import Episode, Play
 from policyserve.rollouts.playing import make_alike, play_episodes

@@ -20,7 +20,7 @@ from policyserve.jobs.run.shipping import user_code
 from policyserve.jobs.run.tasks import WorkerLost, as_value
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.folder import JobFolder
-from policyserve.signals import keeping_handlers
+from policyserve.process.signals import keeping_handlers
 
 _LOCAL_DEFAULTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _OBJECT_STORE_BYTES = 256 * 2**20

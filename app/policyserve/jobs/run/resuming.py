@@ -3,14 +3,15 @@
 import logging
 from contextlib import closing, suppress
 
+from policyserve.envs import global_rng
+from policyserve.envs.lives import WholeGame
 from policyserve.errors import CheckError, EnvError, InputError
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.run.staleness import plays_the_same, refuse_stale_results
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.episode_table import sound_shards
 from policyserve.jobs.store.folder import FAILURE, SUMMARY, DamagedError, JobFolder
-from policyserve.lives import WholeGame
-from policyserve.rollouts.envs import global_rng, sub_envs
+from policyserve.rollouts.envs import sub_envs
 from policyserve.rollouts.envs.pool import EnvPool
 
 logger = logging.getLogger("policyserve")

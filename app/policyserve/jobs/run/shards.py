@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from policyserve import envs
+from policyserve.envs import global_rng
 from policyserve.errors import JobError, summarize
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.planning import naming_scenario
@@ -18,7 +19,6 @@ from policyserve.policy.fingerprint import fingerprint
 from policyserve.rollouts.datasets.columns import write_columns
 from policyserve.rollouts.datasets.minari_episodes import DATASET_ID, write_minari
 from policyserve.rollouts.datasets.rllib_episodes import write_episodes
-from policyserve.rollouts.envs import global_rng
 from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.rollouts.envs.watchdog import watched
 from policyserve.rollouts.episodes import Episode, Play

@@ -5,8 +5,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from policyserve.checkpoints.rllib.episode_codec import COLUMN, encode_episode
 from policyserve.rollouts.datasets import VERSION_STAMP
+from policyserve.rollouts.datasets.rllib_codec import COLUMN, encode_episode
 from policyserve.rollouts.datasets.trajectories import trajectories
 from policyserve.rollouts.step_log import CHUNK_BYTES, StepLog
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from policyserve import envs
-from policyserve.sampler_rules import SamplerRules
+from policyserve.envs.sampler_rules import SamplerRules
 
 _ALL = "__all__"
 

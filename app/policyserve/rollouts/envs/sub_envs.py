@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from policyserve import envs
-from policyserve.envs import EnvMaker, SubEnvIndex
-from policyserve.rollouts.envs import global_rng
+from policyserve.envs import EnvMaker, SubEnvIndex, global_rng
 from policyserve.rollouts.envs.horizon import with_horizon
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from policyserve import envs, nests, spaces
 from policyserve.checkpoints.base import AgentMapping, Checkpoint
+from policyserve.envs import global_rng
 from policyserve.errors import CheckpointError, EnvError, InputError, UnsupportedError, summarize
 from policyserve.nests import Array
 from policyserve.policy.agents.mapping import EpisodeId, module_for
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.noise import mix, seeds_by_agent
-from policyserve.rollouts.envs import global_rng
 from policyserve.spaces import Space
 
 logger = logging.getLogger("policyserve")

@@ -19,7 +19,7 @@ from policyserve.serving.arguments import (
     parse,
 )
 from policyserve.serving.launcher import serve_schema
-from policyserve.yaml_file import parse_yaml, read_bytes
+from policyserve.storage.yaml_file import parse_yaml, read_bytes
 
 Config = dict[str, Any]
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
+from policyserve.process.signals import stopping_on
 from policyserve.serving.launcher.config import Config
 from policyserve.serving.launcher.following import ConfigFollower
 from policyserve.serving.launcher.local_server import LocalServer
 from policyserve.serving.logs import noting_unstored_rows
-from policyserve.signals import stopping_on
 
 logger = logging.getLogger("policyserve")
 

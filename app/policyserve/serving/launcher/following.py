@@ -13,7 +13,7 @@ import psutil
 from policyserve.errors import InputError, ServerError, summarize
 from policyserve.serving.launcher.config import Config, as_config
 from policyserve.serving.logs import logging_to
-from policyserve.yaml_file import Document, parse_yaml, read_bytes
+from policyserve.storage.yaml_file import Document, parse_yaml, read_bytes
 
 logger = logging.getLogger("policyserve")
 

@@ -17,6 +17,7 @@ import psutil
 
 from policyserve.decisions import rescue
 from policyserve.errors import InputError, ServerError, summarize
+from policyserve.process.signals import keeping_handlers
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher import modes
 from policyserve.serving.launcher.config import (
@@ -31,7 +32,6 @@ from policyserve.serving.launcher.ray_logs import LogFollower
 from policyserve.serving.logs import keeps_a_log
 from policyserve.serving.memory import give_back_memory
 from policyserve.serving.pinning import HANDOVER_VARIABLE, hand_over, take_back_all_but
-from policyserve.signals import keeping_handlers
 
 logger = logging.getLogger("policyserve")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from policyserve.checkpoints.bundle.reader import is_bundle
+from policyserve.checkpoints.readers.bundle.reader import is_bundle
 from policyserve.checkpoints.sources import locate
 from policyserve.errors import CheckpointError, PolicyServeError
 from policyserve.serving.arguments import PolicyArgs

@@ -23,7 +23,7 @@ from policyserve.serving.launcher.config import (
 from policyserve.serving.promotion import history, saving
 from policyserve.serving.promotion.json_edits import is_json
 from policyserve.serving.promotion.yaml_edits import documents_of, edited
-from policyserve.yaml_file import parse_yaml
+from policyserve.storage.yaml_file import parse_yaml
 
 Weights = dict[str, float]
 

@@ -10,7 +10,7 @@ from policyserve.api.aliases import mixes_spaces
 from policyserve.api.v1.descriptions import Description
 from policyserve.checkpoints.inspection import inspect
 from policyserve.errors import CheckpointError, InputError, PolicyServeError, summarize
-from policyserve.installs import explaining_missing
+from policyserve.process.installs import explaining_missing
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.promotion.alias_file import AliasFile, shares
 

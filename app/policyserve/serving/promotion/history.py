@@ -7,7 +7,7 @@ from typing import Any
 from policyserve.errors import InputError
 from policyserve.serving.launcher.config import HISTORY_KEY
 from policyserve.serving.promotion.json_edits import is_json, with_value
-from policyserve.yaml_file import parse_yaml
+from policyserve.storage.yaml_file import parse_yaml
 
 _FORMAT = 1
 _START = "# For `policyserve rollback`: "

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from policyserve.errors import InputError
-from policyserve.yaml_file import read_bytes
+from policyserve.storage.yaml_file import read_bytes
 
 _PATIENCE_S = 30
 

@@ -138,7 +138,7 @@ class EnvRunnerRun(Run):
         return self.pipelines[0].input_observation_space
 
     def hand_over(self, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
-        from .handing_over.rl_module import hand_over
+        from .tracing.rl_module import hand_over
 
         unwatch(self.modules[module_id])
         return hand_over(self, module_id, steps)

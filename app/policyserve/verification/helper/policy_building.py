@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .failures import Refusal
-from .handing_over.passes import replaced
+from .tracing.passes import replaced
 
 # By category of Tune's registry. `ModelCatalog.register_<key>` fills each.
 _CONFIG_KEYS = {

@@ -16,12 +16,12 @@ import tree
 
 from .failures import Refusal
 from .gym_spaces import is_a
-from .handing_over.passes import replaced
 from .owners_code import prepare_tensorflow
 from .policy_building import building_to_act
 from .policy_files import PolicyFiles, default_policy_class, spec_fields
 from .runs import UNRESTORED, Calls, Run, freeze, unrestored
 from .stage import DEFAULT_MODULE, Stage
+from .tracing.passes import replaced
 
 _ATARI_SCREEN = (210, 160, 3)
 # Under each name that a setting has had, as a key or as an attribute.
@@ -140,7 +140,7 @@ class RolloutWorkerRun(Run):
         return {module_id if self.multi_agent else None: getattr(space, "original_space", space)}
 
     def hand_over(self, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
-        from .handing_over.model_v2 import hand_over
+        from .tracing.model_v2 import hand_over
 
         return hand_over(self, module_id, steps)
 

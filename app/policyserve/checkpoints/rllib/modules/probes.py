@@ -6,13 +6,13 @@ import numpy as np
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 
 from policyserve import nests
+from policyserve.checkpoints.readers.old_stack.live.policy_module import PolicyModule
 from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.modules import rules
 from policyserve.checkpoints.rllib.modules.device_arrays import close
 from policyserve.checkpoints.rllib.modules.forward import acts_as_dqn
 from policyserve.checkpoints.rllib.modules.purity import require_pure
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
-from policyserve.checkpoints.rllib.old_stack.live.policy_module import PolicyModule
 from policyserve.errors import summarize
 from policyserve.nests import Nest
 from policyserve.policy.distributions import Distribution

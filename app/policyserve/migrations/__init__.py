@@ -1,0 +1,1 @@
+"""What keeps the files, tokens and pickles of earlier releases opening."""
