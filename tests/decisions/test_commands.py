@@ -13,7 +13,7 @@ from api.toy_policies import echo, linear
 from decisions.toy_logs import command, replicas, seen
 from policyserve import InputError, Policy, load, log_dataset, log_replay
 from policyserve.decisions import dataset
-from policyserve.decisions.reading import progress
+from policyserve.process import progress
 
 HOSTILE = "../../x' OR 1=1 --\n\x1b[2J\0"
 

@@ -1,5 +1,6 @@
 """A server's jobs. Each is the plain dict that `/v1/jobs` gives."""
 
+import math
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -9,10 +10,9 @@ from urllib.parse import quote, urlencode
 from policyserve.client.session import Session
 from policyserve.client.sockets import blocking
 from policyserve.errors import InputError, JobError, UnavailableError
+from policyserve.process.backoff import backoff
 
 Job = dict[str, Any]
-
-_LONGEST_PAUSE_S = 2.0
 
 
 class AsyncJobs:
@@ -94,7 +94,7 @@ class AsyncJobs:
 
     async def wait(self, job: str | Job, *, timeout: float | None = None) -> Job:
         """The job once it has succeeded. Raises a JobError if it fails or is cancelled."""
-        path, started, pause = _path(job), time.monotonic(), 0.1
+        path, started, pauses = _path(job), time.monotonic(), backoff(0.1, 2.0)
         while True:
             job = dict(await self._session.call("GET", path))
             if job["status"] == "succeeded":
@@ -103,13 +103,12 @@ class AsyncJobs:
                 raise JobError(f"The job {job['id']} failed. {job['error']['detail']}")
             if job["status"] == "cancelled":
                 raise JobError(f"The job {job['id']} was cancelled.")
-            left = pause if timeout is None else started + timeout - time.monotonic()
+            left = math.inf if timeout is None else started + timeout - time.monotonic()
             if left <= 0:
                 raise UnavailableError(
                     f"The job {job['id']} is still {job['status']} after {timeout} s."
                 )
-            await self._session.sleep(min(pause, left))
-            pause = min(2 * pause, _LONGEST_PAUSE_S)
+            await self._session.sleep(min(next(pauses), left))
 
     async def report(self, job: str | Job) -> str:
         """The HTML page."""

@@ -22,6 +22,7 @@ from policyserve.errors import (
     UnavailableError,
     summarize,
 )
+from policyserve.process.backoff import backoff
 from policyserve.wire.packing import MSGPACK
 
 Connection = HttpConnection | StreamConnection
@@ -103,7 +104,7 @@ class Session:
         ).encode() + body
 
     async def _send(self, lane: str, request: bytes) -> Answer:
-        started, tries = time.monotonic(), 0
+        started, tries, pauses = time.monotonic(), 0, backoff(FIRST_PAUSE, LONGEST_PAUSE)
         while True:
             reply = None
             try:
@@ -117,7 +118,7 @@ class Session:
                 ) from error
             except (OSError, UnavailableError) as error:
                 tries, now = tries + 1, time.monotonic()
-                pause = max(FIRST_PAUSE * 2 ** min(tries - 1, 10), retry_after(reply))
+                pause = max(next(pauses), retry_after(reply))
                 pause = min(pause, LONGEST_PAUSE) * _jitter.uniform(1, 1.25)
                 is_late = now - started > 2 * self._timeout or now + pause > DEADLINE.get()
                 if tries > self._retries or is_late:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from policyserve import nests, spaces
 from policyserve.nests import Array, Nest
+from policyserve.rollouts.datasets.arrow import to_arrow
 from policyserve.spaces import Space
 
 LARGE_ARRAY = 4096
@@ -17,21 +18,21 @@ handle a list number by number, which for an image takes thirty times as long.""
 
 
 def to_column(nest: Nest) -> pa.Array:
+    return to_arrow(_encode_leaf, nest)
+
+
+def _encode_leaf(leaf: Array) -> pa.Array:
     """A small array is a flat list: a tensor type could not be null, as most final ones are."""
-    if isinstance(nest, dict | tuple | list):
-        parts = nest if isinstance(nest, dict) else dict(enumerate(nest))
-        arrays = [to_column(part) for part in parts.values()]
-        return pa.StructArray.from_arrays(arrays, [str(key) for key in parts])
-    if nest.ndim == 1:
-        return pa.array(nest)
-    if (size := math.prod(nest.shape[1:])) < LARGE_ARRAY:
-        return pa.LargeListArray.from_arrays(np.arange(len(nest) + 1) * size, nest.reshape(-1))
+    if leaf.ndim == 1:
+        return pa.array(leaf)
+    if (size := math.prod(leaf.shape[1:])) < LARGE_ARRAY:
+        return pa.LargeListArray.from_arrays(np.arange(len(leaf) + 1) * size, leaf.reshape(-1))
     sink, offsets = io.BytesIO(), [0]
-    for row in nest:
+    for row in leaf:
         np.save(sink, row, allow_pickle=False)
         offsets.append(sink.tell())
     buffers = [None, pa.py_buffer(np.array(offsets, np.int64)), pa.py_buffer(sink.getvalue())]
-    return pa.Array.from_buffers(pa.large_binary(), len(nest), buffers)
+    return pa.Array.from_buffers(pa.large_binary(), len(leaf), buffers)
 
 
 def from_column(column: pa.Array | pa.ChunkedArray, space: Space) -> Nest:

@@ -15,9 +15,9 @@ import pyarrow as pa
 from policyserve.decisions import files
 from policyserve.decisions.files import COLUMNS, MERGED_FROM, LogFile, Origin
 from policyserve.decisions.reading.listing import fetch_each
-from policyserve.decisions.reading.progress import reporting
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import StorageError
+from policyserve.process.progress import reporting
 
 MERGED_BYTES = 32 * 2**20
 """The most that a merged file's rows take in memory."""

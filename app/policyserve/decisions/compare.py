@@ -13,11 +13,11 @@ from policyserve.decisions.comparing.timeline import PLAY, UNKNOWN, Timeline
 from policyserve.decisions.comparing.verdicts import Trial
 from policyserve.decisions.files import Origin
 from policyserve.decisions.reading.join import FAULTS, WHOLE, Episodes, changes, joined_parts
-from policyserve.decisions.reading.progress import reporting
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError
 from policyserve.jobs.report.statistics import shared_confidence
 from policyserve.nests import Array
+from policyserve.process.progress import reporting
 
 _BASELINE = 0
 

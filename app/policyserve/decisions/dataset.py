@@ -21,11 +21,11 @@ from policyserve.decisions.reading.join import (
     describe_faults,
     joined_parts,
 )
-from policyserve.decisions.reading.progress import reporting
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError, StorageError
 from policyserve.jobs.store.folder import DATASET_FOLDERS, EPISODES, SPEC, shard_file
 from policyserve.nests import Array, Nest
+from policyserve.process.progress import reporting
 from policyserve.rollouts.datasets import VERSION_STAMP
 from policyserve.rollouts.datasets.columns import write_columns
 from policyserve.rollouts.datasets.rllib_episodes import write_episodes

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from policyserve.decisions import files
 from policyserve.decisions.rescue import logger, rescue
 from policyserve.errors import StorageError, summarize
+from policyserve.process.backoff import backoff
 from policyserve.storage import Location
 
 STOP_PATIENCE_S = 5.0
 """For how long a stop waits for the next file to be stored. In all it waits three times that."""
 
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
 _RENAMED_AT, _GIVEN_UP_AT = 3, 10
 
 
@@ -81,7 +81,9 @@ class Outbox:
             is_out |= error is not None
             # Storage works while files are refused one by one, so those earn no pause.
             is_down = error and failed_before and letter.refusals == refusals
-            pause = min(2 * pause or _FIRST_PAUSE_S, _LONGEST_PAUSE_S) if is_down else 0.0
+            if not pause:
+                pauses = backoff(0.1, 2.0)
+            pause = next(pauses) if is_down else 0.0
             if error and letter.refusals < _GIVEN_UP_AT:
                 with self._changed:
                     self._failed.append(queue.popleft())

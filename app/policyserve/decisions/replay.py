@@ -19,10 +19,10 @@ from policyserve.decisions.candidates import Answers, Candidate, answer, open_ca
 from policyserve.decisions.columns import from_column, plain, plain_rows
 from policyserve.decisions.files import DECISIONS, LogFile, Origin
 from policyserve.decisions.reading.join import Episodes, joined_parts
-from policyserve.decisions.reading.progress import reporting
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError
 from policyserve.nests import Array
+from policyserve.process.progress import reporting
 from policyserve.rollouts.players.baselines import is_baseline
 
 TOLERANCE = 1e-4

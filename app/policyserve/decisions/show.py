@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 from policyserve.decisions.columns import plain_rows
 from policyserve.decisions.files import COLUMNS, DECISIONS, REWARDS, LogFile, Origin
 from policyserve.decisions.reading.join import FAULTS, JOIN_COLUMNS, WHOLE, Episodes, Events
-from policyserve.decisions.reading.progress import reporting
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError
+from policyserve.process.progress import reporting
 from policyserve.wire.step_keys import check_id
 
 Row = dict[str, Any]

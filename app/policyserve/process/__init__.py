@@ -1,1 +1,1 @@
-"""The process that we run in: its signals, and the packages that it has."""
+"""The process that we run in: its signals, its packages, its waits and its progress bar."""

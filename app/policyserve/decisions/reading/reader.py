@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from policyserve.decisions.files import DECISIONS, LogFile, Origin, identity, is_merged, stamp
 from policyserve.decisions.reading.listing import fetch_each, list_files, list_log
-from policyserve.decisions.reading.progress import Report
 from policyserve.errors import InputError, summarize
+from policyserve.process.progress import Report
 from policyserve.storage import Location
 
 logger = logging.getLogger("policyserve")

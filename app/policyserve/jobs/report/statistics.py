@@ -1,10 +1,10 @@
 """Estimates from episode returns. Intervals are Student's, at 95%."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy  # `scipy.stats` is slow to import, and this way loads only when it is used
 
 from policyserve.nests import Array
 
@@ -24,13 +24,11 @@ class Difference(NamedTuple):
 def mean_interval(values: Array, confidence: float = CONFIDENCE) -> Interval:
     if len(values) < 2:
         return None
-    error = values.std(ddof=1) / math.sqrt(len(values))
-    return _interval(values.mean(), error, len(values) - 1, confidence)
+    return _interval(scipy.stats.ttest_1samp(values - values[0], 0), values[0], confidence)
 
 
 def interquartile_mean(values: Array) -> float:
-    cut = len(values) // 4
-    return float(np.sort(values)[cut : len(values) - cut].mean())
+    return float(scipy.stats.trim_mean(values, 0.25))
 
 
 def shared_confidence(comparisons: int) -> float:
@@ -54,16 +52,16 @@ def unpaired_difference(first: Array, second: Array, confidence: float) -> Diffe
     improvement = float(ranks.mean() / (2 * count))
     if count < 2:
         return Difference(gap, None, improvement, False)
-    a, b = first.var(ddof=1) / count, second.var(ddof=1) / count
-    freedom = (count - 1) * ((a + b) ** 2 / (a**2 + b**2) if a**2 + b**2 else 1)
-    interval = _interval(gap, math.sqrt(a + b), freedom, confidence)
-    believable = a + b > 0 or 2 / math.comb(2 * min(count, 50), min(count, 50)) < 1 - confidence
+    welch = scipy.stats.ttest_ind(first - first[0], second - second[0], equal_var=False)
+    interval = _interval(welch, first[0] - second[0], confidence)
+    varied = np.ptp(first) > 0 or np.ptp(second) > 0
+    believable = varied or 2 / math.comb(2 * min(count, 50), min(count, 50)) < 1 - confidence
     return Difference(gap, interval, improvement, _apart(interval, believable))
 
 
-def _interval(centre: float, error: float, freedom: float, confidence: float) -> list[float]:
-    margin = stdtrit(freedom, (1 + confidence) / 2) * error
-    return [float(centre - margin), float(centre + margin)]
+def _interval(test: Any, shift: float, confidence: float) -> list[float]:
+    """SciPy warns of lost precision when all returns are equal, unless they are shifted to 0."""
+    return [float(end + shift) for end in test.confidence_interval(confidence)]
 
 
 def _apart(interval: Interval, believable: bool) -> bool:

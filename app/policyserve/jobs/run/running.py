@@ -33,6 +33,7 @@ from policyserve.jobs.store.folder import (
     SUMMARY,
     JobFolder,
 )
+from policyserve.process.progress import reporting
 
 logger = logging.getLogger("policyserve")
 
@@ -108,7 +109,7 @@ def _play(
         logger.info("Resuming: %s has %d of %d shards.", folder, done, len(spec.shards))
     if not missing:
         return
-    progress = JobProgress(spec, missing, shown)
+    progress = JobProgress(spec, missing)
     starting: AbstractContextManager[driver.Workers]
     if workers == 1:
         starting = _in_process(ShardPlayer(job, spec, folder), progress)
@@ -121,7 +122,8 @@ def _play(
         progress.on_shard(shard, report)
         poll_check()
 
-    with starting as started, progress:
+    with starting as started, reporting(shown, keep_last=True) as show:
+        progress.start(show)
         driver.play_shards(folder, spec, missing, started, on_shard)
 
 

@@ -18,6 +18,7 @@ from policyserve.jobs.spec import (
     JobSpec,
     RequestedSpec,
 )
+from policyserve.process.backoff import backoff
 from policyserve.storage import Location
 
 T = TypeVar("T")
@@ -151,12 +152,11 @@ class JobFolder:
         )
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
-        deadline, pause = time.monotonic() + self.patience_s, 0.25
+        deadline, pauses = time.monotonic() + self.patience_s, backoff(0.25, 4.0)
         while True:
             try:
                 return attempt()
             except StorageError:
-                if time.monotonic() + pause > deadline:
+                if time.monotonic() + (pause := next(pauses)) > deadline:
                     raise
             time.sleep(pause)
-            pause = min(2 * pause, 4.0)

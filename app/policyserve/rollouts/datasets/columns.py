@@ -7,8 +7,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from policyserve.nests import Array, Nest
+from policyserve.nests import Array
 from policyserve.rollouts.datasets import VERSION_STAMP
+from policyserve.rollouts.datasets.arrow import flat_lists, to_arrow
 from policyserve.rollouts.step_log import CHUNK_BYTES, StepLog, joined
 
 
@@ -27,20 +28,7 @@ def write_columns(log: StepLog, path: Path) -> None:
             writer.write_table(table)
 
 
-def flat_lists(leaf: Array) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(leaf.reshape(-1), leaf[0].size)
-
-
-def _to_arrow(nest: Nest) -> pa.Array:
-    """Dicts and tuples become structs; a tuple's fields are named by position."""
-    if not isinstance(nest, dict | tuple | list):
-        return _leaf_to_arrow(nest)
-    parts = nest if isinstance(nest, dict) else dict(enumerate(nest))
-    arrays = [_to_arrow(part) for part in parts.values()]
-    return pa.StructArray.from_arrays(arrays, [str(key) for key in parts])
-
-
-def _leaf_to_arrow(leaf: Array) -> pa.Array:
+def _encode_leaf(leaf: Array) -> pa.Array:
     if leaf.ndim == 1:
         return pa.array(leaf)
     lists = flat_lists(leaf)
@@ -52,7 +40,7 @@ def _leaf_to_arrow(leaf: Array) -> pa.Array:
 
 def _table(log: StepLog, records: Array) -> pa.Table:
     columns = log.columns(records)
-    table = pa.table({name: _to_arrow(nest) for name, nest in columns.items()})
+    table = pa.table({name: to_arrow(_encode_leaf, nest) for name, nest in columns.items()})
     if agents := log.agents_of(records):
         table = table.add_column(1, "agent_id", pa.array(agents, pa.string()))
     return table

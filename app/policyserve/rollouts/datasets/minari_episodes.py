@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from gymnasium.spaces import Dict, Discrete, Tuple
+from gymnasium.spaces import Discrete
 
-from policyserve import nests
+from policyserve import nests, spaces
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
-from policyserve.rollouts.datasets.columns import flat_lists
+from policyserve.rollouts.datasets.arrow import flat_lists, to_arrow
 from policyserve.rollouts.datasets.trajectories import trajectories
 from policyserve.rollouts.players.lineup import Actor
 from policyserve.rollouts.step_log import StepLog
@@ -73,11 +73,11 @@ def describe_for_minari(actor: Actor) -> dict[str, Any]:
 
 
 def _encode(space: Space, nest: Nest) -> pa.Array:
-    if isinstance(space, Dict | Tuple):
-        parts = space.spaces if isinstance(space, Dict) else dict(enumerate(space.spaces))
-        arrays = [_encode(part, nest[key]) for key, part in parts.items()]
-        return pa.StructArray.from_arrays(arrays, [str(key) for key in parts])
-    leaf = nest.astype(space.dtype, copy=False)
+    return to_arrow(_encode_leaf, spaces.structure(space), nest)
+
+
+def _encode_leaf(space: Space, leaf: Array) -> pa.Array:
+    leaf = leaf.astype(space.dtype, copy=False)
     return pa.array(leaf) if isinstance(space, Discrete) else flat_lists(leaf)
 
 
