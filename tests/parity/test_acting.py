@@ -194,9 +194,9 @@ def test_a_users_module_is_captured_only_if_it_has_no_branch(zoo, loaded, caplog
 
 
 def test_a_graph_that_differs_is_not_used(zoo, monkeypatch, caplog):
-    from policyserve.policy.networks.onnx_network import _Session
+    from policyserve.policy.networks.onnx_network import Session
 
-    run = _Session.run
-    monkeypatch.setattr(_Session, "run", lambda self, named: [x + 1e-3 for x in run(self, named)])
+    run = Session.run
+    monkeypatch.setattr(Session, "run", lambda self, named: [x + 1e-3 for x in run(self, named)])
     assert policyserve.load(zoo / "ppo").runtime == "torch"
     assert "differs from torch's" in caplog.text

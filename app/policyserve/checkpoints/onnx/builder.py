@@ -1,81 +1,92 @@
-"""Build ONNX graphs node by node."""
+"""Build ONNX graphs node by node.
+
+onnx is imported where it is used, since the light install opens bundles without it.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from policyserve.nests import Array
 from policyserve.process.installs import require
 
-_OPSET = 18
-_IR_VERSION = 9
+if TYPE_CHECKING:
+    import onnx
+
+Shape = tuple[int, ...]
+
+# The opset from which an operator's axes are an input. For all other reductions it is 18.
+_AXES_AS_INPUT = {"ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}
+_IR_VERSION = 8  # covers the opsets up to 18
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A batch of rows of a known shape."""
+
     name: str
-    shape: tuple[int, ...]
+    shape: Shape
     """Less the batch axis."""
-    trail: tuple[Any, ...] = ()
-    """The layers that led here, in order."""
+    layers: tuple[Any, ...] = ()
+    """Those that led here, in order, for a caller that tracks them."""
 
 
 class Graph:
-    """One pool of nodes, from which `export` takes what the given outputs need."""
+    """A traced policy's version hashes its graph, so the names and order given here must stay."""
 
-    def __init__(self) -> None:
-        # Imported where it is used, since the light install opens bundles without it.
+    def __init__(self, opset: int = 18) -> None:
         require("onnx", "An RLlib checkpoint", otherwise="export a bundle where it is")
-        self._inputs: list[Any] = []
-        self._nodes: list[Any] = []
-        self._constants: dict[str, Array] = {}
+        self.opset = opset
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.constants: dict[str, Array] = {}
+        self._nodes: list[onnx.NodeProto] = []
 
-    def input(self, name: str, shape: tuple[int, ...], dtype: Any = np.float32) -> Tensor:
-        """Whatever is fed, the tensor is float32."""
-        from onnx import TensorProto, helper
+    def __call__(
+        self, kind: str, /, *inputs: Any, outputs: int | list[str] = 0, **attributes: Any
+    ) -> Any:
+        """Add a node, and return its output's name, or a list if `outputs` counts or names them.
 
-        dtype = np.dtype(np.float32 if dtype == np.float64 else dtype)
-        element = helper.np_dtype_to_tensor_dtype(dtype)
-        self._inputs.append(helper.make_tensor_value_info(name, element, ["batch", *shape]))
-        fed = Tensor(name, shape)
-        return fed if dtype == np.float32 else self.op("Cast", fed, to=TensorProto.FLOAT)
-
-    def constant(self, value: Any, dtype: Any = np.float32) -> str:
-        name = self.reserve()
-        self.define(name, np.asarray(value, dtype))
-        return name
-
-    def reserve(self) -> str:
-        """A name for a constant that is defined later."""
-        name = f"constant_{len(self._constants)}"
-        self._constants[name] = np.empty(0)
-        return name
-
-    def define(self, name: str, value: Array) -> None:
-        self._constants[name] = value
-
-    def op(
-        self,
-        kind: str,
-        first: Tensor,
-        *others: Tensor | str,
-        shape: tuple[int, ...] | None = None,
-        **attributes: Any,
-    ) -> Tensor:
-        """The result has the first operand's trail and, unless told otherwise, its shape."""
+        An input is a Tensor, a name or a value. `axes` goes where the opset has it.
+        """
         from onnx import helper
 
-        name = f"{kind.lower()}_{len(self._nodes)}"
-        operands = [o if isinstance(o, str) else o.name for o in (first, *others)]
-        self._nodes.append(helper.make_node(kind, operands, [name], **attributes))
-        return Tensor(name, first.shape if shape is None else shape, first.trail)
+        if "axes" in attributes and self.opset >= _AXES_AS_INPUT.get(kind, 18):
+            inputs = (*inputs, attributes.pop("axes"))
+        elif isinstance(attributes.get("axes"), str):
+            attributes["axes"] = self.constants[attributes["axes"]].tolist()
+        if isinstance(attributes.get("to"), np.dtype):
+            attributes["to"] = helper.np_dtype_to_tensor_dtype(attributes["to"])
+        given = [each.name if isinstance(each, Tensor) else each for each in inputs]
+        given = [each if isinstance(each, str) else self.constant(each, None) for each in given]
+        names = outputs
+        if isinstance(names, int):
+            names = [f"node.{len(self._nodes)}.{index}" for index in range(names or 1)]
+        self._nodes.append(helper.make_node(kind, given, names, **attributes))
+        return names if outputs else names[0]
+
+    def constant(self, value: Any, dtype: Any = np.float32, *, name: str | None = None) -> str:
+        name = name or f"value.{len(self.constants)}"
+        self.constants[name] = np.asarray(value, dtype)
+        return name
+
+    def input(self, name: str, shape: Shape, dtype: Any = np.float32) -> Tensor:
+        """Whatever is fed, the tensor is float32."""
+        dtype = np.dtype(np.float32 if dtype == np.float64 else dtype)
+        self.inputs.append(declare(name, shape, dtype))
+        fed = Tensor(name, shape)
+        return fed if dtype == np.float32 else self.op("Cast", fed, to=np.dtype(np.float32))
+
+    def op(
+        self, kind: str, x: Tensor, *others: Any, shape: Shape | None = None, **attributes: Any
+    ) -> Tensor:
+        """Add a node whose output has the shape of `x`, unless told otherwise."""
+        name = self(kind, x, *others, **attributes)
+        return replace(x, name=name, shape=x.shape if shape is None else shape)
 
     def reshape(self, x: Tensor, *shape: int) -> Tensor:
-        if x.shape == shape:
-            return x
-        return self.op("Reshape", x, self.constant([0, *shape], np.int64), shape=shape)
+        return x if x.shape == shape else self.op("Reshape", x, [0, *shape], shape=shape)
 
     def flatten(self, x: Tensor) -> Tensor:
         return self.reshape(x, int(np.prod(x.shape)))
@@ -85,8 +96,7 @@ class Graph:
         return self.op("Transpose", x, shape=shape, perm=[0, *(axis + 1 for axis in axes)])
 
     def columns(self, x: Tensor, start: int, count: int) -> Tensor:
-        bounds = (self.constant([n], np.int64) for n in (start, start + count, 1))
-        return self.op("Slice", x, *bounds, shape=(count,))
+        return self.op("Slice", x, [start], [start + count], [1], shape=(count,))
 
     def join(self, *parts: Tensor) -> Tensor:
         if len(parts) == 1:
@@ -95,29 +105,49 @@ class Graph:
 
     def reduce(self, kind: str, x: Tensor, axis: int, *, keep: bool = True) -> Tensor:
         shape = (*x.shape[:axis], *[1] * keep, *x.shape[axis + 1 :])
-        return self.op(kind, x, self.constant([axis + 1], np.int64), shape=shape, keepdims=keep)
+        return self.op(kind, x, shape=shape, axes=[axis + 1], keepdims=keep)
 
     def export(self, outputs: Mapping[str, Tensor]) -> bytes:
-        from onnx import TensorProto, helper, numpy_helper
-
-        needed = {tensor.name for tensor in outputs.values()}
-        nodes = []
+        """A model of only the nodes that these float32 outputs need."""
+        for name, tensor in outputs.items():
+            self("Identity", tensor, outputs=[name])
+        needed, nodes = set(outputs), []
         for node in reversed(self._nodes):
-            if node.output[0] in needed:
+            if needed.intersection(node.output):
                 needed.update(node.input)
                 nodes.append(node)
-        nodes.reverse()
-        nodes += [helper.make_node("Identity", [t.name], [name]) for name, t in outputs.items()]
-        graph = helper.make_graph(
-            nodes,
-            "policy",
-            [fed for fed in self._inputs if fed.name in needed],
-            [
-                helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *t.shape])
-                for name, t in outputs.items()
-            ],
-            [numpy_helper.from_array(v, k) for k, v in self._constants.items() if k in needed],
-        )
-        opsets = [helper.make_opsetid("", _OPSET)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
-        return bytes(model.SerializeToString())
+        del self._nodes[-len(outputs) :]
+        declared = [declare(name, tensor.shape) for name, tensor in outputs.items()]
+        return bytes(self.model(declared, nodes[::-1]).SerializeToString())
+
+    def model(
+        self, outputs: "list[onnx.ValueInfoProto]", nodes: "list[onnx.NodeProto] | None" = None
+    ) -> "onnx.ModelProto":
+        """Of these nodes, or of all, with the inputs and constants that they read."""
+        from onnx import helper, numpy_helper
+
+        nodes = nodes or self._nodes
+        read = {name for node in nodes for name in node.input}
+        inputs = [each for each in self.inputs if each.name in read]
+        constants = [numpy_helper.from_array(v, k) for k, v in self.constants.items() if k in read]
+        graph = helper.make_graph(nodes, "policy", inputs, outputs, constants)
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+
+    def prepend_to(self, graph: "onnx.GraphProto") -> None:
+        """Put every node and constant into a graph that was made elsewhere."""
+        from onnx import numpy_helper
+
+        graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in self.constants.items())
+        for index, node in enumerate(self._nodes):
+            graph.node.insert(index, node)
+
+
+def declare(
+    name: str, shape: Shape, dtype: Any = np.float32, batch: int | str = "batch"
+) -> "onnx.ValueInfoProto":
+    """A graph's input or output, whose rows have this shape."""
+    from onnx import helper
+
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, element, [batch, *shape])

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
+from policyserve.checkpoints.onnx.builder import Graph, declare
 from policyserve.errors import UnsupportedError
 from policyserve.nests import Array
 
-_OPSET, _IR_VERSION = 17, 8
+_OPSET = 17
 _FAR = 2**62
 _SAME = "Abs Add Atan Ceil Cos Elu Equal Erf Exp Floor Greater Less Log LogSoftmax Mul Neg Pow"
 _SAME += " Reciprocal Relu Round Selu Sigmoid Sign Sin Softmax Softplus Softsign Sqrt Sub Tan Tanh"
@@ -34,35 +34,18 @@ _RENAMED = {name: name for name in _SAME.split()} | {
 
 
 def to_onnx(listing: Mapping[str, Any], rows: Mapping[str, Array]) -> onnx.ModelProto:
-    graph = _Graph(listing["constants"])
+    graph = _Converter(_OPSET)
+    graph.inputs += [declare(name, array.shape[1:], array.dtype) for name, array in rows.items()]
+    graph.constants |= {name: np.asarray(value) for name, value in listing["constants"].items()}
     for node in listing["nodes"]:
         graph.convert(node)
-    graph.nodes += [helper.make_node("Identity", [t], [n]) for n, t in listing["outputs"].items()]
-    used = {name for node in graph.nodes for name in node.input}
-    inputs = [
-        helper.make_tensor_value_info(name, _type(array.dtype), ["batch", *array.shape[1:]])
-        for name, array in rows.items()
-        if name in used
-    ]
-    outputs = [onnx.ValueInfoProto(name=name) for name in listing["outputs"]]
-    weights = [numpy_helper.from_array(v, name) for name, v in graph.values.items() if name in used]
-    return helper.make_model(
-        helper.make_graph(graph.nodes, "policy", inputs, outputs, weights),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-    )
+    for name, tensor in listing["outputs"].items():
+        graph("Identity", tensor, outputs=[name])
+    return graph.model([onnx.ValueInfoProto(name=name) for name in listing["outputs"]])
 
 
-def _type(dtype: Any) -> int:
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
-class _Graph:
-    """Calling it adds an ONNX node. `node` is the TensorFlow operation that is being converted."""
-
-    def __init__(self, constants: Mapping[str, Any]) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.values = {name: np.asarray(value) for name, value in constants.items()}
+class _Converter(Graph):
+    """`node` is the TensorFlow operation that is being converted."""
 
     def convert(self, node: Mapping[str, Any]) -> None:
         self.node, self.attributes, kind = node, node["attributes"], node["op"]
@@ -73,18 +56,7 @@ class _Graph:
         else:
             raise self.refusal()
         for name, tensor in zip(node["outputs"], np.atleast_1d(made), strict=False):
-            self.nodes.append(helper.make_node("Identity", [str(tensor)], [name]))
-
-    def __call__(self, kind: str, /, *inputs: Any, count: int = 0, **attributes: Any) -> Any:
-        """An input is a tensor's name, or a value. Whole numbers of Python's become int64."""
-        names = []
-        for given in inputs:
-            if not isinstance(given, str):
-                self.values[name := f"value.{len(self.values)}"] = np.asarray(given)
-            names.append(given if isinstance(given, str) else name)
-        outputs = [f"node.{len(self.nodes)}.{index}" for index in range(count or 1)]
-        self.nodes.append(helper.make_node(kind, names, outputs, **attributes))
-        return outputs if count else outputs[0]
+            self("Identity", str(tensor), outputs=[name])
 
     def refusal(self) -> UnsupportedError:
         return UnsupportedError(
@@ -93,9 +65,9 @@ class _Graph:
         )
 
     def known(self, name: str) -> Any:
-        if name not in self.values:
+        if name not in self.constants:
             raise self.refusal()
-        return self.values[name].tolist()
+        return self.constants[name].tolist()
 
     def axes(self, name: str) -> list[int]:
         return [int(axis) for axis in np.ravel(self.known(name))]
@@ -104,7 +76,7 @@ class _Graph:
         return np.array(value, self.node["dtype"])
 
     def cast(self, tensor: str, dtype: Any = None) -> Any:
-        return self("Cast", tensor, to=_type(dtype or self.node["dtype"]))
+        return self("Cast", tensor, to=np.dtype(dtype or self.node["dtype"]))
 
     def long(self, tensor: str) -> Any:
         return self.cast(tensor, np.int64)
@@ -115,7 +87,7 @@ class _Graph:
         return int(self.node["ranks"][index])
 
 
-def _matmul(g: _Graph, *sides: str) -> Any:
+def _matmul(g: _Converter, *sides: str) -> Any:
     def turned(index: int, *flags: str) -> Any:
         if not any(g.attributes.get(flag) for flag in flags):
             return sides[index]
@@ -126,18 +98,17 @@ def _matmul(g: _Graph, *sides: str) -> Any:
 
 
 def _reduce(kind: str, *, logical: bool = False) -> Callable[..., Any]:
-    def rule(g: _Graph, x: str, axes: str) -> Any:
+    def rule(g: _Converter, x: str, axes: str) -> Any:
         x, keep = g.cast(x, np.int32) if logical else x, int(g.attributes.get("keep_dims", 0))
         if not g.axes(axes):
             return g.cast(x)
-        if kind == "ReduceSum":
-            return g(kind, x, g.axes(axes), keepdims=keep)
-        return g.cast(g(kind, x, axes=g.axes(axes), keepdims=keep))
+        reduced = g(kind, x, axes=g.axes(axes), keepdims=keep)
+        return reduced if kind == "ReduceSum" else g.cast(reduced)
 
     return rule
 
 
-def _strided_slice(g: _Graph, x: str, begin: str, end: str, strides: str) -> Any:
+def _strided_slice(g: _Converter, x: str, begin: str, end: str, strides: str) -> Any:
     """Each entry is a range, an index, a new axis or an ellipsis, as the masks tell."""
     steps = g.known(strides)
 
@@ -165,41 +136,41 @@ def _strided_slice(g: _Graph, x: str, begin: str, end: str, strides: str) -> Any
     return g("Unsqueeze", x, axes(~dots & ~single)[new]) if new.any() else x
 
 
-def _slice(g: _Graph, x: str, begin: str, size: str) -> Any:
+def _slice(g: _Converter, x: str, begin: str, size: str) -> Any:
     starts, sizes = g.long(begin), g.long(size)
     return g("Slice", x, starts, g("Where", g("Less", sizes, 0), _FAR, g("Add", starts, sizes)))
 
 
-def _split_sizes(g: _Graph, x: str, sizes: str, axis: str) -> Any:
+def _split_sizes(g: _Converter, x: str, sizes: str, axis: str) -> Any:
     given = np.array(g.known(sizes))
     rest = g("Sub", g("Gather", g("Shape", x), g.known(axis)), given[given >= 0].sum())
-    return g("Split", x, g("Where", given < 0, rest, given), axis=g.known(axis), count=len(given))
+    return g("Split", x, g("Where", given < 0, rest, given), axis=g.known(axis), outputs=len(given))
 
 
-def _unpack(g: _Graph, x: str) -> Any:
+def _unpack(g: _Converter, x: str) -> Any:
     axis = g.attributes.get("axis", 0)
     return [g("Gather", x, index, axis=axis) for index in range(g.attributes["num"])]
 
 
-def _pack(g: _Graph, *parts: str) -> Any:
+def _pack(g: _Converter, *parts: str) -> Any:
     axis = g.attributes.get("axis", 0)
     return g("Concat", *(g("Unsqueeze", part, [axis]) for part in parts), axis=axis)
 
 
-def _select(g: _Graph, condition: str, a: str, b: str) -> Any:
+def _select(g: _Converter, condition: str, a: str, b: str) -> Any:
     if g.rank(0) == 1 and g.rank(1) > 1:  # it chooses whole rows
         condition = g("Unsqueeze", condition, list(range(1, g.rank(1))))
     return g("Where", condition, a, b)
 
 
-def _one_hot(g: _Graph, x: str, depth: str, on: str, off: str) -> Any:
+def _one_hot(g: _Converter, x: str, depth: str, on: str, off: str) -> Any:
     if g.attributes.get("axis", -1) != -1:
         raise g.refusal()
     hits = g("Equal", g("Unsqueeze", g.long(x), [-1]), np.arange(g.known(depth)))
     return g("Where", hits, on, off)
 
 
-def _gather(g: _Graph, x: str, indices: str, axis: str) -> Any:
+def _gather(g: _Converter, x: str, indices: str, axis: str) -> Any:
     if g.attributes.get("batch_dims"):
         raise g.refusal()
     return g("Gather", x, indices, axis=g.known(axis))
@@ -208,7 +179,7 @@ def _gather(g: _Graph, x: str, indices: str, axis: str) -> Any:
 def _windows(kind: str) -> Callable[..., Any]:
     """Convolutions and pools. TensorFlow has the channels last, and ONNX first."""
 
-    def rule(g: _Graph, x: str, kernel: str | None = None) -> Any:
+    def rule(g: _Converter, x: str, kernel: str | None = None) -> Any:
         given, last = g.attributes, len(g.attributes["strides"]) - 1
         if not given.get("data_format", "C").endswith("C") or given["padding"] == "EXPLICIT":
             raise g.refusal()
@@ -226,13 +197,13 @@ def _windows(kind: str) -> Callable[..., Any]:
     return rule
 
 
-def _channels(g: _Graph, values: str) -> Any:
+def _channels(g: _Converter, values: str) -> Any:
     if g.attributes.get("data_format", "C").endswith("C"):
         return values
     return g("Unsqueeze", values, list(range(1, g.rank() - 1)))
 
 
-def _batch_norm(g: _Graph, x: str, scale: str, offset: str, mean: str, variance: str) -> Any:
+def _batch_norm(g: _Converter, x: str, scale: str, offset: str, mean: str, variance: str) -> Any:
     if g.attributes.get("is_training", True):  # as Keras computes a layer normalization
         axes = [0, 1, 2] if g.attributes.get("data_format", "C").endswith("C") else [0, 2, 3]
         x = g("Sub", x, g("ReduceMean", x, axes=axes))
@@ -243,19 +214,19 @@ def _batch_norm(g: _Graph, x: str, scale: str, offset: str, mean: str, variance:
     return g("Add", g("Mul", x, _channels(g, scale)), _channels(g, offset))
 
 
-def _square(g: _Graph, x: str) -> Any:
+def _square(g: _Converter, x: str) -> Any:
     return g("Mul", x, x)
 
 
-def _floor_divide(g: _Graph, a: str, b: str) -> Any:
+def _floor_divide(g: _Converter, a: str, b: str) -> Any:
     return g.cast(g("Floor", g("Div", g.cast(a, np.float64), g.cast(b, np.float64))))
 
 
-def _pad(g: _Graph, x: str, sizes: str, *value: str) -> Any:
+def _pad(g: _Converter, x: str, sizes: str, *value: str) -> Any:
     return g("Pad", x, g("Reshape", g("Transpose", g.long(sizes)), [-1]), *value)
 
 
-def _squeeze(g: _Graph, x: str) -> Any:
+def _squeeze(g: _Converter, x: str) -> Any:
     axes = g.attributes.get("squeeze_dims")
     return g("Squeeze", x, axes) if axes else g("Squeeze", x)
 
@@ -270,7 +241,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "BatchMatMulV2": _matmul,
     "BiasAdd": lambda g, x, bias: g("Add", x, _channels(g, bias)),
     "BroadcastTo": lambda g, x, shape: g("Expand", x, g.long(shape)),
-    "Cast": _Graph.cast,
+    "Cast": _Converter.cast,
     "ConcatV2": lambda g, *parts: g("Concat", *parts[:-1], axis=g.known(parts[-1])),
     "Conv2D": _windows("Conv"),
     "Conv3D": _windows("Conv"),
@@ -306,7 +277,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "Shape": lambda g, x: g.cast(g("Shape", x)),
     "Size": lambda g, x: g.cast(g("Size", x)),
     "Slice": _slice,
-    "Split": lambda g, axis, x: g("Split", x, axis=g.known(axis), count=g.attributes["num_split"]),
+    "Split": lambda g, at, x: g("Split", x, axis=g.known(at), outputs=g.attributes["num_split"]),
     "SplitV": _split_sizes,
     "Square": _square,
     "SquaredDifference": lambda g, a, b: _square(g, g("Sub", a, b)),

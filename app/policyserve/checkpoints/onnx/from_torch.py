@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,20 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from policyserve import nests
+from policyserve.checkpoints.onnx.check import find_difference
 from policyserve.checkpoints.rllib.modules import forward
 from policyserve.checkpoints.rllib.modules.device_arrays import close, to_tensors
 from policyserve.checkpoints.rllib.modules.probes import Examples, explores_with_other_logits
 from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
 from policyserve.checkpoints.rllib.process_state import hushed
 from policyserve.checkpoints.rllib.rllib_private import batch_size_left_open
-from policyserve.nests import Nest
+from policyserve.nests import Array, Nest
 from policyserve.policy.distributions import ReadActions
 from policyserve.policy.networks.network import ACTIONS, LOGITS, Q_VALUES, STATE_OUT, VALUE
 from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork, feeds
 from policyserve.spaces import Space
 
 _EXPORT_ROWS = 5
-_CHECKED_ROWS = (1, 2, 7, 33)
 
 
 class ExportError(Exception):
@@ -75,7 +76,8 @@ def export_network(network: TorchNetwork, examples: Examples) -> OnnxNetwork:
             else None,
         )
     exported = OnnxNetwork(graphs, network.initial_state)
-    _compare(exported, network, examples)
+    if found := find_difference(partial(_both_outputs, exported, network, examples), close):
+        raise ExportError(f"ONNX Runtime's {found[0]} differs from torch's on {found[1]} rows")
     return exported
 
 
@@ -140,7 +142,7 @@ def _capture(flat: _Flat, outputs: list[str]) -> bytes:
         except Exception as error:
             if "Constraints violated (batch)" not in str(error):
                 raise
-            # It met no branch on the data, only a `len(batch)`. `_compare` shows if that mattered.
+            # It met no branch on the data, only a `len(batch)`. The check shows if that mattered.
             return _trace(flat, outputs)
         exported = torch.onnx.export(
             program, input_names=flat.names, output_names=outputs, verbose=False
@@ -166,15 +168,16 @@ class _ExportableOperations(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _compare(exported: OnnxNetwork, original: TorchNetwork, examples: Examples) -> None:
-    for rows in _CHECKED_ROWS:
-        inputs = examples(rows)
-        ours, theirs = (n.run(inputs, None, VALUE in original.extras) for n in (exported, original))
-        if original.habits.chooses_actions:
-            theirs[LOGITS] = _joined(theirs[ACTIONS]).numpy()
-        for name, result in ours.items():
-            # A value can be in the hundreds, and its rounding errors grow with it.
-            scale = max(1.0, np.abs(theirs[name]).max()) if name == VALUE else None
-            pair = (result / scale, theirs[name] / scale) if scale else (result, theirs[name])
-            if not close(*pair):
-                raise ExportError(f"ONNX Runtime's {name} differs from torch's on {rows} rows")
+def _both_outputs(
+    exported: OnnxNetwork, original: TorchNetwork, examples: Examples, rows: int
+) -> Iterator[tuple[str, Array, Array]]:
+    inputs = examples(rows)
+    ours, theirs = (n.run(inputs, None, VALUE in original.extras) for n in (exported, original))
+    if original.habits.chooses_actions:
+        theirs[LOGITS] = _joined(theirs[ACTIONS]).numpy()
+    if VALUE in ours:  # it can be in the hundreds, and its rounding errors grow with it
+        scale = max(1.0, np.abs(theirs[VALUE]).max())
+        ours[VALUE], theirs[VALUE] = ours[VALUE] / scale, theirs[VALUE] / scale
+    for name in ours:
+        for pair in zip(nests.leaves(ours[name]), nests.leaves(theirs[name]), strict=True):
+            yield name, *pair

@@ -90,8 +90,8 @@ class OnnxNetwork:
 
     def use_threads(self, count: int) -> None:
         self.threads = count
-        self._act = _Session(self.graphs.act, self.device, count)
-        self._value: _Session | None = None
+        self._act = Session(self.graphs.act, self.device, count)
+        self._value: Session | None = None
 
     def run(
         self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
@@ -109,7 +109,7 @@ class OnnxNetwork:
             outputs[STATE_OUT] = nests.rebuild(self.initial_state, state)
         if want_value:
             assert self.graphs.value is not None
-            self._value = self._value or _Session(self.graphs.value, self.device, self.threads)
+            self._value = self._value or Session(self.graphs.value, self.device, self.threads)
             outputs[VALUE] = self._value.run(named)[0]
         return outputs
 
@@ -123,7 +123,7 @@ def _threads_from_environment() -> int:
     return int(given)
 
 
-class _Session:
+class Session:
     def __init__(self, model: bytes, device: str, threads: int) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # failures reach us as exceptions

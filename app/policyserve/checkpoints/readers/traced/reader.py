@@ -12,7 +12,8 @@ from gymnasium.spaces import Dict, Discrete
 
 from policyserve import nests, spaces
 from policyserve.checkpoints.base import AgentMapping, Checkpoint, ModuleSummary
-from policyserve.checkpoints.onnx.batching import choose_graph, fed_with, is_close
+from policyserve.checkpoints.onnx.batching import choose_graph, fed_with
+from policyserve.checkpoints.onnx.check import is_close
 from policyserve.checkpoints.readers.new_stack.chains import Chain, merge, raw_filters
 from policyserve.checkpoints.readers.old_stack import pipeline
 from policyserve.checkpoints.readers.old_stack.action_rules import default_rule

@@ -30,6 +30,7 @@ class WeightsError(UnsupportedError):
 @dataclass(frozen=True)
 class _Parameter:
     constant: str
+    """In the graph. `fill` gives it its value."""
     name: str
     shape: tuple[int, ...]
     axes: tuple[int, ...] | None = None
@@ -76,7 +77,7 @@ class Layers(Graph):
             excess = [max(e, 0) for e in excess]
         before, after = [e // 2 for e in excess], [e - e // 2 for e in excess]
         if min(excess) < 0:
-            x = self.op("Pad", x, self.constant([0, 0, *before, 0, 0, *after], np.int64))
+            x = self.op("Pad", x, [0, 0, *before, 0, 0, *after])
             before = after = [0, 0]
         shape = (filters, channels, *kernel) if self.torch else (*kernel, channels, filters)
         parameters = self._kernel_and_bias(torch, keras, shape, filters)
@@ -126,8 +127,7 @@ class Layers(Graph):
         return parameter.constant
 
     def append_to_rows(self, x: Tensor, constant: str, size: int) -> Tensor:
-        pads = self.constant([0, 0, 0, size], np.int64)
-        zeros = self.op("Pad", self.columns(x, 0, 0), pads, shape=(size,))
+        zeros = self.op("Pad", self.columns(x, 0, 0), [0, 0, 0, size], shape=(size,))
         return self.join(x, self.op("Add", zeros, constant))
 
     def _activate(self, x: Tensor, activation: Any, torch: str) -> Tensor:
@@ -151,13 +151,13 @@ class Layers(Graph):
 
     def weightless(self, x: Tensor) -> Tensor:
         """Marks a Keras layer that has no weights but counts towards the depth of the others."""
-        return replace(x, trail=(*x.trail, None))
+        return replace(x, layers=(*x.layers, None))
 
     def end_model(self, *outputs: Tensor) -> None:
         """Keras lists a model's layers farthest from an output first, and ties in output order."""
         depths: dict[_Layer, int] = {}
         for output in outputs:
-            for depth, layer in enumerate(reversed(output.trail)):
+            for depth, layer in enumerate(reversed(output.layers)):
                 if layer in self._pending:
                     depths[layer] = max(depth, depths.get(layer, 0))
         self._ordered += sorted(depths, key=lambda layer: -depths[layer])
@@ -178,7 +178,8 @@ class Layers(Graph):
             if name not in saved or (named and not self._is_called(parameter, name)):
                 raise WeightsError(f"it has no weight {parameter.name}. {_WEIGHTS_DO_NOT_FIT}")
             array = _checked(name, saved.pop(name), parameter.shape)
-            self.define(parameter.constant, array.transpose(parameter.axes or range(array.ndim)))
+            axes = parameter.axes or range(array.ndim)
+            self.constants[parameter.constant] = array.transpose(axes)
             taken.append(array)
         spare = [n for n in saved if not (unused and (re.search(unused, n) or not named))]
         if spare:
@@ -204,12 +205,12 @@ class Layers(Graph):
         return [self._parameter(names[0], shape), self._parameter(names[1], (units,))]
 
     def _parameter(self, name: str, shape: tuple[int, ...]) -> _Parameter:
-        return _Parameter(self.reserve(), name, tuple(map(int, shape)))
+        return _Parameter(self.constant(0), name, tuple(map(int, shape)))
 
     def _record(self, y: Tensor, parameters: Sequence[_Parameter]) -> Tensor:
         layer = _Layer(parameters)
         self._pending.append(layer)
-        return replace(y, trail=(*y.trail, layer))
+        return replace(y, layers=(*y.layers, layer))
 
 
 def _checked(name: str, array: Any, shape: tuple[int, ...]) -> Array:
