@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from policyserve.checkpoints.base import SourceOptions
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
-from policyserve.jobs.settings import JobSettings
+from policyserve.jobs.settings import read_settings
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.storage import Location
 
@@ -57,9 +57,10 @@ class Camera(gymnasium.Env):
 
 def record(policy: LoadedPolicy, episodes: int, out: str, workers: int = 1) -> int:
     """A whole job but for loading the policy: probe, play, Parquet, summary and report."""
-    job = LoadedJob([policy], JobSettings(episodes=episodes, record="columns", check=False))
+    options = {"episodes": episodes, "record": "columns", "check": False, "workers": workers}
+    job = LoadedJob([policy], read_settings(options))
     folder = JobFolder(Location.parse(out))
-    summary = run_job(job, folder, workers=workers, video=False, progress=False, kept=True)
+    summary = run_job(job, folder, progress=False, kept=True)
     return summary["results"][0]["steps"]
 
 

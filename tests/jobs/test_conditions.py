@@ -58,12 +58,10 @@ def test_a_recording_of_scenarios_reads_as_one_table(tmp_path):
     assert steps.scenario.value_counts().to_dict() == {"as usual": 8, "dear": 8}
 
 
-def test_a_job_without_the_new_options_has_the_fields_and_format_that_it_had(tmp_path):
+def test_a_summary_has_no_fields_for_options_that_were_not_given(tmp_path):
     summary = shop(out=tmp_path)
     added = {"scenario", "info", "opponent", "verdicts", "worst_scenarios", "interventions"}
     assert not added & {*summary, *summary["results"][0], *summary["comparisons"][0]}
-    spec = json.loads((tmp_path / "spec.json").read_text())
-    assert (spec["format_version"], "scenarios" in spec) == (1, False)
 
 
 def test_measures_are_reduced_within_each_episode(tmp_path):

@@ -44,7 +44,7 @@ def test_a_fault_fails_the_job_and_a_rerun_resumes_it(tmp_path, fault, undisturb
     options = {
         "record": "columns",
         "explore": True,
-        "step_timeout_s": 0.5 if kind == "sleep" else 30,
+        "step_timeout": 0.5 if kind == "sleep" else 30,
     }
     with pytest.raises(JobError, match=f"seed 13, at step 2, .*{cause}.*after 3 tries"):
         run(out, "Faulty", config, **options)
@@ -54,7 +54,7 @@ def test_a_fault_fails_the_job_and_a_rerun_resumes_it(tmp_path, fault, undisturb
     kept = {path: path.stat().st_mtime_ns for path in out.glob("*/*.parquet")}
 
     switch.unlink()
-    run(out, "Faulty", config, **options | {"step_timeout_s": 30})
+    run(out, "Faulty", config, **options | {"step_timeout": 30})
     assert data_of(out) == undisturbed
     assert {path: path.stat().st_mtime_ns for path in kept} == kept
     assert not (out / "failure.json").exists()
@@ -80,7 +80,7 @@ def test_a_fault_in_the_first_episode_is_a_failed_run_that_can_be_rerun(tmp_path
 def test_an_env_that_spins_is_stopped(tmp_path, fault):
     before = set(threading.enumerate())
     with pytest.raises(JobError, match="hung"):
-        run(tmp_path / "out", "Faulty", fault("spin")[0], step_timeout_s=0.3)
+        run(tmp_path / "out", "Faulty", fault("spin")[0], step_timeout=0.3)
     time.sleep(0.2)
     assert set(threading.enumerate()) <= before
 
@@ -178,6 +178,6 @@ def test_a_job_stored_in_format_1_is_resumed(tmp_path):
 
 
 def test_a_job_of_a_later_format_is_refused(tmp_path):
-    (tmp_path / "spec.json").write_text('{"format_version": 3}')
+    (tmp_path / "spec.json").write_text('{"format_version": 4}')
     with pytest.raises(InputError, match="Upgrade policyserve"):
         run(tmp_path)

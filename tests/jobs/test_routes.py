@@ -50,7 +50,7 @@ def test_a_job_gives_what_the_command_gives(start, tmp_path):
         assert job["results"] == local["results"]
         assert job["progress"] == {"episodes_done": 20, "episodes": 20}
         assert data_of(job["uri"]) == data_of(tmp_path / "local")
-        assert not {"verdicts", "cross_play", "scenarios"} & {*job, *job["request"]}
+        assert not {"verdicts", "cross_play", "worst_scenarios"} & {*job}
         assert "<h2>Ranking" in jobs.report(job)
         assert jobs.cancel(job) == job == jobs.get(job["id"])
         assert (

@@ -17,7 +17,7 @@ from policyserve.envs import EnvSpec
 from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
-from policyserve.jobs.settings import JobSettings
+from policyserve.jobs.settings import read_settings
 from policyserve.jobs.store.folder import SPEC, JobFolder
 from policyserve.policy.networks.network import LOGITS
 from policyserve.rollouts.players.lineup import Lineup
@@ -111,9 +111,9 @@ def play(out, env, *rules, config=None, policy=None, **settings):
         LoadedPolicy(f"p{i}", "toy", lineup, replace(spec, rules=each))
         for i, each in enumerate(rules or [SamplerRules()])
     ]
-    job = LoadedJob(policies, JobSettings(**{"episodes": 6, **settings}))
+    job = LoadedJob(policies, read_settings({"episodes": 6, **settings}))
     folder = JobFolder(Location.parse(out))
-    return run_job(job, folder, workers=1, video=False, progress=False, kept=True)["results"][0]
+    return run_job(job, folder, progress=False, kept=True)["results"][0]
 
 
 def ray(release, **config):

@@ -10,7 +10,7 @@ from jobs.toy_envs import FOUR_NUMBERS, Panel
 from policyserve.envs import EnvSpec
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
-from policyserve.jobs.settings import JobSettings
+from policyserve.jobs.settings import read_settings
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.function import PolicyFunction
@@ -92,16 +92,16 @@ def dialler():
     )
 
 
-def run(out, env="Walk", config=None, *, policies=None, workers=1, video=False, **settings):
+def run(out, env="Walk", config=None, *, policies=None, **settings):
     spec = EnvSpec(env if ":" in env or "-" in env else f"jobs.toy_envs:{env}", config or {})
     lineups = [
         p if isinstance(p, Lineup) else Lineup.alone("default_policy", p)
         for p in policies or [walker()]
     ]
     policies = [LoadedPolicy(f"p{i}", "toy", lineup, spec) for i, lineup in enumerate(lineups)]
-    job = LoadedJob(policies, JobSettings(**{"episodes": 24, **settings}))
+    job = LoadedJob(policies, read_settings({"episodes": 24, **settings}))
     folder = JobFolder(Location.parse(out))
-    return run_job(job, folder, workers=workers, video=video, progress=False, kept=True)
+    return run_job(job, folder, progress=False, kept=True)
 
 
 def returns(summary, policy=0):

@@ -11,7 +11,7 @@ from policyserve import InputError
 from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import OPTION_NAMES, SourceKeywords, SourceOptions
 from policyserve.cli.main import build_parser, main
-from policyserve.jobs.local import JobOptions
+from policyserve.jobs.local import Keywords
 from policyserve.serving.arguments import PolicyArgs
 
 
@@ -38,7 +38,7 @@ def test_a_function_shows_each_option(name):
 
 
 def test_jobs_the_serve_config_and_the_commands_take_each_option():
-    assert SourceKeywords.__optional_keys__ == OPTION_NAMES <= JobOptions.__optional_keys__
+    assert SourceKeywords.__optional_keys__ == OPTION_NAMES <= Keywords.__optional_keys__
     assert PolicyArgs.model_fields.keys() >= OPTION_NAMES
     for command in ("inspect", "verify", "evaluate", "export --out x", "rollout --out x"):
         assert vars(build_parser().parse_args([*command.split(), "demo"])).keys() >= OPTION_NAMES

@@ -17,16 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top", type=positive_int, metavar="K", help="play the K best checkpoints of a Tune folder"
     )
-    parser.add_argument("--cross-play", action="store_true", help="play each source against each")
-    add = parser.add_argument_group("a gate, which exits with 1 unless all pass").add_argument
-    add("--baseline", metavar="NAME", help="judge every other source against this one")
-    add(
-        "--max-regression",
-        type=float,
-        metavar="X",
-        help="how far below the baseline's a mean return may be (default: 0)",
-    )
-    add_job_options(parser)
+    add_job_options(parser, comparing=True)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,7 +25,4 @@ def run(args: argparse.Namespace) -> int:
     from policyserve.jobs.opening import Named
 
     sources = [Named(*split_named_source(argument)) for argument in args.sources]
-    own = {
-        name: getattr(args, name) for name in ("top", "cross_play", "baseline", "max_regression")
-    }
-    return run_and_print(args, partial(evaluate, sources, **own))
+    return run_and_print(args, partial(evaluate, sources, top=args.top))

@@ -8,7 +8,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 from policyserve.cli.options import (
     SOURCE_HELP,
@@ -17,6 +18,7 @@ from policyserve.cli.options import (
     positive_int,
     source_arguments,
 )
+from policyserve.wire.job_options import OPTIONS, Option
 
 if TYPE_CHECKING:
     from policyserve.jobs.report.results import Summary
@@ -24,80 +26,47 @@ if TYPE_CHECKING:
 PLAYER_HELP = f"{SOURCE_HELP}; `random`; or a rule, as module:function or module:Class"
 
 
-def add_job_options(parser: argparse.ArgumentParser) -> None:
+def add_job_options(parser: argparse.ArgumentParser, *, comparing: bool) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument(
         "--min-return", type=_finite, metavar="X", help="exit with 1 if a mean return is below X"
     )
-    parser.add_argument(
-        "--video", action="store_true", help="put the best and worst episodes in the report"
-    )
-    add = parser.add_argument_group("conditions and measures; each may be repeated").add_argument
-    add(
-        "--scenario",
-        action="append",
-        metavar="NAME=JSON",
-        help="play with this merged over the env's config",
-    )
-    add(
-        "--info",
-        action="append",
-        metavar="KEY[:sum|mean|last|max]",
-        help="measure this key of each step's info (default: its sum in an episode)",
-    )
-    add(
-        "--opponent",
-        action="append",
-        metavar="AGENT=SOURCE",
-        help="this source plays that agent, and a return is that of the other agents",
-    )
-    add = parser.add_argument_group("playing").add_argument
-    add("--episodes", type=positive_int, default=100, metavar="N", help="(default: 100)")
-    add("--seed", type=int, default=0, metavar="S", help="episode i has seed S + i (default: 0)")
-    add(
-        "--max-steps",
-        type=positive_int,
-        metavar="N",
-        help="cut episodes here (default: the env's own limit, or 10000)",
-    )
-    add("--explore", action="store_true", help="sample actions as in training")
-    add(
-        "--agent",
-        action="append",
-        default=[],
-        metavar="AGENT=MODULE",
-        help="who plays an agent, in place of the checkpoint's mapping; may be repeated",
-    )
-    add(
-        "--workers",
-        type=positive_int,
-        default=1,
-        metavar="N",
-        help="1 plays in this process; more play on Ray, at RAY_ADDRESS if it is set (default: 1)",
-    )
-    add(
-        "--device",
-        default="auto",
-        help="where networks run: auto (CUDA if there is a GPU), cpu, cuda or cuda:N",
-    )
-    add(
-        "--envs-per-worker",
-        type=positive_int,
-        metavar="N",
-        help="most envs stepped side by side (default: 64, or fewer for large observations)",
-    )
-    add(
-        "--step-timeout",
-        type=_finite,
-        metavar="SECONDS",
-        help="when an env call counts as hung; 0 waits for ever (default: 30)",
-    )
-    parser.add_argument(
-        "--no-check",
-        action="store_true",
-        help="do not compare with RLlib's own sampler: for a simulator that cannot run twice",
-    )
+    groups = cache(parser.add_argument_group)
+    for name, option in OPTIONS.items():
+        if comparing or not option.compares:
+            groups(option.group).add_argument(_flag(name), dest=name, **_parsing(option))
     add_source_options(parser)
+
+
+def _flag(name: str) -> str:
+    negation = "no-" if OPTIONS[name].default is True else ""
+    return OPTIONS[name].flag or f"--{negation}{name.replace('_', '-')}"
+
+
+def _parsing(option: Option) -> dict[str, Any]:
+    text = option.help[0].lower() + option.help[1:]
+    if option.default is True:
+        return {"action": "store_false", "help": f"do not {text}"}
+    if option.default is False:
+        return {"action": "store_true", "help": text}
+    kinds = get_args(option.type) or (option.type,)
+    if any(map(get_origin, kinds)):  # a list or a dict
+        return {"action": "append", "metavar": option.metavar, "help": f"{text}; may be repeated"}
+    read = positive_int if option.within and option.within[0] == 1 else kinds[0]
+    read = _finite if option.type is float else read
+    text += "" if option.default is None else f" (default: {option.default})"
+    return {"type": read, "default": option.default, "metavar": option.metavar, "help": text}
+
+
+def job_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    """As the Python API's keywords."""
+    options = {name: value for name, value in vars(args).items() if name in OPTIONS}
+    # The last one for an agent holds.
+    options["agents"] = list({it.partition("=")[0]: it for it in args.agents or ()}.values())
+    for name, value in options.items():
+        if "=" in (form := OPTIONS[name].metavar or ""):
+            options[name] = by_name(_flag(name), form, value)
+    return options | source_arguments(args) | {"out": args.out, "module_id": args.module_id}
 
 
 def run_and_print(args: argparse.Namespace, job: Callable[..., "Summary"]) -> int:
@@ -105,28 +74,9 @@ def run_and_print(args: argparse.Namespace, job: Callable[..., "Summary"]) -> in
     from policyserve.jobs.report.answer import answer
     from policyserve.jobs.report.wording import conditions
 
-    names: tuple[str, ...] = (
-        "out",
-        "episodes",
-        "seed",
-        "max_steps",
-        "explore",
-        "workers",
-        "video",
-        "module_id",
-    )
-    names += ("envs_per_worker", "device", "info")
-    options: dict[str, Any] = {name: getattr(args, name) for name in names}
-    options["scenarios"] = by_name("--scenario", "NAME=JSON", args.scenario)
-    options["opponents"] = by_name("--opponent", "AGENT=SOURCE", args.opponent)
-    options["agents"] = {}
-    for text in args.agent:  # the last one for an agent holds
-        options["agents"] |= by_name("--agent", "AGENT=MODULE", [text])
-    if args.step_timeout is not None:
-        options["step_timeout"] = args.step_timeout
-    options["check"] = not args.no_check
+    options = job_arguments(args)
     with _stdout_to_stderr():
-        summary = job(**options, **source_arguments(args), progress=True)
+        summary = job(**options, progress=True)
     if args.json:
         print(json.dumps(summary))
         if "verdicts" in summary:  # for CI's log

@@ -2,9 +2,11 @@
 
 import argparse
 from functools import partial
+from typing import get_args
 
 from policyserve.cli.job_options import PLAYER_HELP, add_job_options, run_and_print
 from policyserve.cli.options import split_named_source
+from policyserve.wire.job_options import Format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,11 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--format",
-        choices=("columns", "episodes", "minari"),
+        choices=get_args(Format),
         default="columns",
         help="a row a step, RLlib's episodes, or a Minari dataset (default: columns)",
     )
-    add_job_options(parser)
+    add_job_options(parser, comparing=False)
 
 
 def run(args: argparse.Namespace) -> int:

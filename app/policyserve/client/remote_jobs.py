@@ -3,14 +3,15 @@
 import math
 import time
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Unpack
 from urllib.parse import quote, urlencode
 
 from policyserve.client.session import Session
 from policyserve.client.sockets import blocking
 from policyserve.errors import InputError, JobError, UnavailableError
 from policyserve.process.backoff import backoff
+from policyserve.wire.job_options import SERVED_OPTIONS, JobOptions, documenting
 
 Job = dict[str, Any]
 
@@ -19,49 +20,25 @@ class AsyncJobs:
     def __init__(self, session: Session) -> None:
         self._session = session
 
+    @documenting(SERVED_OPTIONS)
     async def submit(
         self,
         policies: str | Sequence[str],
         *,
-        episodes: int,
-        seed: int = 0,
         env: str | None = None,
-        max_steps: int | None = None,
-        explore: bool = False,
         record: str | None = None,
-        scenarios: Sequence[str] | Mapping[str, Mapping[str, Any]] | None = None,
-        info: str | Sequence[str] | None = None,
-        opponents: Mapping[Any, str] | None = None,
-        cross_play: bool | None = None,
-        baseline: str | None = None,
-        max_regression: float | None = None,
-        check: bool | None = None,
         idempotency_key: str | None = None,
+        **options: Unpack[JobOptions],
     ) -> Job:
         """Queue a job. The same `idempotency_key` gives the same job, however often it is sent."""
         key = uuid.uuid4().hex if idempotency_key is None else idempotency_key
         if not (isinstance(key, str) and key.strip() and key.isascii() and key.isprintable()):
             raise InputError(f"idempotency_key: expected printable ASCII, received {key!r}.")
-        body = {
-            "policies": [policies] if isinstance(policies, str) else policies,
-            "episodes": episodes,
-            "seed": seed,
-            "env": env,
-            "max_steps": max_steps,
-            "explore": explore,
-            "record": record,
-        }
-        more = {
-            "scenarios": scenarios,
-            "info": [info] if isinstance(info, str) else info,
-            "opponents": opponents and {str(agent): name for agent, name in opponents.items()},
-            "cross_play": cross_play,
-            "baseline": baseline,
-            "max_regression": max_regression,
-            "check": check,
-        }
-        # A server of the first release refuses fields that it does not know.
-        body |= {name: value for name, value in more.items() if value is not None}
+        given = {"policies": policies, "env": env, "record": record, **options}
+        body: dict[str, Any] = {name: it for name, it in given.items() if it is not None}
+        for name in ("policies", "info"):
+            if isinstance(body.get(name), str):
+                body[name] = [body[name]]
         return dict(await self._session.call("POST", "/v1/jobs", body, {"idempotency-key": key}))
 
     async def get(self, job: str | Job) -> Job:

@@ -31,7 +31,7 @@ class JobCheck:
         self._keys: list[_Key] = []
         tasks = []
         for number, policy in enumerate(self._sources):
-            if policy.origin is not None and job.settings.check:
+            if policy.origin is not None and job.settings["check"]:
                 tasks += self._tasks(policy, files)
                 self._keys += [(scenario, number) for scenario in spec.scenario_names]
         self._process = CheckProcess(tasks) if tasks else None
@@ -47,7 +47,8 @@ class JobCheck:
         }
         return Checks(
             env_code=self._job.env_code,
-            final=self._job.settings.check and not any(isinstance(it, Exception) for it in found),
+            final=self._job.settings["check"]
+            and not any(isinstance(it, Exception) for it in found),
             results=[
                 [
                     outcomes.get((scenario, number))

@@ -18,13 +18,14 @@ from policyserve.errors import EnvError, InputError
 from policyserve.jobs import identity
 from policyserve.jobs.origin import Origin
 from policyserve.jobs.report import caveats
-from policyserve.jobs.settings import JobSettings
+from policyserve.jobs.settings import JobSettings, check_sources
 from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.rollouts.envs.sub_envs import make_as_sampled
 from policyserve.rollouts.players.baselines import Baseline
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.verification.references import has_release, why_no_release
+from policyserve.wire.job_options import SPEC_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -120,14 +121,14 @@ class LoadedJob:
     """Taken once, since a copy of an object need not hash as the original does."""
 
     def __post_init__(self) -> None:
-        self.settings.check_sources([p.name for p in self.policies], bool(self.opponents))
+        check_sources(self.settings, [p.name for p in self.policies], bool(self.opponents))
         for policy in [*self.policies, *self.opponents.values()]:
-            if self.settings.explore and isinstance(policy.lineup, Lineup):
+            if self.settings["explore"] and isinstance(policy.lineup, Lineup):
                 policy.lineup.check_can_explore()
         env = _common_env(self.policies, list(self.opponents.values()))
         env = replace(env, rules=self._common_rules(env.rules))
         object.__setattr__(self, "make_env", env.maker(whole_games=True))
-        code = identity.env_code(self.make_env, self.settings.scenarios)
+        code = identity.env_code(self.make_env, self.settings["configs"])
         object.__setattr__(self, "env_code", code)
         requested, *former = map(self._describe, range(len(identity.CONFIG_HASHES)))
         object.__setattr__(self, "requested", requested.model_copy(update={"former": former}))
@@ -144,13 +145,13 @@ class LoadedJob:
         if scenario is None:
             return self.make_env
         env = self.make_env.spec
-        config = envs.merged_config(env.config, self.settings.scenarios[scenario])
+        config = envs.merged_config(env.config, self.settings["configs"][scenario])
         return replace(self.make_env, spec=replace(env, config=config))
 
     def lineups(self, env: Any) -> list[Lineup]:
         """One for each of the spec's matches, on an env that has been made."""
         own = [policy.seated(env) for policy in self.policies]
-        if self.settings.cross_play:
+        if self.settings["cross_play"]:
             rest = _other_side(env)
             pairs = matches(own, cross_play=True)
             return [ours.against(dict.fromkeys(rest, theirs or ours)) for ours, theirs in pairs]
@@ -163,12 +164,12 @@ class LoadedJob:
         for it in self.policies:
             notes += caveats.other_env(it.name, it.trained_env, played)
             notes += caveats.unused_evaluation(
-                it.name, it.evaluation, it.trained_env, played, settings.explore
+                it.name, it.evaluation, it.trained_env, played, settings["explore"]
             )
         unguarded = [it.name for it in self.policies if not it.lineup.guarded]
         if 0 < len(unguarded) < len(self.policies):
             notes.append(f"No guards limit the actions of {', '.join(unguarded)}.")
-        has_sides = bool(self.opponents or settings.cross_play)
+        has_sides = bool(self.opponents or settings["cross_play"])
         for it in [*self.policies, *self.opponents.values()]:
             if not isinstance(lineup := it.lineup, Lineup):
                 continue
@@ -181,11 +182,11 @@ class LoadedJob:
     def _common_rules(self, rules: SamplerRules) -> SamplerRules:
         """All play by those of the source that names the env."""
         sources = [it for it in (*self.policies, *self.opponents.values()) if it.brings_env]
-        for it in () if self.settings.scenarios else sources:
+        for it in () if self.settings["configs"] else sources:
             it.env.rules.check_task_is_known()
         horizons = {it.env.rules.horizon: it.name for it in sources}
         shortest = min(filter(None, horizons), default=None)
-        if shortest is None or (self.settings.max_steps or shortest + 1) <= shortest:
+        if shortest is None or (self.settings["max_steps"] or shortest + 1) <= shortest:
             return replace(rules, soft_horizon=False)
         cure = f"Give --max-steps {shortest} to score the first {shortest} steps after a reset."
         if len(horizons) > 1:
@@ -205,21 +206,18 @@ class LoadedJob:
         env, settings = self.make_env.spec, self.settings
         assert env.name is not None
         hashed = identity.CONFIG_HASHES[release]
+        options: Any = {name: it for name, it in settings.items() if name in SPEC_OPTIONS}
         return RequestedSpec(
             policies=[policy.describe(release) for policy in self.policies],
             env=EnvRecord(name=env.name, config=_plain(env.config), config_hash=hashed(env.config)),
-            episodes=settings.episodes,
-            seed=settings.seed,
-            max_steps=settings.max_steps,
-            explore=settings.explore,
-            record=settings.record,
+            **options,
+            record=settings["record"],
             scenarios=[
                 ScenarioSpec(name=name, config=_plain(config), config_hash=hashed(config))
-                for name, config in settings.scenarios.items()
+                for name, config in settings["configs"].items()
             ],
-            measures=list(settings.measures),
+            measures=settings["measures"],
             opponents={agent: policy.describe(release) for agent, policy in self.opponents.items()},
-            cross_play=settings.cross_play,
         )
 
 

@@ -32,19 +32,19 @@ _SEARCH_S = 20.0
 
 
 def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> JobSpec:
-    settings, keys = job.settings, InfoKeys(job.settings.measures)
+    settings, keys = job.settings, InfoKeys(job.settings["measures"])
     on_env = partial(_on_env, job, should_stop)
     found = {
         name: on_env(name, partial(_probe, job, keys)) for name in job.requested.scenario_names
     }
     findings, lineup = next(iter(found.values()))
     step_caps = {
-        name: settings.max_steps or each.own_step_limit or DEFAULT_MAX_STEPS
+        name: settings["max_steps"] or each.own_step_limit or DEFAULT_MAX_STEPS
         for name, (each, _) in found.items()
     }
     width = 1
     if all(each.side_by_side for each, _ in found.values()):
-        width = int(settings.envs_per_worker or _width_for(lineup))
+        width = int(settings["envs_per_worker"] or _width_for(lineup))
     sub_envs = job.rules.sub_envs if any(each.sub_envs_differ for each, _ in found.values()) else 1
     if sub_envs > 1:
         width = max(1, min(width, _MOST_SUB_ENVS // sub_envs))
@@ -53,7 +53,7 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
             on_env(name, partial(_search, job, keys, step_caps[name], width))
     keys.check_found()
     minari = None
-    if settings.record == "minari":
+    if settings["record"] == "minari":
         minari_episodes.check_minari_can_hold(findings.multi_agent, max(step_caps.values()))
         minari = minari_episodes.describe_for_minari(lineup.actors[lineup.sole_module()])
     scenarios = [
@@ -63,12 +63,11 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
     notes += caveats.of_the_sampler(job.rules, sub_envs)
     return JobSpec(
         **dict(job.requested.model_copy(update={"scenarios": scenarios})),
-        format_version=job.requested.least_format_version,
         step_cap=max(step_caps.values()),
         multi_agent=findings.multi_agent,
         repeatable=all(each.repeatable for each, _ in found.values()),
         side_by_side=width,
-        shards=plan_shards(int(settings.episodes), width) * len(found),
+        shards=plan_shards(int(settings["episodes"]), width) * len(found),
         minari=minari,
         rules=job.rules,
         notes=notes,
@@ -101,12 +100,16 @@ def _on_env(
             return work(pool, job.lineups(pool.envs[0]))
 
     with naming_scenario(job, scenario), global_rng.preserved():
-        return watched(run, pool, job.settings.step_timeout_s, should_stop)
+        return watched(run, pool, job.settings["step_timeout"], should_stop)
 
 
 def _play(job: LoadedJob, keys: InfoKeys, pool: TapingPool, lineup: Lineup, **how: Any) -> None:
     settings = job.settings
-    how |= {"first_seed": settings.seed, "explore": settings.explore, "measures": settings.measures}
+    how |= {
+        "first_seed": settings["seed"],
+        "explore": settings["explore"],
+        "measures": settings["measures"],
+    }
     play_episodes(Play(lineup=lineup, pool=pool, info_keys=keys, rules=job.rules, **how))
 
 
@@ -118,9 +121,9 @@ def _probe(
         lineups,
         pool,
         partial(_play, job, keys, pool),
-        range(settings.seed, settings.seed + settings.episodes),
-        max_steps=settings.max_steps,
-        only_one_env=settings.envs_per_worker == 1,
+        range(settings["seed"], settings["seed"] + settings["episodes"]),
+        max_steps=settings["max_steps"],
+        only_one_env=settings["envs_per_worker"] == 1,
         rules=job.rules,
     )
     return findings, lineups[0]
@@ -131,7 +134,7 @@ def _search(
 ) -> None:
     """Plays the job's first episodes until each measure has appeared, since some are rare."""
     deadline = time.monotonic() + _SEARCH_S / len(job.requested.scenario_names)
-    start, last = 0, min(job.settings.episodes, _MOST_SEARCHED)
+    start, last = 0, min(job.settings["episodes"], _MOST_SEARCHED)
     while start < last and not (start and time.monotonic() > deadline):
         indices = range(start, start := min(2 * start + 1, last))
         make_alike(pool, count := min(width, len(indices)))

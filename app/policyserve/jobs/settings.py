@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, get_args
+from dataclasses import dataclass
+from typing import Any, cast, get_args
 
 import numpy as np
 
 from policyserve.errors import InputError
-from policyserve.jobs.spec import MOST_SCENARIOS, Format
 from policyserve.process.installs import has
-from policyserve.rollouts.measures import Measure
+from policyserve.rollouts.measures import Measure, read_measures
+from policyserve.wire.job_options import OPTIONS, Format, LocalOptions
 from policyserve.wire.observations import describe_value
 
-DEFAULT_STEP_TIMEOUT_S = 30.0
+MOST_SCENARIOS = 64
 
 _LONGEST_NAME = 64
 
@@ -50,55 +50,58 @@ class Gate:
             raise InputError(f"--baseline {self.baseline}: there is no other source to judge.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class JobSettings:
-    episodes: int
-    seed: int = 0
-    max_steps: int | None = None
-    explore: bool = False
-    record: Format | None = None
-    envs_per_worker: int | None = None
-    step_timeout_s: float = DEFAULT_STEP_TIMEOUT_S
-    scenarios: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """What each lays over the env's config."""
-    measures: Sequence[Measure] = ()
-    cross_play: bool = False
-    gate: Gate | None = None
-    check: bool = True
+class JobSettings(LocalOptions):
+    """Every option, and what is read from them."""
 
-    def __post_init__(self) -> None:
-        check_whole("episodes", self.episodes, 1, 10**9)
-        check_whole("seed", self.seed, 0, 2**63 - 1 - self.episodes)
-        for name in ("max_steps", "envs_per_worker"):
-            if getattr(self, name) is not None:
-                check_whole(name, getattr(self, name), 1, 2**62)
-        for name in ("explore", "cross_play", "check"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise InputError(f"{name}: expected a bool, received {describe_value(value)}.")
-        if not (isinstance(self.step_timeout_s, int | float) and self.step_timeout_s >= 0):
-            received = describe_value(self.step_timeout_s)
-            raise InputError(f"step_timeout: expected seconds, or 0 for none, received {received}.")
-        if self.record not in (None, *get_args(Format)):
-            raise InputError(
-                f"format: expected one of {get_args(Format)}, received {self.record!r}."
-            )
-        _check_scenarios(self.scenarios)
-        if self.record == "minari":
-            if not has("minari"):
-                raise InputError("The minari format needs Minari: pip install minari.")
-            if len(self.scenarios) > 1:
-                raise InputError("A Minari dataset holds one scenario. Record each by itself.")
+    record: Format | None
+    configs: Mapping[str, Mapping[str, Any]]
+    """What each scenario lays over the env's config."""
+    measures: list[Measure]
+    gate: Gate | None
 
-    def check_sources(self, names: Sequence[str], opponents: bool) -> None:
-        """What can be told from their names, before any is loaded."""
-        if self.record and len(names) != 1:
-            raise InputError(f"record: expected one policy, received {len(names)}.")
-        if self.cross_play and opponents:
-            raise InputError("--cross-play gives every side to the sources. Leave out --opponent.")
-        if self.cross_play and len(names) < 2:
-            raise InputError("--cross-play needs at least two sources.")
-        if self.gate:
-            self.gate.check_among(names)
+
+def read_settings(given: Mapping[str, Any]) -> JobSettings:
+    """What is not given takes its default."""
+    settings = {name: given.get(name, option.default) for name, option in OPTIONS.items()}
+    for name, option in OPTIONS.items():
+        value = settings[name]
+        if option.within and not (value is None and option.default is None):
+            least, most = option.within
+            # The last episode's seed must fit too.
+            check_whole(name, value, least, most - (settings["episodes"] if name == "seed" else 0))
+        if option.type is bool and not isinstance(value, bool):
+            raise InputError(f"{name}: expected a bool, received {describe_value(value)}.")
+    if not (isinstance(timeout := settings["step_timeout"], int | float) and timeout >= 0):
+        received = describe_value(timeout)
+        raise InputError(f"step_timeout: expected seconds, or 0 for none, received {received}.")
+    if (record := given.get("record")) not in (None, *get_args(Format)):
+        raise InputError(f"format: expected one of {get_args(Format)}, received {record!r}.")
+    _check_scenarios(scenarios := {} if settings["scenarios"] is None else settings["scenarios"])
+    if record == "minari":
+        if not has("minari"):
+            raise InputError("The minari format needs Minari: pip install minari.")
+        if len(scenarios) > 1:
+            raise InputError("A Minari dataset holds one scenario. Record each by itself.")
+    settings |= {
+        "record": record,
+        "configs": scenarios,
+        "measures": read_measures(settings["info"]),
+        "gate": Gate.of(settings["baseline"], settings["max_regression"]),
+        "opponents": None,  # settings go to workers, and a source as it was given may not pickle
+    }
+    return cast(JobSettings, settings)
+
+
+def check_sources(settings: JobSettings, names: Sequence[str], opponents: bool) -> None:
+    """What can be told from their names, before any is loaded."""
+    if settings["record"] and len(names) != 1:
+        raise InputError(f"record: expected one policy, received {len(names)}.")
+    if settings["cross_play"] and opponents:
+        raise InputError("--cross-play gives every side to the sources. Leave out --opponent.")
+    if settings["cross_play"] and len(names) < 2:
+        raise InputError("--cross-play needs at least two sources.")
+    if gate := settings["gate"]:
+        gate.check_among(names)
 
 
 def check_whole(name: str, value: Any, least: int, most: int) -> None:

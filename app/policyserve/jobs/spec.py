@@ -2,34 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Final, Literal, TypeVar
+from typing import Annotated, Any, Final, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
 from policyserve.envs.redaction import redacted
 from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.rollouts.measures import Measure
+from policyserve.wire.job_options import SPEC_OPTIONS, Format
 
 T = TypeVar("T")
 
-FORMAT_VERSION: Final = 1
-NEWEST_FORMAT_VERSION: Final = 2
-"""Of a spec with scenarios, measures or opponents, which a reader of version 1 would misread."""
-MOST_SCENARIOS = 64
+FORMAT_VERSION: Final = 3
+"""2 added scenarios, measures and opponents, and 3 the sampler's rules."""
 MOST_SHARDS = 256
 MOST_SIDE_BY_SIDE = 64
 DEFAULT_MAX_STEPS = 10_000
 
-Format = Literal["columns", "episodes", "minari"]
 Redacted = AfterValidator(redacted)
-"""Also when it is read, since earlier releases stored secrets."""
 
 _FEWEST_SHARDS = 8
-
-
-def optional(default: Any, **more: Any) -> Any:
-    """A field that is written only when it is used, so that the first release can read the rest."""
-    return Field(default, exclude_if=lambda value: value == default, **more)
 
 
 class Stored(BaseModel):
@@ -45,7 +37,7 @@ class PolicySpec(Stored):
     """The version of each."""
     agents: dict[str, str] | None = None
     """Each agent's module, where there are several and that never varies."""
-    guarded: bool = optional(False)
+    guarded: bool = False
 
 
 class EnvRecord(Stored):
@@ -64,21 +56,21 @@ class ScenarioSpec(Stored):
     """Known once the job is planned."""
 
 
-class RequestedSpec(Stored):
+_Options: Any = create_model(
+    "Options", **dict[str, Any]({name: (it.type, it.default) for name, it in SPEC_OPTIONS.items()})
+)
+
+
+class RequestedSpec(Stored, _Options):
     """What the user asked for."""
 
     policies: list[PolicySpec]
     env: EnvRecord
-    episodes: int
-    seed: int
-    max_steps: int | None
-    explore: bool
     record: Format | None
-    scenarios: list[ScenarioSpec] = optional([])
-    measures: list[Measure] = optional([])
-    opponents: dict[str, PolicySpec] = optional({})
+    scenarios: list[ScenarioSpec] = []
+    measures: list[Measure] = []
+    opponents: dict[str, PolicySpec] = {}
     """By the agent that each plays."""
-    cross_play: bool = optional(False)
     former: list["RequestedSpec"] = Field(default=[], exclude=True)
     """The same request as each earlier release hashed it."""
 
@@ -94,11 +86,6 @@ class RequestedSpec(Stored):
     @property
     def has_sides(self) -> bool:
         return bool(self.opponents or self.cross_play)
-
-    @property
-    def least_format_version(self) -> int:
-        plain = not (self.scenarios or self.measures or self.has_sides)
-        return FORMAT_VERSION if plain else NEWEST_FORMAT_VERSION
 
     def opponent_in(self, match: tuple[PolicySpec, PolicySpec | None]) -> str:
         others = [match[1]] if match[1] else self.opponents.values()
@@ -130,15 +117,11 @@ class RequestedSpec(Stored):
             "policy versions": [policy.version for policy in self.policies],
             "env": self.env.name,
             "env_config hash": self.env.config_hash,
-            "episodes": self.episodes,
-            "seed": self.seed,
-            "max_steps": self.max_steps,
-            "explore": self.explore,
+            **{name: getattr(self, name) for name in SPEC_OPTIONS},
             "format": self.record,
             "scenarios": [f"{it.name} {it.config_hash}" for it in self.scenarios],
             "info": [f"{it.key}:{it.reduction}" for it in self.measures],
             "opponents": {agent: it.version for agent, it in self.opponents.items()},
-            "cross_play": self.cross_play,
         }
 
 

@@ -1,1 +1,1 @@
-"""The forms that client and server share: observations, steps and msgpack."""
+"""The forms that client and server share: observations, steps, job options and msgpack."""

@@ -108,7 +108,7 @@ class JobQueue:
         return page
 
     def gate(self, job_id: str) -> Gate | None:
-        return self._requests[job_id].settings().gate
+        return self._requests[job_id].settings()["gate"]
 
     def scan(self) -> None:
         """Find the jobs that others submitted. One that is known costs no call to storage."""

@@ -9,13 +9,15 @@ from pydantic_core import to_jsonable_python
 
 from policyserve.envs.redaction import hidden_keys, redacted
 from policyserve.errors import InputError, JobError, UnavailableError, UnknownPolicyError
-from policyserve.jobs.queue.schemas import MOST_EPISODES, JobRequest, PinnedRequest, ServedSource
+from policyserve.jobs.queue.schemas import JobRequest, PinnedRequest, ServedSource
+from policyserve.jobs.settings import check_sources
 from policyserve.rollouts.players.baselines import RANDOM
+from policyserve.wire.job_options import MOST_SERVED_EPISODES
 
 Served = Mapping[str, ServedSource | None]
 """By policy ID; None while a policy is loading."""
 
-_MOST_PLAYED = 32 * MOST_EPISODES
+_MOST_PLAYED = 32 * MOST_SERVED_EPISODES
 _MOST_RESULTS = 256
 _MOST_VALUES = 1000
 _DEEPEST = 8
@@ -57,7 +59,7 @@ class Offer:
                 for agent, name in request.opponents.items()
             },
         )
-        pinned.settings().check_sources(request.policies, bool(request.opponents))
+        check_sources(pinned.settings(), request.policies, bool(request.opponents))
         sources = [*pinned.sources, *pinned.opponents.values()]
         if pinned.env is None and all(isinstance(source, str) for source in sources):
             raise InputError(f"env: baselines name none, so give one of {sorted(self.envs)}.")

@@ -2,16 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 
 from policyserve.jobs.report.results import Comparison, CrossPlay, Result, Verdict
-from policyserve.jobs.settings import Gate, JobSettings
-from policyserve.jobs.spec import MOST_SCENARIOS, Format, Stored, optional
-from policyserve.rollouts.measures import read_measures
+from policyserve.jobs.settings import MOST_SCENARIOS, JobSettings, read_settings
+from policyserve.jobs.spec import FORMAT_VERSION, Stored
+from policyserve.wire.job_options import REQUIRED, SERVED_OPTIONS, Format, Option
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-
-MOST_EPISODES = 1_000_000
 
 _PER_EPISODE = {"returns", "lengths", "agent_returns"}
 
@@ -19,7 +17,40 @@ _PER_EPISODE = {"returns", "lengths", "agent_returns"}
 Name = Annotated[str, Field(max_length=256)]
 
 
-class JobRequest(BaseModel):
+_NARROWED: dict[str, Any] = {
+    "scenarios": (
+        list[Name] | dict[Name, dict[Name, Any]],
+        Field(
+            [],
+            max_length=MOST_SCENARIOS,
+            description="Names that the operator configured, or configs of numbers and booleans "
+            "by name. Each is laid over the env's config.",
+        ),
+    ),
+    "info": (list[Name], Field([], description="`KEY[:sum|mean|last|max]` of each step's info.")),
+    "opponents": (dict[Name, Name], Field({}, max_length=32, description="Policies by agent ID.")),
+}
+"""Options for which Python takes more than an HTTP caller may give."""
+
+
+def _field(option: Option) -> Any:
+    limits: dict[str, Any] = {}
+    if option.within:
+        limits = {"ge": option.within[0], "le": option.most_served or option.within[1]}
+    elif option.type == float | None:
+        limits = {"ge": 0, "allow_inf_nan": False}
+    elif option.type == str | None:
+        limits = {"max_length": 256}
+    default = ... if option.default is REQUIRED else option.default
+    return option.type, Field(default, description=f"{option.help}.", **limits)
+
+
+_Options: Any = create_model(
+    "Options", **{name: _NARROWED.get(name) or _field(it) for name, it in SERVED_OPTIONS.items()}
+)
+
+
+class JobRequest(_Options):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     policies: list[Name] = Field(
@@ -28,34 +59,10 @@ class JobRequest(BaseModel):
         description="IDs of served policies, names of the operator's baselines, or `random`. All "
         "play the same seeds.",
     )
-    episodes: int = Field(ge=1, le=MOST_EPISODES, description="For each policy.")
-    seed: int = Field(0, ge=0, le=2**53, description="Episode `i` starts from `seed + i`.")
-    env: str | None = Field(
-        None,
-        max_length=256,
-        description="A name that the operator configured. Default: the checkpoint's own env.",
+    env: Name | None = Field(
+        None, description="A name that the operator configured. Default: the checkpoint's own env."
     )
-    max_steps: int | None = Field(
-        None, ge=1, le=10_000_000, description="Default: the env's own limit, or 10,000."
-    )
-    explore: bool = Field(False, description="Sample actions as in training.")
     record: Format | None = Field(None, description="Also keep one policy's steps in this format.")
-    scenarios: list[Name] | dict[Name, dict[Name, Any]] = optional(
-        [],
-        max_length=MOST_SCENARIOS,
-        description="Names that the operator configured, or configs of numbers and booleans by "
-        "name. Each is laid over the env's config.",
-    )
-    info: list[Name] = optional([], description="`KEY[:sum|mean|last|max]` of each step's info.")
-    opponents: dict[Name, Name] = optional({}, max_length=32, description="Policies by agent ID.")
-    cross_play: bool = optional(False, description="Play each policy against each.")
-    baseline: Name | None = optional(None, description="Judge the other policies against this one.")
-    max_regression: float | None = optional(
-        None, ge=0, allow_inf_nan=False, description="How far below it a mean return may be."
-    )
-    check: bool = optional(
-        True, description="Compare each checkpoint's first episodes with RLlib's own sampler's."
-    )
 
     @property
     def matches(self) -> int:
@@ -77,29 +84,18 @@ class ServedSource(Stored):
 class PinnedRequest(Stored):
     """`request.json`. It stands for the job until a worker has probed the env and made a spec."""
 
+    format_version: int = FORMAT_VERSION
     created: str
     request: JobRequest
     sources: list[ServedSource | str]
     """A string is a baseline's."""
     env: str | None
     """What the operator's name for it stands for."""
-    scenarios: dict[str, dict[str, Any]] = optional({})
-    opponents: dict[str, ServedSource | str] = optional({})
+    scenarios: dict[str, dict[str, Any]] = Field({})
+    opponents: dict[str, ServedSource | str] = Field({})
 
     def settings(self) -> JobSettings:
-        request = self.request
-        return JobSettings(
-            episodes=request.episodes,
-            seed=request.seed,
-            max_steps=request.max_steps,
-            explore=request.explore,
-            record=request.record,
-            scenarios=self.scenarios,
-            measures=read_measures(request.info),
-            cross_play=request.cross_play,
-            gate=Gate.of(request.baseline, request.max_regression),
-            check=request.check,
-        )
+        return read_settings(dict(self.request) | {"scenarios": self.scenarios})
 
 
 class Progress(BaseModel):
@@ -118,12 +114,15 @@ class Failure(BaseModel):
         return text.encode(errors="backslashreplace").decode() if isinstance(text, str) else text
 
 
+_IF_ASKED: Any = Field(None, exclude_if=lambda value: value is None)
+
+
 class Conclusions(BaseModel):
     """Each is there only if the request asked for it."""
 
-    worst_scenarios: dict[str, str] | None = optional(None)
-    cross_play: list[CrossPlay] | None = optional(None)
-    verdicts: list[Verdict] | None = optional(None)
+    worst_scenarios: dict[str, str] | None = _IF_ASKED
+    cross_play: list[CrossPlay] | None = _IF_ASKED
+    verdicts: list[Verdict] | None = _IF_ASKED
 
 
 class Outcome(Conclusions):

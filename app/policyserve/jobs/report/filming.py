@@ -56,7 +56,7 @@ def _film(job: LoadedJob, spec: JobSpec, match: int, result: Result, seed: int, 
             pool.close()
 
     with global_rng.preserved(), _pygame_off_screen():
-        webp = watched(work, pool, job.settings.step_timeout_s)
+        webp = watched(work, pool, job.settings["step_timeout"])
     return Clip(label, seed, played[0].total_reward, webp)
 
 

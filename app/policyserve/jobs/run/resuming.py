@@ -34,7 +34,7 @@ def _failed_its_check(folder: JobFolder) -> bool:
 
 def _check_width(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
     """It is part of the plan: an env that shares state gives other episodes beside its like."""
-    asked = job.settings.envs_per_worker
+    asked = job.settings["envs_per_worker"]
     if asked is not None and asked < spec.side_by_side:
         raise InputError(
             f"{folder} holds a job that steps up to {spec.side_by_side} envs side by side, and "

@@ -38,9 +38,7 @@ from policyserve.process.progress import reporting
 logger = logging.getLogger("policyserve")
 
 
-def run_job(
-    job: LoadedJob, folder: JobFolder, *, workers: int, video: bool, progress: bool, kept: bool
-) -> Summary:
+def run_job(job: LoadedJob, folder: JobFolder, *, progress: bool, kept: bool) -> Summary:
     """`kept` says whether the folder outlives the call, so that the job could be resumed."""
     spec = folder.spec_for(job.requested)
     folder.location.check_writable()
@@ -54,8 +52,8 @@ def run_job(
         folder.remove(CANCELLED)
     try:
         with _checking(job, spec, folder.patient()) as poll_check:
-            _play(job, spec, folder.patient(), workers, progress, poll_check)
-        spec, gate = spec.renamed(job.requested), job.settings.gate
+            _play(job, spec, folder.patient(), progress, poll_check)
+        spec, gate, video = spec.renamed(job.requested), job.settings["gate"], job.settings["video"]
         if not video and {SUMMARY, REPORT} <= folder.names():  # its report may have clips
             summary = summarize_job(spec, read_episodes(folder, spec), folder, gate)
             if _conclusions(summary) == _conclusions(folder.read_json(SUMMARY)):
@@ -81,7 +79,7 @@ def _conclusions(summary: Summary) -> object:
 def _checking(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> Iterator[Callable[[], None]]:
     """A job of an earlier release is not checked, since another loop played its episodes."""
     held = read_checks(folder)
-    holds = held and held.env_code == job.env_code and (held.final or not job.settings.check)
+    holds = held and held.env_code == job.env_code and (held.final or not job.settings["check"])
     if holds or spec.rules is None:
         yield lambda: None
         return
@@ -96,12 +94,7 @@ def _checking(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> Iterator[Call
 
 
 def _play(
-    job: LoadedJob,
-    spec: JobSpec,
-    folder: JobFolder,
-    workers: int,
-    shown: bool,
-    poll_check: Callable[[], None],
+    job: LoadedJob, spec: JobSpec, folder: JobFolder, shown: bool, poll_check: Callable[[], None]
 ) -> None:
     missing = driver.missing_shards(folder, spec)
     if len(missing) < len(spec.shards):
@@ -111,7 +104,7 @@ def _play(
         return
     progress = JobProgress(spec, missing)
     starting: AbstractContextManager[driver.Workers]
-    if workers == 1:
+    if (workers := job.settings["workers"]) == 1:
         starting = _in_process(ShardPlayer(job, spec, folder), progress)
     else:
         from policyserve.jobs.run.ray_workers import ray_workers

@@ -82,7 +82,7 @@ class ShardPlayer:
 
         try:
             with naming_scenario(self._job, scenario), global_rng.preserved():
-                played = watched(work, pool, self._job.settings.step_timeout_s, should_stop)
+                played = watched(work, pool, self._job.settings["step_timeout"], should_stop)
             files = self._store(shard, logs) if spec.record else []
         except BaseException as error:
             self._pool = EnvPool(
@@ -108,7 +108,7 @@ class ShardPlayer:
 
     def close(self) -> None:
         if self._pool.envs:
-            watched(self._pool.close, self._pool, self._job.settings.step_timeout_s)
+            watched(self._pool.close, self._pool, self._job.settings["step_timeout"])
 
     def _play_lineup(
         self,

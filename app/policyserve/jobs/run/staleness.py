@@ -57,7 +57,7 @@ def _stale(folder: JobFolder, why: str) -> InputError:
 
 def _unhashed_files(job: LoadedJob, out: Path, *, with_code: bool) -> Iterator[Path]:
     """The script, and the data files that the config or the code of the env or a rule names."""
-    scenarios = job.settings.scenarios
+    scenarios = job.settings["configs"]
     modules = set(identity.env_modules(job.make_env, scenarios))
     for policy in (*job.policies, *job.opponents.values()):
         modules.update(policy.lineup.modules if isinstance(policy.lineup, Baseline) else ())
@@ -99,7 +99,7 @@ def _changed_at(file: Path) -> int:
 
 def plays_the_same(job: LoadedJob, spec: JobSpec, folder: JobFolder, shards: Iterable[int]) -> bool:
     """It stores nothing, and stops at the first shard that differs."""
-    unrecorded = replace(job, settings=replace(job.settings, record=None))
+    unrecorded = replace(job, settings={**job.settings, "record": None})
     columns = ["return", "length", *(info_column(it.name) for it in spec.measures)]
     with closing(
         ShardPlayer(unrecorded, spec.model_copy(update={"record": None}), folder)

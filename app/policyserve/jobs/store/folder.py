@@ -11,15 +11,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from policyserve.errors import InputError, StorageError
-from policyserve.jobs.spec import (
-    FORMAT_VERSION,
-    NEWEST_FORMAT_VERSION,
-    Format,
-    JobSpec,
-    RequestedSpec,
-)
+from policyserve.jobs.spec import FORMAT_VERSION, JobSpec, RequestedSpec
 from policyserve.process.backoff import backoff
 from policyserve.storage import Location
+from policyserve.wire.job_options import Format
 
 T = TypeVar("T")
 
@@ -84,18 +79,19 @@ class JobFolder:
         try:
             document = None if content is None else json.loads(content)
             version = FORMAT_VERSION if content is None else document["format_version"]  # type: ignore[index]
-            newer = version > NEWEST_FORMAT_VERSION
+            newer = version > FORMAT_VERSION
         except (ValueError, LookupError, TypeError, RecursionError):
             raise self.damaged(name) from None
         if newer:
             raise InputError(
                 f"{self.location / name} has format version {version}, and this release reads up "
-                f"to {NEWEST_FORMAT_VERSION}. Upgrade policyserve."
+                f"to {FORMAT_VERSION}. Upgrade policyserve."
             )
         return document
 
     def write_json(self, name: str, document: Mapping[str, Any]) -> None:
-        stamped = {"format_version": FORMAT_VERSION, **document}
+        """A spec and a request carry their own format version. The other files have had one."""
+        stamped = {"format_version": 1, **document}
         self.write(name, json.dumps(stamped, allow_nan=False).encode() + b"\n")
 
     def write(self, name: str, content: bytes | Path) -> None:
