@@ -1,4 +1,4 @@
-# A Ray Serve config. docs/serving.md describes every key.
+# A Ray Serve config. docs/serving.md describes its keys.
 #
 #   policyserve serve --config serve_config.yaml    with the fast modes on; applies saved changes
 #   serve run serve_config.yaml                     with Ray's own command and its defaults

@@ -1,4 +1,4 @@
-# What the cluster serves. A change is applied in place. docs/serving.md describes every key.
+# What the cluster serves. A change is applied in place. docs/serving.md describes its keys.
 http_options:
   host: 0.0.0.0
   port: 8000

@@ -82,7 +82,7 @@ def test_a_retry_still_has_the_seed_that_format_1_logged(tmp_path):
 
 
 def test_every_column_is_documented():
-    page = (DOCS / "decision-log.md").read_text()
+    page = (DOCS / "formats.md").read_text()
     assert [name for kind in COLUMNS.values() for name in kind if f"`{name}`" not in page] == []
 
 

@@ -120,7 +120,7 @@ def test_every_option_and_field_is_documented(capsys):
     fields = [
         name for it in (Result, Comparison, Verdict, CrossPlay) for name in it.__annotations__
     ]
-    text = (DOCS / "evaluation.md").read_text() + (DOCS / "jobs.md").read_text()
+    text = "".join((DOCS / f"{page}.md").read_text() for page in ("evaluation", "jobs", "formats"))
     of_sources = {f"--{name.replace('_', '-')}" for name in OPTION_NAMES}
-    assert {option for option in options - of_sources if option not in text} == {"--help"}
+    assert {option for option in options - of_sources if option not in text} == set()
     assert {name for name in (*fields, *JobRequest.model_fields) if f"`{name}" not in text} == set()

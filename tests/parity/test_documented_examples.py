@@ -17,8 +17,7 @@ def clone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/policies.md", pytest.param("docs/migrating.md", marks=pytest.mark.cluster)],
+    "page", ["README.md", pytest.param("docs/policies.md", marks=pytest.mark.cluster)]
 )
 @pytest.mark.slow
 def test_python_examples(run_python, clone, page):

@@ -117,7 +117,7 @@ def test_the_demo_passes_its_proof():
 
 def test_the_documented_onnx_runtime_example_acts_as_we_do(bundle, monkeypatch):
     (code,) = re.findall(
-        r"```python\n(import json.*?)```", (ROOT / "docs/bundles.md").read_text(), re.S
+        r"```python\n(import json.*?)```", (ROOT / "docs/formats.md").read_text(), re.S
     )
     monkeypatch.chdir(bundle.parent)
     exec(code, scope := {})
