@@ -34,6 +34,8 @@ class World:
     a_day: int = 2000
     batch: int = 1
     """How many episodes a caller begins at once. They share some of their luck."""
+    refuses_below: float = -np.inf
+    """The canary refuses the first step of the episodes in which it would earn less than this."""
 
     def play(self, seed: int) -> dict[str, np.ndarray]:
         rng, count = np.random.default_rng(seed), self.a_day * len(self.shares)
@@ -44,10 +46,13 @@ class World:
         if self.batch > 1:
             returns += rng.normal(0, 10, count // self.batch).repeat(self.batch)
         start = ((FIRST_DAY + day) * DAY_US).astype(np.int64) + 1000 * is_new
-        return {"start": start, "share": share, "is_new": is_new, "return": returns}
+        refused = is_new & (returns < self.refuses_below)
+        episodes = {"start": start, "share": share, "is_new": is_new, "refused": refused}
+        return episodes | {"return": np.where(refused, 0, returns)}
 
     def is_wrong(self, verdict: str) -> bool:
-        return (verdict == "pass" and self.gain <= 0) or (verdict == "fail" and self.gain >= 0)
+        is_sound = self.gain >= 0 and self.refuses_below == -np.inf
+        return (verdict == "pass" and self.gain <= 0) or (verdict == "fail" and is_sound)
 
 
 def second_day(more: float) -> Callable[[np.ndarray], np.ndarray]:
@@ -76,6 +81,11 @@ WORLDS = {
     "Batches of 50; share 10% then 50%; day 2 earns 10% more": World(
         (0.1, 0.5), second_day(10), batch=50
     ),
+    "A canary that is 2% worse refuses its hardest 8%": World(
+        (0.5, 0.5), gain=-2, refuses_below=70
+    ),
+    "The same at a share of 10%": World((0.1, 0.1), gain=-2, refuses_below=70),
+    "An equal canary refuses its hardest 2%": World((0.5,) * 5, refuses_below=59),
 }
 STEADY = [(share, gain) for gain in (5, 20) for share in (0.5, 0.1)]
 
@@ -119,11 +129,16 @@ def write_log(folder: Path, episodes: dict[str, np.ndarray], agents: int, versio
         origin = {"policy": policy, "version": policy}
         origin |= {"observation_space": SPACE, "action_space": SPACE}
         about = {"policyserve.log_version": str(version), "policyserve.origin": json.dumps(origin)}
-        for kind, own, delay in (("decisions", decisions, 0), ("rewards", rewards, 10**6)):
+        refused = episodes["refused"][numbers]
+        kinds = [("decisions", decisions, 0, ~refused), ("rewards", rewards, 10**6, ~refused)]
+        if refused.any():
+            refusals = decisions | {"refusal": pa.repeat("action_failed", count)}
+            kinds.append(("refusals", refusals, 0, refused))
+        for kind, own, delay, kept in kinds:
             time = {"time": pa.array(start + delay, pa.timestamp("us", "UTC"))}
             file = folder / kind / policy / "2025-01-01" / "20250101T000000.000000Z-0.parquet"
             file.parent.mkdir(parents=True, exist_ok=True)
-            table = pa.table(time | both | own, metadata=about)
+            table = pa.table(time | both | own, metadata=about).filter(kept)
             pq.write_table(table, file, use_dictionary=False, write_statistics=False)
 
 
@@ -142,7 +157,7 @@ def in_memory(world: World, episodes: dict[str, np.ndarray], version: int) -> di
     plays = np.zeros(len(share), PLAY)
     plays["start"], plays["end"] = episodes["start"], episodes["start"] + 10**6
     plays["episode"], plays["total"] = np.arange(len(plays)), episodes["return"]
-    plays["length"], plays["whole"] = 1, True
+    plays["length"], plays["whole"] = 1, ~episodes["refused"]
     if version > 1:
         plays["stratum"] = np.unique(share, return_inverse=True)[1]
         plays["probability"] = np.where(is_new, share, 1 - share)

@@ -32,7 +32,7 @@ def hosting(policies, *, lane=True, slots=1024, **options):
         await site(scope, receive, send)
 
     def prepare(config):
-        put_in_front(config, site.lane if lane else None)
+        put_in_front(config, site.lane if lane else None, site.app)
 
     with serving(app, prepare=prepare, **options) as url:
         yield url, ordinary

@@ -62,7 +62,7 @@ def test_an_upload_that_stalls_for_long_gets_a_408(monkeypatch):
 
 
 def test_past_the_places_the_quietest_stream_is_told_to_reconnect(monkeypatch):
-    monkeypatch.setattr(door.Door.__init__, "__defaults__", (1, 2**20))
+    monkeypatch.setattr(door, "MOST_IDLE", 1)
     hosted = hosting({"plain": host("plain", linear())})
     with hosted as (url, _), stream(url) as old, stream(url) as new:
         with pytest.raises(ConnectionClosed, match="1013"):
@@ -71,7 +71,7 @@ def test_past_the_places_the_quietest_stream_is_told_to_reconnect(monkeypatch):
 
 
 def test_past_the_bytes_an_upload_is_turned_away(monkeypatch):
-    monkeypatch.setattr(door.Door.__init__, "__defaults__", (9, 10))
+    monkeypatch.setattr(door, "MOST_BUFFERED_BYTES", 10)
     with one_slot() as (url, _), Caller(url, REQUEST[:-5]) as caller:
         assert caller.answer()[0] == 408
 

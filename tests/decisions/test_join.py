@@ -23,7 +23,9 @@ def events_of(name, length, fault, chance):
         for t, reward in enumerate(rewards)
     ]
     at = chance.randrange(length - 1)
-    if fault == "changed_policy":
+    if fault == "refused":
+        acts[at] = ("a", "refuse", (name, at), {})
+    elif fault == "changed_policy":
         acts[-1] = ("b", *acts[-1][1:])
     elif fault == "conflicting":
         posts.append(("a", "reward", (name, chance.choice([at, length]), 99.0), {}))
@@ -34,7 +36,9 @@ def events_of(name, length, fault, chance):
     elif fault == "missing_reward":
         del posts[at]
     elif chance.random() < 0.3:  # an action for the final observation, which nobody takes
-        acts.append(("a", "act", (name, length), {}))
+        acts.append(("a", chance.choice(["act", "refuse"]), (name, length), {}))
+    else:  # a retry made it good
+        acts.append(("a", "refuse", (name, at), {}))
     events = acts + posts
     return events + chance.sample(events, 2), rewards
 
@@ -44,7 +48,7 @@ def test_a_shuffled_log_gives_exactly_its_whole_episodes(tmp_path, monkeypatch, 
     monkeypatch.setattr(partition, "PART_BYTES", part_bytes)
     chance, events, whole, faults = random.Random(seed), [], {}, dict.fromkeys(FAULTS, 0)
     for number in range(30):
-        fault = [None, *FAULTS, None, None][number % 8]
+        fault = [None, *FAULTS, None, None][number % 9]
         more, rewards = events_of(f"e{number}", chance.randint(2, 6), fault, chance)
         events += more
         if fault:

@@ -85,7 +85,7 @@ def test_a_lost_answer_from_a_store_that_never_overwrites(tmp_path, monkeypatch,
     with monkeypatch.context() as patch, closing(Replica(tmp_path, "a", linear(), 0.01)) as a:
         like_a_bucket(patch, loses_answer=True, reads=reads)
         count = play_until(a, lambda: a.log.written["rewards"] > 1 and not a.log.queued_bytes)
-    assert a.log.written == {"decisions": count, "rewards": count}
+    assert a.log.written == {"decisions": count, "refusals": 0, "rewards": count}
     assert len(list(tmp_path.rglob("*-again.parquet"))) == (not reads)
     assert log_show(tmp_path, "e1")["steps"][0]["tries"] == 1
 
@@ -148,7 +148,7 @@ def test_s3_through_an_outage(tmp_path):
             s3.start()
             wait_until(lambda: replica.log.written["rewards"] == 4, 120)
             replica.play("after", [3, 3])
-        assert replica.log.written == {"decisions": 6, "rewards": 6}
+        assert replica.log.written == {"decisions": 6, "refusals": 0, "rewards": 6}
         assert log_compare(uri, "a")["results"][0]["mean_return"] == 4
         assert log_dataset(uri, "a", f"s3://{BUCKET}/data")["steps"] == 6
         assert len(pd.read_parquet(f"{BUCKET}/data/steps", filesystem=s3.filesystem)) == 6

@@ -25,6 +25,10 @@ class Replica:
         batch.splits = [read_split(split)] if split and not step else None
         return step_at(self.log.decide(batch), 0, self.function.version)
 
+    def refuse(self, episode, step, split=None, agent_id=None):
+        keys = [(episode, step, agent_id)]
+        self.log.refuse("refused", keys, "action_failed", split and read_split(split))
+
     def reward(self, episode, step, reward=1.0, *, end=False, final=None, agent_id=None):
         if end:
             final = seen(episode, step + 1) if final is None else final

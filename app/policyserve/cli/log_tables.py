@@ -117,6 +117,8 @@ def _share(result: Result) -> str:
 
 def _remarks(step: Result) -> str:
     remarks = [ending for ending in ("terminated", "truncated") if step[ending]]
+    if step["refusal"]:
+        remarks.append(f"refused ({step['refusal']})")
     if step["tries"] > 1:
         remarks.append(f"asked {step['tries']} times")
     if step["intervention"]:

@@ -174,14 +174,13 @@ class _Tally:
         return policy.number
 
     def _choices(self, episodes: Episodes) -> tuple[Array, Array]:
-        """Each agent's stratum and probability, from its first decision."""
+        """Each agent's stratum and probability, from its step 0."""
         strata, chances = np.full(len(episodes.fault), UNKNOWN), np.zeros(len(episodes.fault))
-        if len(rows := episodes.decisions[episodes.step == 0]):
+        if len(rows := episodes.first[begun := episodes.first >= 0]):
             splits = episodes.table["split"].take(rows).combine_chunks()
             splits = splits.dictionary_encode(null_encoding="encode")
             texts = splits.dictionary.to_pylist()
             known = pa.array([self._strata.setdefault(it, len(self._strata)) for it in texts])
-            begun = episodes.episode[episodes.step == 0]
             strata[begun] = known.take(splits.indices)
             chances[begun] = episodes.numbers("probability", 0.0)[rows]
         return strata, chances

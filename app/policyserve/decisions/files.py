@@ -1,4 +1,4 @@
-"""The log's stored format: `{decisions,rewards}/POLICY/DAY/TIME-WRITER.parquet`."""
+"""The log's stored format: `{decisions,refusals,rewards}/POLICY/DAY/TIME-WRITER.parquet`."""
 
 import json
 import uuid
@@ -19,8 +19,8 @@ from policyserve.errors import InputError
 from policyserve.spaces import Space
 
 FORMAT_VERSION = 2
-"""Format 1 had no merged files and none of _SINCE_FORMAT_2, and held every array as a list."""
-DECISIONS, REWARDS = "decisions", "rewards"
+"""Format 1 had no refusals, no merged files and none of _SINCE_FORMAT_2. Its arrays were lists."""
+DECISIONS, REFUSALS, REWARDS = "decisions", "refusals", "rewards"
 
 TIME = pa.timestamp("us", "UTC")
 _SHARED = {
@@ -31,12 +31,13 @@ _SHARED = {
     "episode_id": pa.string(),
     "step": pa.int64(),
     "agent_id": pa.string(),
-    "observation": None,
 }
 ROUTING = {"alias": pa.string(), "probability": pa.float64(), "split": pa.string()}
+OUTCOME = {"reward": pa.float64(), "terminated": pa.bool_(), "truncated": pa.bool_()}
 COLUMNS = {
     DECISIONS: _SHARED
     | {
+        "observation": None,
         "action": None,
         "log_prob": pa.float32(),
         "own_action": None,
@@ -47,7 +48,8 @@ COLUMNS = {
         "prev_reward": pa.float64(),
     }
     | ROUTING,
-    REWARDS: _SHARED | {"reward": pa.float64(), "terminated": pa.bool_(), "truncated": pa.bool_()},
+    REFUSALS: _SHARED | {"refusal": pa.string()} | ROUTING,
+    REWARDS: _SHARED | {"observation": None} | OUTCOME,
 }
 """A type of None follows the policy's space."""
 MERGED_FROM = "merged_from"
@@ -57,7 +59,7 @@ _SINCE_FORMAT_2 = (*ROUTING, "explored")
 _VERSION_KEY = b"policyserve.log_version"
 _ORIGIN_KEY = b"policyserve.origin"
 _REPLACES_KEY = b"policyserve.replaces"
-_REPETITIVE = ["policy", "version", "agent_id", "intervention", *ROUTING, MERGED_FROM]
+_REPETITIVE = ["policy", "version", "agent_id", "intervention", "refusal", *ROUTING, MERGED_FROM]
 _STAMP = "%Y%m%dT%H%M%S.%fZ"
 _MERGED, _SECOND = "-merged-", "-again"
 _NUMBERS_AT_ONCE = 2**20

@@ -1,4 +1,4 @@
-"""What a replica holds of each decision and reward, and how many of them become columns."""
+"""What a replica holds of each decision, refusal and reward, and how they become columns."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -40,6 +40,16 @@ class Decided(NamedTuple):
     own_actions: Nest
     interventions: Array | None
     splits: Sequence[Split | None] | None
+
+
+class Refused(NamedTuple):
+    time_us: int
+    request_id: str
+    episode_id: str | None
+    step: int | None
+    agent_id: str | None
+    refusal: str
+    split: Split | None
 
 
 class Rewarded(NamedTuple):
@@ -105,15 +115,20 @@ def _routing(splits: list[Split | None], policy: str) -> dict[str, Any]:
     }
 
 
+def refusal_columns(held: Sequence[Refused], policy: str) -> dict[str, Any]:
+    return _transposed(held) | _routing([row.split for row in held], policy)
+
+
 def reward_columns(held: Sequence[Rewarded], observation_space: Space) -> dict[str, Any]:
-    columns: dict[str, Any] = dict(zip(Rewarded._fields, zip(*held, strict=True), strict=True))
+    columns = _transposed(held)
     finals = [nest for nest in columns["observation"] if nest is not None]
     # With none, an example that no row points to gives the column its type.
     given = to_column(nests.concatenate(finals or [spaces.examples(observation_space, 1)]))
-    return columns | {
-        "time": columns["time_us"],
-        "observation": spread(given, _are_given(columns["observation"])),
-    }
+    return columns | {"observation": spread(given, _are_given(columns["observation"]))}
+
+
+def _transposed(held: Sequence[Refused | Rewarded]) -> dict[str, Any]:
+    return dict(zip(("time", *held[0]._fields[1:]), zip(*held, strict=True), strict=True))
 
 
 def _are_given(parts: Sequence[Any]) -> Array:

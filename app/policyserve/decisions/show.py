@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from policyserve.decisions.columns import plain_rows
-from policyserve.decisions.files import COLUMNS, DECISIONS, REWARDS, LogFile, Origin
+from policyserve.decisions.files import COLUMNS, DECISIONS, OUTCOME, REWARDS, LogFile, Origin
 from policyserve.decisions.reading.join import FAULTS, JOIN_COLUMNS, WHOLE, Episodes, Events
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError
@@ -15,17 +15,16 @@ from policyserve.wire.step_keys import check_id
 
 Row = dict[str, Any]
 
-_OUTCOME = ("reward", "terminated", "truncated")
-_NOTHING = dict.fromkeys([*COLUMNS[DECISIONS], *_OUTCOME, "final_observation"])
+_NOTHING = dict.fromkeys([*COLUMNS[DECISIONS], "refusal", *OUTCOME, "final_observation"])
 
 
 def log_show(uri: Uri, episode: str, *, since: Since = None, progress: bool = False) -> Row:
     """One episode of a decision log.
 
     Returns:
-        `steps` has each step's decision and reward, with None for what the log lacks. `return`
-        sums the rewards. `left_out` says why datasets and comparisons pass over the episode, if
-        they do. An array of 4,096 numbers or more is NumPy's, and any other is lists.
+        `steps` has each step's decision, last refusal and reward, with None for what the log lacks.
+        `return` sums the rewards. `left_out` says why datasets and comparisons pass over the
+        episode, if they do. An array of 4,096 numbers or more is NumPy's, and any other is lists.
     """
     check_id(episode, "episode")
     events, tables = Events(), []
@@ -76,8 +75,10 @@ def _steps(rows: list[Row]) -> list[Row]:
         name = place if row["step"] is None else (row["step"], row["agent_id"])
         step = steps.setdefault(name, key | _NOTHING | key | {"tries": 0})
         if row.pop("kind") != REWARDS:
+            if "refusal" in row and step["action"] is not None:
+                row = {"refusal": row["refusal"]}
             step |= row | {"tries": step["tries"] + 1}
         elif step["final_observation"] is None:
-            step |= {name: row[name] for name in _OUTCOME}
+            step |= {name: row[name] for name in OUTCOME}
             step["final_observation"] = row["observation"]
     return sorted(steps.values(), key=lambda step: (step["step"] is None, step["step"] or 0))

@@ -2,24 +2,25 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import numpy as np
 
 from policyserve import nests, spaces
-from policyserve.decisions import files
-from policyserve.decisions.files import DECISIONS, REWARDS, Origin
+from policyserve.decisions import files, rows
+from policyserve.decisions.files import COLUMNS, DECISIONS, REFUSALS, REWARDS, Origin
 from policyserve.decisions.outbox import Letter, Outbox
 from policyserve.decisions.rescue import logger
-from policyserve.decisions.rows import Decided, Rewarded, decision_columns, reward_columns
 from policyserve.errors import summarize
 from policyserve.nests import Nest
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds
 from policyserve.spaces import Space
+from policyserve.wire.splits import Split
+from policyserve.wire.step_keys import StepKey
 
 # What Python's own objects take, generously, so that the bound is one on real memory.
 _BATCH_BYTES, _ROW_BYTES, _KEY_BYTES, _ARRAY_BYTES = 600, 100, 200, 160
@@ -32,7 +33,8 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 class DecisionLog:
     """Rows wait as they came for up to `flush_s`, and then as Parquet until storage takes them.
 
-    Both count towards `queue_bytes`. While that is full, new rows are dropped. `written` and
+    Both count towards `queue_bytes`. While that is full, new rows are dropped. Refusals are
+    dropped from half full on, so that a flood of them leaves room for decisions. `written` and
     `dropped` count rows by kind. Any thread may call any method.
     """
 
@@ -45,8 +47,7 @@ class DecisionLog:
         queue_bytes: int,
         on_change: Callable[["DecisionLog"], None] = lambda log: None,
     ) -> None:
-        self.written = {DECISIONS: 0, REWARDS: 0}
-        self.dropped = {DECISIONS: 0, REWARDS: 0}
+        self.written, self.dropped = dict.fromkeys(COLUMNS, 0), dict.fromkeys(COLUMNS, 0)
         self.queued_bytes = 0
         self._function = function
         self._origin = Origin(
@@ -59,7 +60,7 @@ class DecisionLog:
         self._final_bytes = sum(observation)
         self._batch_bytes = _BATCH_BYTES + observation[0] + 3 * action[0]
         self._row_bytes = _ROW_BYTES + observation[1] + 3 * action[1]
-        self._held: dict[str, list[Any]] = {DECISIONS: [], REWARDS: []}
+        self._held: dict[str, list[Any]] = {kind: [] for kind in COLUMNS}
         self._held_bytes = 0
         self._lock, self._due = threading.Lock(), threading.Event()
         self._closed = False
@@ -88,7 +89,7 @@ class DecisionLog:
             size += batch.size * _KEY_BYTES + characters * _BYTES_PER_CHARACTER
         if batch.splits:
             size += sum(len(split.text) for split in batch.splits if split)
-        decided = Decided(
+        decided = rows.Decided(
             time.time_ns() // 1000,
             batch.size,
             batch.request_ids,
@@ -108,6 +109,17 @@ class DecisionLog:
         self._hold(DECISIONS, decided, batch.size, size)
         return outcome
 
+    def refuse(
+        self, request_id: str, keys: Iterable[StepKey], code: str, split: Split | None
+    ) -> None:
+        """Logs that these steps got no action, and the error's code."""
+        now = time.time_ns() // 1000
+        for key in keys:
+            own = None if key[1] else split  # an alias chooses only at an episode's start
+            characters = len(key[0] or "") + len(key[2] or "") + len(own.text if own else "")
+            size = _BATCH_BYTES + characters * _BYTES_PER_CHARACTER
+            self._hold(REFUSALS, rows.Refused(now, request_id, *key, code, own), 1, size)
+
     def reward(
         self,
         request_id: str,
@@ -124,7 +136,7 @@ class DecisionLog:
         if observation is not None:
             size += self._final_bytes
         key, ending = (episode_id, step, agent_id), (terminated, truncated, observation)
-        row = Rewarded(time.time_ns() // 1000, request_id, *key, reward, *ending)
+        row = rows.Rewarded(time.time_ns() // 1000, request_id, *key, reward, *ending)
         return self._hold(REWARDS, row, 1, size)
 
     def close(self) -> None:
@@ -136,12 +148,13 @@ class DecisionLog:
             self._thread.join()
             self._outbox.close()
 
-    def _hold(self, kind: str, entry: Decided | Rewarded, rows: int, size: int) -> bool:
+    def _hold(self, kind: str, entry: Any, count: int, size: int) -> bool:
+        room = self._queue_bytes // 2 if kind == REFUSALS else self._queue_bytes
         with self._lock:
             if not self._held[kind]:  # a file of a few rows is larger than they were
                 size += min(_FOOTER_BYTES, self._file_bytes // 2)
-            if self._closed or self.queued_bytes + size > self._queue_bytes:
-                self._drop(kind, rows)
+            if self._closed or self.queued_bytes + size > room:
+                self._drop(kind, count)
                 return False
             self._held[kind].append(entry)
             self.queued_bytes += size
@@ -150,8 +163,8 @@ class DecisionLog:
                 self._due.set()
         return True
 
-    def _drop(self, kind: str, rows: int) -> None:
-        self.dropped[kind] += rows
+    def _drop(self, kind: str, count: int) -> None:
+        self.dropped[kind] += count
         self._on_change(self)
 
     def _run(self) -> None:
@@ -161,7 +174,7 @@ class DecisionLog:
                 continue  # slow storage keeps up if it gets fewer and larger files
             with self._lock:
                 self._due.clear()
-                held, self._held = self._held, {DECISIONS: [], REWARDS: []}
+                held, self._held = self._held, {kind: [] for kind in COLUMNS}
                 size, self._held_bytes, closed = self._held_bytes, 0, self._closed
             letters = [self._seal(kind, held.pop(kind)) for kind in list(held) if held[kind]]
             with self._lock:
@@ -174,21 +187,23 @@ class DecisionLog:
                 told = dropped
 
     def _seal(self, kind: str, entries: list[Any]) -> Letter | None:
-        rows = sum(entry.size for entry in entries) if kind == DECISIONS else len(entries)
+        count = sum(entry.size for entry in entries) if kind == DECISIONS else len(entries)
         try:
             if kind == DECISIONS:
-                columns = decision_columns(entries, self._origin.policy)
+                columns = rows.decision_columns(entries, self._origin.policy)
+            elif kind == REFUSALS:
+                columns = rows.refusal_columns(entries, self._origin.policy)
             else:
-                columns = reward_columns(entries, self._origin.observation_space)
+                columns = rows.reward_columns(entries, self._origin.observation_space)
             content = files.encode(kind, self._origin, columns)
         except Exception as error:  # a user's connector can give actions of any type
-            logger.error(f"The decision log cannot hold {rows:,} {kind} ({summarize(error)}).")
+            logger.error(f"The decision log cannot hold {count:,} {kind} ({summarize(error)}).")
             with self._lock:
-                self._drop(kind, rows)
+                self._drop(kind, count)
             return None
         latest = _EPOCH + timedelta(microseconds=max(entry.time_us for entry in entries))
         name = files.file_name(kind, self._origin.policy, latest)
-        return Letter(name, content, kind, rows)
+        return Letter(name, content, kind, count)
 
     def _count_done(self, letter: Letter, is_stored: bool) -> None:
         with self._lock:

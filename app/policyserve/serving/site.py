@@ -12,6 +12,7 @@ from policyserve.api.front.lane import Lane
 from policyserve.api.gateway import build_gateway
 from policyserve.api.metrics import Series
 from policyserve.api.v1.descriptions import Description
+from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.errors import UnavailableError
 from policyserve.serving.arguments import POLICIES_PREFIX
 from policyserve.serving.hosting import HostedPolicy
@@ -80,6 +81,10 @@ class Site:
     def lane(self, policy_id: str) -> Lane | None:
         seat = self._seats.get(policy_id)
         return seat.policy.lane if seat else None
+
+    def app(self, policy_id: str) -> PolicyApp | None:
+        seat = self._seats.get(policy_id)
+        return seat.policy.app if seat else None
 
     async def policies(self) -> dict[str, Description | None]:
         return {name: seat.policy.app.policy_description for name, seat in self._seats.items()}

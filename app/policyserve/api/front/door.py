@@ -4,6 +4,8 @@ An upload goes on once it is whole. A stream takes a slot while its messages kee
 server therefore still queues, counts and drains all work, and sees nothing of what is idle.
 """
 
+from functools import partial
+
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,7 +15,10 @@ from policyserve.api.front.waiting_room import WaitingRoom
 from policyserve.api.keys import KeyCheck, keys_from_environment
 from policyserve.api.limits import Limits
 from policyserve.api.origins import OriginCheck
+from policyserve.api.v1.policy_routes import FindApp
 from policyserve.errors import PolicyServeError, UnavailableError
+
+MOST_IDLE, MOST_BUFFERED_BYTES = 1024, 512 * 2**20
 
 _OUR_PATHS = ("/v1/policies/", "/v1/jobs", "/v2/")
 _STALL_S = 30.0
@@ -25,12 +30,12 @@ class StalledError(UnavailableError):
 
 
 class Door:
-    def __init__(self, app: ASGIApp, places: int = 1024, room_bytes: int = 512 * 2**20) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, find_app: FindApp = lambda policy_id: None) -> None:
+        self._app, self._find_app = app, find_app
         self._limits = Limits()
         self._check_key = KeyCheck(keys_from_environment())
         self._check_origin = OriginCheck(has_keys=self._check_key.has_keys)
-        self._room = WaitingRoom(places, room_bytes)
+        self._room = WaitingRoom(MOST_IDLE, MOST_BUFFERED_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -52,7 +57,8 @@ class Door:
         if admitted is None:
             return None
         if scope["type"] == "websocket":
-            return await Stream(self._app, self._room, scope, receive, send).run()
+            on_shed = partial(self._note_shed, scope)
+            return await Stream(self._app, self._room, on_shed, scope, receive, send).run()
         if scope["method"] == "POST":
             return await self._upload(scope, headers, receive, admitted)
         return await self._app(scope, receive, admitted)
@@ -89,6 +95,14 @@ class Door:
             if size:
                 scope["headers"] = list({**headers, b"content-length": b"%d" % size}.items())
         await self._app(scope, replay, send)
+        if unread:
+            self._note_shed(scope, unread[0]["body"], bodies.sends_msgpack(headers))
+
+    def _note_shed(self, scope: Scope, body: bytes, packed: bool) -> None:
+        """A server with no slot refuses a request unread, so its policy would never log that."""
+        policy_id, _, route = scope["path"].rstrip("/").rpartition(_OUR_PATHS[0])[2].partition("/")
+        if app := self._find_app(policy_id):
+            app.note_shed("act" if scope["type"] == "websocket" else route, body, packed, scope)
 
 
 def _tidy_headers(scope: Scope, its_id: bytes) -> bodies.Headers:

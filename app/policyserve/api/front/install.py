@@ -12,17 +12,18 @@ from starlette.responses import Response
 from policyserve.api.front.door import Door
 from policyserve.api.front.heads import Heads
 from policyserve.api.front.lane import FindLane
+from policyserve.api.v1.policy_routes import FindApp
 
 LANE_VARIABLE = "POLICYSERVE_FAST_LANE"
 
 logger = logging.getLogger("policyserve")
 
 
-def put_in_front(config: uvicorn.Config, find_lane: FindLane | None) -> None:
+def put_in_front(config: uvicorn.Config, find_lane: FindLane | None, find_app: FindApp) -> None:
     """Call it before the server runs."""
     if not config.loaded:
         config.load()
-    config.loaded_app = Door(config.loaded_app)
+    config.loaded_app = Door(config.loaded_app, find_app)
     # A few kilobytes could inflate to megabytes, and an idle stream would hold zlib's buffers.
     config.ws_per_message_deflate = False
     if connections := _connections(config):

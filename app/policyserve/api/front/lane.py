@@ -102,7 +102,7 @@ class Lane:
                 request = bodies.decode(call.body, head.sends_msgpack, head.route.budget)
                 kind = likeness(request) if head.route is self._act else id(call)
             except Exception as error:
-                self._refuse(call, error, arrived)
+                self._refuse(call, {}, error, arrived)
                 continue
             if (group := groups.get(kind)) is None:
                 groups[kind] = _Group([call], [request], arrived)
@@ -134,7 +134,7 @@ class Lane:
         except Exception as error:
             if len(calls) > 1:  # there may be room for some of them
                 return self._start_singly(group)
-            self._refuse(calls[0], error, group.arrived)
+            self._refuse(calls[0], requests[0], error, group.arrived)
         return None
 
     def _start_singly(self, group: _Group) -> None:
@@ -161,8 +161,8 @@ class Lane:
                     watch(request, call.as_scope())
         except Exception as error:
             if len(calls) == 1 or isinstance(error, UnavailableError):
-                for call in calls:
-                    self._refuse(call, error, group.arrived)
+                for call, request in zip(calls, group.requests, strict=True):
+                    self._refuse(call, request, error, group.arrived)
             else:
                 self._start_singly(group)
                 self._compute()
@@ -171,8 +171,10 @@ class Lane:
         for call, body in zip(calls, encoded, strict=True):
             call.answer(body)
 
-    def _refuse(self, call: Call, error: Exception, arrived: float) -> None:
-        problem = problems.report(error, call.as_scope())
+    def _refuse(self, call: Call, request: Document, error: Exception, arrived: float) -> None:
+        problem = problems.report(error, scope := call.as_scope())
+        if call.head.route.write:
+            self.app.note_refusal(request, error, scope)
         self._count([call], problem["code"] if call.head.route.write else None, arrived)
         call.refuse(problem)
 

@@ -1,6 +1,7 @@
 """A WebSocket holds one of the server's request slots only while its messages keep coming."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
@@ -23,8 +24,16 @@ class Stream:
     """One WebSocket to its caller, and a short one to the application for each spell of work."""
 
     def __init__(
-        self, app: ASGIApp, room: WaitingRoom, scope: Scope, receive: Receive, send: Send
+        self,
+        app: ASGIApp,
+        room: WaitingRoom,
+        on_shed: Callable[[bytes, bool], None],
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
+        """`on_shed` is given each message that found no slot, and whether it is msgpack."""
+        self._on_shed = on_shed
         self._app, self._room, self._receive, self._send = app, room, receive, send
         self._scope = {**scope, "headers": list((dict(scope["headers"]) | _UNWATCHED).items())}
         self._unanswered: Message | None = None
@@ -93,4 +102,6 @@ class Stream:
             await close_with(problem, self._send)
         elif self._unanswered is not None:
             packed = self._unanswered.get("bytes") is not None
+            body = self._unanswered["bytes"] if packed else self._unanswered["text"].encode()
+            self._on_shed(body, packed)
             await self._send(bodies.stream_message(bodies.encode(problem, packed), packed))

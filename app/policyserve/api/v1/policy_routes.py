@@ -3,6 +3,7 @@ cost several times a small network's forward pass.
 """
 
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -21,7 +22,9 @@ from policyserve.api.v1.actions import Actions, Document
 from policyserve.api.v1.agents import AgentWatch
 from policyserve.api.v1.descriptions import describe
 from policyserve.api.v1.env_steps import EnvSteps, describe_team
+from policyserve.api.v1.refusals import log_refusal
 from policyserve.api.v1.rewards import Rewards
+from policyserve.errors import PolicyServeError, UnavailableError
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
 from policyserve.wire.budgets import Budget
@@ -80,6 +83,7 @@ class PolicyApp(App):
         self.watch_agents = watch_agents
         self.names_requests = log is not None
         """Whether each batch must carry the IDs of its requests."""
+        self._log = log
         self._compute = compute
         self._observe = observe
 
@@ -117,19 +121,30 @@ class PolicyApp(App):
         scope = {"path": "/v2", "headers": [(b"x-request-id", unquote_to_bytes(request_id))]}
         return await self._answer_message("infer", self.posts["act_batch"], body, True, scope)
 
+    def note_refusal(self, request: Document, error: BaseException, scope: Scope) -> None:
+        if self._log:
+            its_id = problems.request_id(scope)
+            log_refusal(self._log, request, error, its_id, self.limits.max_observations)
+
+    def note_shed(self, route_name: str, body: bytes, packed: bool, scope: Scope) -> None:
+        """Of a request that never came here, since the server had no slot for it."""
+        if self._log and (route := self.posts.get(route_name)) and route.write:
+            with suppress(PolicyServeError):
+                self.note_refusal(_decode(route, body, packed, scope), UnavailableError(""), scope)
+
     async def _answer(self, route: Route, body: bytes, packed: bool, scope: Scope) -> Document:
-        request = bodies.decode(body, packed, route.budget)
+        request = _decode(route, body, packed, scope)
         if route.write is None:
             answer: Document = route.read(request, problems.request_id(scope))
             return answer
-        if query := scope.get("query_string"):  # all that an alias's redirect can add
-            request |= {
-                it: text for it, text in parse_qsl(query.decode("latin-1")) if it == "split"
-            }
-        batch = route.read(request)
-        if self.names_requests:
-            batch.request_ids = [problems.request_id(scope)] * batch.size
-        [answer] = route.write(batch, *await self._compute(batch))
+        try:
+            batch = route.read(request)
+            if self.names_requests:
+                batch.request_ids = [problems.request_id(scope)] * batch.size
+            [answer] = route.write(batch, *await self._compute(batch))
+        except BaseException as error:
+            self.note_refusal(request, error, scope)
+            raise
         if self.watch_agents:
             self.watch_agents(request, scope)
         return answer
@@ -186,3 +201,14 @@ class PolicyApp(App):
             answer, outcome = bodies.encode(problem, packed), problem["code"]
         self._observe(name, outcome, perf_counter() - started)
         return answer
+
+
+def _decode(route: Route, body: bytes, packed: bool, scope: Scope) -> Document:
+    request = bodies.decode(body, packed, route.budget)
+    if route.write and (query := scope.get("query_string")):  # all that a redirect can add
+        request |= {it: text for it, text in parse_qsl(query.decode("latin-1")) if it == "split"}
+    return request
+
+
+FindApp = Callable[[str], PolicyApp | None]
+"""By policy ID."""

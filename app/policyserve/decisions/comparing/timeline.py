@@ -29,7 +29,7 @@ PLAY = np.dtype(
 are compared. `probability` is that with which an alias chose the policy, or 0 if none did.
 """
 UNKNOWN = -1
-"""The stratum of a play whose first decision is not in the log."""
+"""The stratum of a play whose step 0 is not in the log."""
 
 STRETCH = 2**18
 """About how many plays are in memory at once."""

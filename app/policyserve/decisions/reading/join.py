@@ -8,12 +8,13 @@ import pyarrow as pa
 
 from policyserve import nests
 from policyserve.decisions.columns import from_column
-from policyserve.decisions.files import LogFile, Origin
+from policyserve.decisions.files import OUTCOME, LogFile, Origin
 from policyserve.decisions.reading.partition import parts
 from policyserve.decisions.reading.reader import LogReader
 from policyserve.nests import Array
 
 FAULTS = {
+    "refused": "with a step that the policy refused or failed",
     "changed_policy": "that changed policy part way",
     "conflicting": "with a step that was reported in two ways",
     "missing_step": "with a missing step",
@@ -23,15 +24,14 @@ FAULTS = {
 """Why an episode is left out. It is counted under the first that holds."""
 WHOLE = -1
 
-KEY_COLUMNS = ["time", "episode_id", "step", "agent_id"]
-_OUTCOME_TYPES = {"reward": pa.float64(), "terminated": pa.bool_(), "truncated": pa.bool_()}
-JOIN_COLUMNS = [*KEY_COLUMNS, *_OUTCOME_TYPES]
+_OUTCOME_TYPES = OUTCOME | {"refusal": pa.string()}
+JOIN_COLUMNS = ["time", "episode_id", "step", "agent_id", *_OUTCOME_TYPES]
 
 _NEVER = np.iinfo(np.int64).max
 
 
 class Events:
-    """Decisions and rewards as rows of one kind of table. A decision's `reward` is null."""
+    """Every kind of row in one kind of table. A decision has no `reward` and no `refusal`."""
 
     def __init__(self) -> None:
         self.origins: list[Origin] = []
@@ -79,13 +79,15 @@ class Episodes:
         origin, fault, length, total: For each episode, the policy that began it, a place in
             FAULTS or WHOLE, its steps so far, and the sum of its rewards so far.
         start, end: For each episode, the times of its first and last rows, in microseconds.
+        first: For each episode, the row of step 0 at the policy that began it, or -1.
         id_number: For each episode, a count from 0 that the agents of one `episode_id` share.
     """
 
     def __init__(self, table: pa.Table, origins: list[Origin], from_their_start: bool = False):
         self.table, self.origins = table, origins
         steps = self.numbers("step", -1)
-        is_reward = np.asarray(table["reward"].is_valid())
+        is_reward, is_refusal = (np.asarray(table[it].is_valid()) for it in ("reward", "refusal"))
+        kind = 1 + is_reward.astype(np.int8) - is_refusal
         named = np.asarray(table["episode_id"].is_valid()) & (steps >= 0)
         self.unnamed = np.flatnonzero(~named & ~is_reward)
 
@@ -95,12 +97,13 @@ class Episodes:
             named &= np.isin(episodes, episodes[named & ~is_reward & (steps == 0)])
         rows = np.flatnonzero(named)
         times = np.asarray(table["time"].cast(pa.int64()))
-        rows = rows[np.lexsort((times[rows], is_reward[rows], steps[rows], episodes[rows]))]
-        # From here on, arrays follow `rows`: a step's decisions, then its rewards.
-        steps, is_reward = steps[rows], is_reward[rows]
+        rows = rows[np.lexsort((times[rows], kind[rows], steps[rows], episodes[rows]))]
+        # From here on, arrays follow `rows`: a step's refusals, its decisions, then its rewards.
+        steps, times = steps[rows], times[rows]
+        is_refusal, is_decision, is_reward = (kind[rows] == it for it in range(3))
         begins = changes(episodes[rows])
         new_step = begins | changes(steps)
-        repeats = ~(new_step | changes(is_reward))
+        repeats = ~(new_step | changes(kind[rows]))
         last_of_its_kind = ~np.roll(repeats, -1)
         episode, slot = begins.cumsum() - 1, new_step.cumsum() - 1
         starts = np.flatnonzero(begins)
@@ -108,14 +111,14 @@ class Episodes:
         def over_episodes(combine: np.ufunc, values: Array) -> Array:
             return np.asarray(combine.reduceat(values, starts))
 
-        self.start, self.end = (over_episodes(it, times[rows]) for it in (np.minimum, np.maximum))
+        self.start, self.end = (over_episodes(it, times) for it in (np.minimum, np.maximum))
         self.id_number = changes(ids[rows][starts]).cumsum() - 1
         flagged = (self.numbers("terminated", False) | self.numbers("truncated", False))[rows]
         end = over_episodes(np.minimum, np.where(flagged, steps, _NEVER))
         ended, within = end != _NEVER, steps <= end[episode]
         self.length = np.where(ended, end, over_episodes(np.maximum, steps)) + 1
 
-        decided, rewarded = last_of_its_kind & ~is_reward, last_of_its_kind & is_reward
+        decided, rewarded = last_of_its_kind & is_decision, last_of_its_kind & is_reward
         reward_rows = np.full(len(rows), -1)
         reward_rows[slot[rewarded]] = rows[rewarded]
         reward_rows[slot[flagged]] = rows[flagged]  # which has the final observation
@@ -124,13 +127,22 @@ class Episodes:
 
         values, origin = self.numbers("reward", 0.0)[rows], self.numbers("origin", 0)[rows]
         self.total = over_episodes(np.add, np.where(rewarded, values, 0.0))
-        self.origin = origin[starts]
-        self.origin[self.episode[::-1]] = origin[decided][::-1]  # a reward may reach any policy
+        first = starts.copy()
+        first[self.episode[::-1]] = np.flatnonzero(decided)[::-1]  # a reward may reach any policy
+        # A policy that refuses an episode has lost it, even if another then plays it.
+        policy = np.array([it.policy for it in origins])
+        passed_on = is_refusal[starts] & (times[starts] == self.start)
+        passed_on &= policy[origin[starts]] != policy[origin[first]]
+        first[passed_on] = starts[passed_on]
+        self.origin = origin[first]
+        self.first = np.where((steps[first] == 0) & ~is_reward[first], rows[first], -1)
+        unanswered = is_refusal & within & ~np.isin(slot, slot[decided])
         disagrees = is_reward & (~within | (repeats & changes(values)))
-        disagrees[repeats & ~is_reward] = self._observations_differ(rows, repeats & ~is_reward)
+        disagrees[repeats & is_decision] = self._observations_differ(rows, repeats & is_decision)
         faults = {
+            "refused": passed_on | over_episodes(np.logical_or, unanswered),
             "changed_policy": over_episodes(
-                np.logical_or, ~is_reward & (origin != self.origin[episode])
+                np.logical_or, is_decision & (origin != self.origin[episode])
             ),
             "conflicting": over_episodes(np.logical_or, disagrees),
             "missing_step": over_episodes(np.add, decided & within) != self.length,

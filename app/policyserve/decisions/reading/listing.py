@@ -24,8 +24,8 @@ def list_log(root: Location, since: datetime | None) -> Folders:
     first_day, earliest = (files.day(since), files.stamp(since)) if since else ("", "")
     folders: Folders = defaultdict(list)
     is_a_log = False
-    # Rewards first: then none is listed whose decision a running server had yet to store.
-    for kind in (files.REWARDS, files.DECISIONS):
+    # Decisions last: then no reward is listed whose decision a running server had yet to store.
+    for kind in (files.REWARDS, files.REFUSALS, files.DECISIONS):
         places = [kind]
         if since and root.lists_folders:
             days = [

@@ -54,7 +54,7 @@ class Policy:
         pinned = pinned or pin(args)
         context = serve.get_replica_context()
         self._lane = ReplicaLane(context.app_name, args.deadline_s)
-        start_replica(self._lane.find)
+        start_replica(self._lane.find, lambda _: self._policy.app)
         for note in pinned.notes:
             logger.warning(note)
         self._meter = start_reporting(policy=context.app_name)

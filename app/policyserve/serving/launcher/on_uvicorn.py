@@ -70,7 +70,7 @@ class UvicornServer(LocalServer):
         except OSError as error:
             problem = f"http_options: cannot use the TLS key and certificate ({summarize(error)})."
             raise InputError(problem) from None
-        put_in_front(settings, self._site.lane)
+        put_in_front(settings, self._site.lane, self._site.app)
         if settings.is_ssl:
             self.url = self.url.replace("http", "https", 1)
         self._uvicorn = BoundedServer(settings, int(_SHARE_OF_FILES * raise_file_limit()))
