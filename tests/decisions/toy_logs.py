@@ -20,7 +20,8 @@ class Replica:
 
     def act(self, episode, step, observation=None, split=None, **options):
         observation = seen(episode, step) if observation is None else observation
-        batch = read_query(self.function, observation, episode_id=episode, step=step, **options)
+        request = {"observation": observation, "episode_id": episode, "step": step}
+        batch = read_query(self.function, request | options)
         batch.request_ids = [f"request-{step}"]
         batch.splits = [read_split(split)] if split and not step else None
         return step_at(self.log.decide(batch), 0, self.function.version)

@@ -49,7 +49,7 @@ class Rig:
         self.threads.clear()
 
     async def ask(self, observations, **options):
-        batch = read_batch_query(self.function, observations, **options)
+        batch = read_batch_query(self.function, {"observations": observations, **options})
         outcome, row = await self.batcher.compute(batch)
         return steps_between(outcome, row, row + batch.size, self.function.version)
 
@@ -76,7 +76,9 @@ def test_each_request_gets_what_it_would_have_got_alone(requests, device):
     ]
     answers = rig.together(*(rig.ask(observations, **options) for observations, options in queries))
     for (observations, options), answer in zip(queries, answers, strict=True):
-        alone = rig.reference(read_batch_query(rig.reference, observations, **options))
+        alone = rig.reference(
+            read_batch_query(rig.reference, {"observations": observations, **options})
+        )
         assert np.array_equal(answer.actions, alone.actions)
         if options["include"]:
             assert np.allclose(answer.value, alone.included["value"])
@@ -177,7 +179,7 @@ def test_a_caller_who_leaves_is_not_computed_and_harms_nobody():
     rig = Rig()
 
     async def scenario():
-        gone = rig.batcher.compute(read_batch_query(rig.function, rows(5)))
+        gone = rig.batcher.compute(read_batch_query(rig.function, {"observations": rows(5)}))
         gone.cancel()
         return await rig.ask(rows(2))
 
@@ -211,7 +213,7 @@ def test_past_capacity_a_request_is_refused_before_it_waits():
         first, *backlog = (asyncio.create_task(rig.ask(rows(4))) for _ in range(100))
         await first
         with pytest.raises(UnavailableError, match="past its capacity"):
-            rig.batcher.compute(read_batch_query(rig.function, rows(1)))
+            rig.batcher.compute(read_batch_query(rig.function, {"observations": rows(1)}))
         rig.seconds = 0
         await asyncio.gather(*backlog)
         await rig.ask(rows(1))

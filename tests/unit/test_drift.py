@@ -33,7 +33,9 @@ def counted(space, transforms, rows, **options):
         algorithm="Toy",
     )
     batches = [
-        read_batch_query(function, rows[:end], **{k: v[:end] for k, v in options.items()})
+        read_batch_query(
+            function, {k: v[:end] for k, v in (options | {"observations": rows}).items()}
+        )
         for end in range(1, len(rows) + 1)
     ]
     return np.diff([0, *(function.drift(it, function(it)) for it in batches)]).tolist()

@@ -10,12 +10,12 @@ from itertools import pairwise, zip_longest
 from typing import Any
 
 from policyserve import spaces
-from policyserve.api.problems import mismatch
 from policyserve.api.v1.descriptions import Description
 from policyserve.errors import InputError, StateVersionError, UnavailableError
 from policyserve.policy.state.tokens import version_of
 from policyserve.storage.yaml_file import as_number
 from policyserve.wire.assignment import assign
+from policyserve.wire.observations import mismatch
 from policyserve.wire.splits import write_split
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from policyserve.errors import TooLargeError
 from policyserve.wire.budgets import LONG_ARRAY, Budget
 
 _SPARE_VALUES = 2**15  # so that an observation of the wrong shape is read, and told its shape
@@ -21,6 +22,13 @@ class Limits:
     """In one `act_batch` request."""
     max_depth: int = 32
     """Of lists and maps inside each other."""
+
+    def check_rows(self, count: int) -> None:
+        if count > self.max_observations:
+            raise TooLargeError(
+                f"observations: expected at most {self.max_observations}, received {count}. "
+                "Split the batch."
+            )
 
     def budget(self, space: Mapping[str, Any] | None = None, rows: int = 1) -> Budget:
         """For a body with up to `rows` observations of a space, given in its JSON form."""

@@ -72,10 +72,6 @@ def unknown_policy(policy_id: str, known: Collection[str]) -> UnknownPolicyError
     )
 
 
-def mismatch(field: str, expected: str, value: Any) -> InputError:
-    return InputError(f"{field}: expected {expected}, received {describe_value(value)}.")
-
-
 def unknown_field(
     name: Any, known: Collection[str], hint: str = "", within: str = "body"
 ) -> InputError:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any
 from urllib.parse import quote
 
 from starlette.types import Scope
@@ -14,11 +13,10 @@ from policyserve.api.fleet import Fleet, not_ready
 from policyserve.api.limits import Limits
 from policyserve.api.v1.descriptions import Description
 from policyserve.client import batches
-from policyserve.errors import InputError, TooLargeError
+from policyserve.errors import InputError
+from policyserve.wire.fields import Document
 from policyserve.wire.observations import count_rows
 from policyserve.wire.packing import pack, unpack
-
-Document = dict[str, Any]
 
 
 async def describe_all(fleet: Fleet, owners: Mapping[str, list[int]]) -> list[Description]:
@@ -50,11 +48,7 @@ async def relay_batch(
     if len(owners) == 1:
         return await ask(next(iter(owners)), query)
     space = spaces.from_json((await describe_all(fleet, owners))[0]["observation_space"])
-    if (count := count_rows(space, query.get("observations"))) > limits.max_observations:
-        raise TooLargeError(
-            f"observations: expected at most {limits.max_observations}, received {count}. "
-            "Split the batch."
-        )
+    limits.check_rows(count := count_rows(space, query.get("observations")))
     columns = batches.by_row(space, query)
     if count != sum(map(len, owners.values())):
         raise InputError("act_batch takes states and episode_ids, each a list.")

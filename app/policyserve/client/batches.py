@@ -7,11 +7,9 @@ import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
 from policyserve import nests
-from policyserve.errors import InputError
 from policyserve.spaces import Space
-from policyserve.wire.observations import describe_value, read_observations
-
-_PER_ROW = ("states", "prev_rewards", "agent_ids", "seeds", "episode_ids", "steps")
+from policyserve.wire.fields import PLURALS
+from policyserve.wire.observations import mismatch, read_observations
 
 
 def for_the_wire(space: Space, observations: Any) -> Any:
@@ -32,14 +30,11 @@ def by_row(space: Space, request: dict[str, Any]) -> dict[str, Sequence[Any]]:
     """The request's fields that have an item for each observation."""
     columns = {"observations": _rows(space, request["observations"])}
     count = len(columns["observations"])
-    for name in _PER_ROW:
+    for name in PLURALS.values():
         if (values := request.get(name)) is not None:
             values = values.tolist() if isinstance(values, np.ndarray) else values
             if not isinstance(values, list | tuple | range) or len(values) != count:
-                raise InputError(
-                    f"{name}: expected a list as long as observations, {count}, "
-                    f"received {describe_value(values)}."
-                )
+                raise mismatch(name, f"a list as long as observations, {count}", values)
             columns[name] = list(values)
     return dict(columns)
 

@@ -3,11 +3,12 @@
 from typing import Any, ClassVar, Self
 
 from policyserve.client.assignments import alias_table, policy_path
-from policyserve.client.remote import AsyncRemotePolicy, Document, RemotePolicy
+from policyserve.client.remote import AsyncRemotePolicy, RemotePolicy
 from policyserve.client.remote_jobs import AsyncJobs, Jobs
 from policyserve.client.session import Session
 from policyserve.client.sockets import AsyncioSocket, BlockingSocket, Socket, blocking
 from policyserve.errors import InputError, ServerError
+from policyserve.wire.fields import Document
 
 
 class _Client:

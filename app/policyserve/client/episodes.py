@@ -2,16 +2,19 @@
 
 import uuid
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from policyserve.client.deadlines import FALLBACK
 from policyserve.client.sockets import blocking
 from policyserve.errors import InputError
+from policyserve.wire.fields import Document
 from policyserve.wire.step_keys import read_key
 from policyserve.wire.steps import Step
 
-if TYPE_CHECKING:
-    from policyserve.client.remote import _Remote
+
+class _Policy(Protocol):
+    async def _step(self, arguments: Document, holder: str | None) -> tuple[Step, str | None]: ...
+    async def _report(self, reward: Document, holder: str | None) -> bool: ...
 
 
 class _Episode:
@@ -24,7 +27,7 @@ class _Episode:
     """
 
     def __init__(
-        self, policy: "_Remote", episode_id: str | None, agent_id: str | int | None, explore: bool
+        self, policy: _Policy, episode_id: str | None, agent_id: str | int | None, explore: bool
     ) -> None:
         self.id = uuid.uuid4().hex if episode_id is None else episode_id
         read_key(self.id, None, agent_id)
@@ -48,11 +51,8 @@ class AsyncEpisode(_Episode):
         if self.done:
             raise InputError(f"The episode {self.id!r} is over. Start another with episode().")
         request = self._key | {"observation": observation, "step": self.step, "state": self.state}
-        if self._last_reward is not None:
-            request["prev_reward"] = self._last_reward
-        step, self.policy_id = await self._policy._step(
-            request, self._explore, include, self.policy_id
-        )
+        request |= {"prev_reward": self._last_reward, "explore": self._explore, "include": include}
+        step, self.policy_id = await self._policy._step(request, self.policy_id)
         self.step, self.state, self._last_reward = self.step + 1, step.state, None
         self._fell_back = step.version == FALLBACK
         return step

@@ -1,10 +1,10 @@
 """A served policy, with a local one's methods."""
 
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Set
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from policyserve.client.assignments import AliasRoutes, mark, policy_path
 from policyserve.client.deadlines import FALLBACK, Deadline
 from policyserve.client.episodes import AsyncEpisode, Episode
 from policyserve.client.session import Session
-from policyserve.client.sockets import blocking
+from policyserve.client.sockets import awaitable, blocking
 from policyserve.errors import (
     InputError,
     NotFoundError,
@@ -23,20 +23,20 @@ from policyserve.errors import (
     TooLargeError,
     UnknownPolicyError,
 )
-from policyserve.nests import Array
+from policyserve.wire.fields import BaseAgents, BasePolicy, Document
 from policyserve.wire.observations import agent_keys
 from policyserve.wire.packing import pack
-from policyserve.wire.steps import INCLUDES, OMITTED, AgentsStep, Omitted, Step, Steps
+from policyserve.wire.steps import INCLUDES, AgentsStep, Step, Steps
 
 logger = logging.getLogger("policyserve")
 
-T = TypeVar("T")
-Document = dict[str, Any]
+E = TypeVar("E", Episode, AsyncEpisode)
 
 
-class _Remote:
+class _Remote(Generic[E]):
     """The attributes are as the server described the policy when this was made."""
 
+    _episodes: type[E]
     _deadline: Deadline | None = None
     _told_of_no_log = False
 
@@ -68,6 +68,21 @@ class _Remote:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._session.url}{self._path} {self.version}>"
 
+    def episode(
+        self,
+        episode_id: str | None = None,
+        *,
+        agent_id: str | int | None = None,
+        explore: bool = False,
+    ) -> E:
+        """A new episode, which keeps its ID, step and state and stays with one policy.
+
+        Args:
+            episode_id: Never used before. The default is a random one.
+            agent_id: With several agents, each has an episode of its own, under the same ID.
+        """
+        return self._episodes(self, episode_id, agent_id, explore)
+
     def _pack(self, request: Document) -> bytes:
         try:
             body = pack(request)
@@ -91,11 +106,9 @@ class _Remote:
             raise ServerError(f"{self._session.url}{path} gave an answer that holds no action.")
         return answer
 
-    async def _step(
-        self, request: Document, explore: Any, include: Any, holder: str | None = None
-    ) -> tuple[Step, str | None]:
+    async def _step(self, arguments: Document, holder: str | None) -> tuple[Step, str | None]:
         """Also gives the ID that acted. `holder` is the one that did so at the last step."""
-        request |= _given(explore, include)
+        request = _request(BasePolicy.act, arguments)
         if self._deadline is None:
             answer = await self._answer(request, holder)
         elif not (answer := await self._deadline.within(self._answer(request, holder))):
@@ -173,69 +186,23 @@ class _Remote:
         return batches.join(answers, [row for rows in groups.values() for row in rows])
 
 
-class AsyncRemotePolicy(_Remote):
-    async def act(
-        self,
-        observation: Any,
-        *,
-        state: str | Omitted | None = OMITTED,
-        prev_reward: float | None = None,
-        agent_id: str | int | None = None,
-        explore: bool = False,
-        seed: int | None = None,
-        include: Iterable[str] = (),
-        episode_id: str | None = None,
-        step: int | None = None,
-    ) -> Step:
-        """The action for one raw observation. The arguments are those of `Policy.act`."""
-        request = _given(
-            prev_reward=prev_reward, agent_id=agent_id, seed=seed, episode_id=episode_id, step=step
-        )
-        request["observation"] = observation
-        if state is not OMITTED:
-            request["state"] = state
-        return (await self._step(request, explore, include))[0]
+class AsyncRemotePolicy(_Remote[AsyncEpisode]):
+    _episodes = AsyncEpisode
+    act = awaitable(BasePolicy.act)
+    act_batch = awaitable(BasePolicy.act_batch)
+    act_agents = awaitable(BaseAgents.act_agents)
 
-    def episode(
-        self,
-        episode_id: str | None = None,
-        *,
-        agent_id: str | int | None = None,
-        explore: bool = False,
-    ) -> AsyncEpisode:
-        """`RemotePolicy.episode`, with `act` and `reward` to await."""
-        return AsyncEpisode(self, episode_id, agent_id, explore)
+    async def _act(self, arguments: Document) -> Step:
+        return (await self._step(arguments, None))[0]
 
-    async def act_batch(
-        self,
-        observations: Any,
-        *,
-        states: Sequence[str | None] | Omitted | None = OMITTED,
-        prev_rewards: Sequence[float | None] | Array | None = None,
-        agent_ids: Sequence[str | int] | None = None,
-        explore: bool = False,
-        seeds: Sequence[int | None] | Array | None = None,
-        include: Iterable[str] = (),
-        episode_ids: Sequence[str | None] | None = None,
-        steps: Sequence[int | None] | Array | None = None,
-    ) -> Steps:
-        """`act` for many episodes at once. The arguments are those of `Policy.act_batch`."""
-        request = _given(
-            explore,
-            include,
-            prev_rewards=prev_rewards,
-            agent_ids=agent_ids,
-            seeds=seeds,
-            episode_ids=episode_ids,
-            steps=steps,
-        )
-        request["observations"] = batches.for_the_wire(self.observation_space, observations)
-        if states is not OMITTED:
-            request["states"] = states
+    async def _act_batch(self, arguments: Document) -> Steps:
+        request = _request(BasePolicy.act_batch, arguments)
+        space = self.observation_space
+        request["observations"] = batches.for_the_wire(space, request["observations"])
         if self._deadline is None:
             answer = await self._answer_batch(request)
         elif not (answer := await self._deadline.within(self._answer_batch(request))):
-            columns = batches.by_row(self.observation_space, request)
+            columns = batches.by_row(space, request)
             rows = range(len(columns["observations"]))
             actions = self._deadline.actions(columns["observations"])
             if not isinstance(actions, np.ndarray):
@@ -245,28 +212,16 @@ class AsyncRemotePolicy(_Remote):
         fields: list[Any] = [list(value) if type(value) is tuple else value for value in values]
         return Steps(*fields)
 
-    async def act_agents(
-        self,
-        observations: Mapping[Any, Any],
-        *,
-        state: str | Omitted | None = OMITTED,
-        prev_rewards: Mapping[Any, float] | None = None,
-        done: Collection[Any] = (),
-        explore: bool = False,
-        seed: int | None = None,
-    ) -> AgentsStep:
-        """Every agent's action for one env step. The arguments are those of `Agents.act_agents`."""
+    async def _act_agents(self, arguments: Document) -> AgentsStep:
         if self._deadline is not None:
             raise InputError("act_agents takes no deadline or fallback. Use the client's timeout.")
-        keys = agent_keys("observations", observations)
-        request = _given(explore, seed=seed)
-        request["observations"] = {name: observations[key] for name, key in keys.items()}
-        if prev_rewards is not None:
-            paid = agent_keys("prev_rewards", prev_rewards)
-            request["prev_rewards"] = {name: prev_rewards[key] for name, key in paid.items()}
-        request["done"] = list(map(str, done)) if isinstance(done, list | tuple | Set) else done
-        if state is not OMITTED:
-            request["state"] = state
+        request = _request(BaseAgents.act_agents, arguments)
+        keys = agent_keys("observations", request["observations"])
+        for field in request.keys() & {"observations", "prev_rewards"}:
+            by_agent = request[field]
+            request[field] = {name: by_agent[k] for name, k in agent_keys(field, by_agent).items()}
+        if isinstance(request.get("done"), list | tuple | Set):
+            request["done"] = list(map(str, request["done"]))
         if self._alias is None:
             answer = await self._ask(self._path, "act_agents", request)
         else:
@@ -277,32 +232,18 @@ class AsyncRemotePolicy(_Remote):
         return AgentsStep(actions, answer["state"], answer["version"])
 
 
-class RemotePolicy(_Remote):
-    act_agents = blocking(AsyncRemotePolicy.act_agents)
-    act = blocking(AsyncRemotePolicy.act)
-    act_batch = blocking(AsyncRemotePolicy.act_batch)
-
-    def episode(
-        self,
-        episode_id: str | None = None,
-        *,
-        agent_id: str | int | None = None,
-        explore: bool = False,
-    ) -> Episode:
-        """A new episode, which keeps its ID, step and state and stays with one policy.
-
-        Args:
-            episode_id: Never used before. The default is a random one.
-            agent_id: With several agents, each has an episode of its own, under the same ID.
-        """
-        return Episode(self, episode_id, agent_id, explore)
+class RemotePolicy(_Remote[Episode], BasePolicy, BaseAgents):
+    _episodes = Episode
+    _act = blocking(AsyncRemotePolicy._act)
+    _act_batch = blocking(AsyncRemotePolicy._act_batch)
+    _act_agents = blocking(AsyncRemotePolicy._act_agents)
 
 
 async def _follow(
-    ask: Callable[[AliasRoutes, Document, bool], Awaitable[T]],
+    ask: Callable[[AliasRoutes, Document, bool], Awaitable[Document]],
     alias: AliasRoutes,
     request: Document,
-) -> T:
+) -> Document:
     """If an episode's ID has gone or changed, another may serve its version. If not, it raises."""
     try:
         return await ask(alias, request, False)
@@ -310,11 +251,12 @@ async def _follow(
         return await ask(alias, request, True)
 
 
-def _given(explore: Any = False, include: Any = (), **optional: Any) -> Document:
-    request = {name: value for name, value in optional.items() if value is not None}
-    if explore is not False:
-        request["explore"] = explore
-    if type(include) is not tuple or include:
-        # A generator could be read only once, and a request may be packed twice.
-        request["include"] = list(include) if hasattr(include, "__next__") else include
+def _request(method: Callable[..., Any], arguments: Document) -> Document:
+    """The method's arguments, but for those that are at their defaults."""
+    defaults = method.__kwdefaults__ or {}
+    request = {k: it for k, it in arguments.items() if k not in defaults or it is not defaults[k]}
+    request.pop("self", None)
+    # A generator could be read only once, and a request may be packed twice.
+    if hasattr(request.get("include"), "__next__"):
+        request["include"] = list(request["include"])
     return request

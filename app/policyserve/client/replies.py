@@ -15,7 +15,7 @@ _BY_CODE = {
     if isinstance(kind, type) and issubclass(kind, PolicyServeError)
 } | {"internal_error": ServerError}
 
-# For the answers of Ray Serve, HAProxy or an ingress, and for the codes of a newer server.
+# For the answers of Ray Serve, HAProxy or an ingress, and for codes that only the API has.
 _BY_STATUS: dict[int, type[PolicyServeError]] = {
     401: errors.UnauthorizedError,
     403: errors.UnauthorizedError,

@@ -145,6 +145,18 @@ def blocking(
     return run
 
 
+def awaitable(
+    method: Callable[Concatenate[Any, P], T],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    """The async method that a plain one is, when what it returns comes from an async one."""
+
+    @wraps(method)
+    async def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await method(self, *args, **kwargs)  # type: ignore[misc, no-any-return]
+
+    return run
+
+
 @cache
 def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()

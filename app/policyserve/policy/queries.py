@@ -4,7 +4,6 @@ Nothing that changes the action has a silent default. The server runs these chec
 batches, so that a bad request cannot fail its neighbours.
 """
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,9 +18,11 @@ from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds
 from policyserve.policy.state import tokens
 from policyserve.spaces import MASK_KEY, Space
+from policyserve.wire.fields import PLURALS, Document
 from policyserve.wire.observations import (
     describe_value,
     is_stacked_by_part,
+    mismatch,
     read_observation,
     read_observations,
 )
@@ -31,68 +32,55 @@ from policyserve.wire.steps import INCLUDES, OMITTED
 _Namer = Callable[[str, int], str]
 """Gives the name that the caller used for an argument's row: `seed`, or `seeds[3]`."""
 
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
+_Columns = dict[str, Sequence[Any]]
+"""The fields that have an item a row, by their names in `act`. One that was not given is absent."""
+
+LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
-def read_query(
-    function: PolicyFunction,
-    observation: Any,
-    *,
-    state: Any = OMITTED,
-    prev_reward: Any = None,
-    agent_id: Any = None,
-    explore: Any = False,
-    seed: Any = None,
-    include: Any = (),
-    episode_id: Any = None,
-    step: Any = None,
-) -> Batch:
+def read_query(function: PolicyFunction, request: Document) -> Batch:
+    observation = request["observation"]
     batch = Batch(read_observation(function.observation_space, observation), 1)
     if function.assumes_order:
         check_order(function.observation_space, observation)
-    if episode_id is not None or step is not None:
-        batch.keys = [read_key(episode_id, step, agent_id)]
-    if state is OMITTED and function.memory is not None:
+    columns: _Columns = {}
+    for field in PLURALS:
+        if (value := request.get(field)) is not None:
+            columns[field] = (value,)
+    if "episode_id" in columns or "step" in columns:
+        key = request.get("episode_id"), request.get("step"), request.get("agent_id")
+        batch.keys = [read_key(*key)]
+    if function.memory is not None and request.get("state", OMITTED) is OMITTED:
         raise state_required("state", "null")
-    rows = [state], [prev_reward], [agent_id], [seed]
-    return _complete(function, batch, lambda name, _: name, *rows, explore, include)
+    return _complete(function, batch, request, columns, _singular)
 
 
-def read_batch_query(
-    function: PolicyFunction,
-    observations: Any,
-    *,
-    states: Any = OMITTED,
-    prev_rewards: Any = None,
-    agent_ids: Any = None,
-    explore: Any = False,
-    seeds: Any = None,
-    include: Any = (),
-    episode_ids: Any = None,
-    steps: Any = None,
-) -> Batch:
+def read_batch_query(function: PolicyFunction, request: Document) -> Batch:
+    observations = request["observations"]
     batch = Batch(*read_observations(function.observation_space, observations))
     if function.assumes_order and not is_stacked_by_part(function.observation_space, observations):
         for row, observation in enumerate(observations):
             check_order(function.observation_space, observation, f"observations[{row}]")
-    if episode_ids is not None or steps is not None:
-        batch.keys = _read_keys(episode_ids, steps, agent_ids, batch.size)
-    if states is OMITTED and function.memory is not None:
+    columns: _Columns = {}
+    for field, plural in PLURALS.items():
+        if (values := request.get(plural)) is not None and values is not OMITTED:
+            columns[field] = _per_row(plural, values, batch.size)
+    if "episode_id" in columns or "step" in columns:
+        batch.keys = _read_keys(columns, batch.size)
+    if function.memory is not None and request.get("states", OMITTED) is OMITTED:
         raise state_required("states", "null for each row, or for the whole list,")
-    return _complete(
-        function,
-        batch,
-        lambda name, row: f"{name}s[{row}]",
-        _per_row("states", states, batch.size),
-        _per_row("prev_rewards", prev_rewards, batch.size),
-        _per_row("agent_ids", agent_ids, batch.size),
-        _per_row("seeds", seeds, batch.size),
-        explore,
-        include,
-    )
+    return _complete(function, batch, request, columns, _plural)
 
 
-def check_masks(observations: Nest, name: _Namer = lambda name, _: name) -> None:
+def _singular(field: str, row: int) -> str:
+    return field
+
+
+def _plural(field: str, row: int) -> str:
+    return f"{PLURALS.get(field, f'{field}s')}[{row}]"
+
+
+def check_masks(observations: Nest, name: _Namer = _singular) -> None:
     """With every action masked the network still picks one, and says nothing."""
     masks = observations[MASK_KEY]
     masks = masks.reshape(len(masks), -1)
@@ -133,33 +121,27 @@ def require_alone(function: PolicyFunction) -> None:
         )
 
 
-def check_options(explore: Any, seed: Any) -> None:
-    _check_types(lambda name, _: name, (), (), [seed])
+def check_explore(explore: Any) -> None:
     if not isinstance(explore, bool | np.bool_):
-        raise _mismatch("explore", "true or false", explore)
+        raise mismatch("explore", "true or false", explore)
 
 
-def check_reward(field: str, reward: Any) -> None:
-    _check_types(lambda *_: field, [reward], (), ())
+def check_type(field: str, value: Any, called: str | None = None) -> None:
+    fits, expected = _TYPES[field]
+    if value is not None and not fits(value):
+        raise mismatch(called or field, expected, value)
 
 
 def _complete(
-    function: PolicyFunction,
-    batch: Batch,
-    name: _Namer,
-    states: Sequence[Any],
-    prev_rewards: Sequence[Any],
-    agent_ids: Sequence[Any],
-    seeds: Sequence[Any],
-    explore: Any,
-    include: Any,
+    function: PolicyFunction, batch: Batch, request: Document, columns: _Columns, name: _Namer
 ) -> Batch:
-    if function.needs_all_agents:
-        require_alone(function)
+    require_alone(function)
     if function.masked:
         check_masks(batch.observations, name)
     if function.guards:
         function.guards.check(batch.observations)
+    nothing = (None,) * batch.size
+    states = columns.get("state", nothing)
     if function.memory is not None:
         start, dtype = function.memory.initial_record, function.memory.dtype
         version, *former = function.known_versions
@@ -170,59 +152,50 @@ def _complete(
             for row, token in enumerate(states)
         )
         batch.memory = np.frombuffer(b"".join(records), dtype)
-    _check_types(name, prev_rewards, agent_ids, seeds)
+    for field, values in columns.items():
+        if field in _TYPES:
+            fits, expected = _TYPES[field]
+            for row, value in enumerate(values):
+                if value is not None and not fits(value):
+                    raise mismatch(name(field, row), expected, value)
     if function.lookback.rewards:
-        batch.prev_rewards = _read_rewards(name, prev_rewards, states)
+        batch.prev_rewards = _read_rewards(name, columns.get("prev_reward", nothing), states)
     if function.agents:
-        batch.agents = _read_agents(name, agent_ids, function.agents)
-    if explore is not False:
-        batch.seeds = _read_seeds(function, explore, seeds, batch.keys)
-    if function.random_when_greedy and batch.seeds is None:
-        batch.greedy_seeds = _greedy_seeds(seeds, batch.keys)
+        batch.agents = _read_agents(name, columns.get("agent_id", nothing), function.agents)
+    seeds = columns.get("seed", nothing)
+    if (explore := request.get("explore", False)) is not False:
+        check_explore(explore)
+    if explore:
+        if function.cannot_explore:
+            raise UnsupportedError(f"explore: {function.cannot_explore}")
+        batch.seeds = _seeds_for(seeds, batch.keys)
+    # With no seed it draws from the global generators, as in RLlib.
+    elif function.random_when_greedy and (batch.keys or any(it is not None for it in seeds)):
+        batch.greedy_seeds = _seeds_for(seeds, batch.keys)
+    include = request.get("include")
     if include is not None and not (isinstance(include, tuple | list) and not include):
         batch.include = _read_include(function, include)
     return batch
 
 
 def _per_row(field: str, values: Any, count: int) -> Sequence[Any]:
-    if values is None or values is OMITTED:
-        return [None] * count
     if isinstance(values, np.ndarray) and values.shape[:1] == (count,):
         values = values.tolist() if values.ndim == 1 else list(values)
     if not isinstance(values, list | tuple | range) or len(values) != count:
-        raise InputError(
-            f"{field}: expected a list of length {count}, an item for each observation, "
-            f"received {describe_value(values)}."
-        )
+        raise mismatch(field, f"a list of length {count}, an item for each observation", values)
     return values
 
 
-def _read_keys(episode_ids: Any, steps: Any, agent_ids: Any, count: int) -> list[StepKey]:
-    columns = {"episode_ids": episode_ids, "steps": steps, "agent_ids": agent_ids}
-    rows = zip(*(_per_row(field, values, count) for field, values in columns.items()), strict=True)
+def _read_keys(columns: _Columns, count: int) -> list[StepKey]:
+    parts = (columns.get(field, (None,) * count) for field in ("episode_id", "step", "agent_id"))
     keys: list[StepKey] = []
 
     def name(field: str) -> str:
-        return f"{field}s[{len(keys)}]"
+        return _plural(field, len(keys))
 
-    for episode_id, step, agent_id in rows:
+    for episode_id, step, agent_id in zip(*parts, strict=True):
         keys.append(read_key(episode_id, step, agent_id, name))
     return keys
-
-
-def _check_types(
-    name: _Namer, prev_rewards: Sequence[Any], agent_ids: Sequence[Any], seeds: Sequence[Any]
-) -> None:
-    """Even where the policy ignores them, so that a caller's slip shows at once."""
-    for row, reward in enumerate(prev_rewards):
-        if reward is not None and not _is_reward(reward):
-            raise _mismatch(name("prev_reward", row), "a finite number", reward)
-    for row, agent in enumerate(agent_ids):
-        if agent is not None and not (isinstance(agent, str) or _is_integer(agent)):
-            raise _mismatch(name("agent_id", row), "a string or an integer", agent)
-    for row, seed in enumerate(seeds):
-        if seed is not None and not (_is_integer(seed) and 0 <= seed < 2**64):
-            raise _mismatch(name("seed", row), "an integer from 0 to 2**64 - 1", seed)
 
 
 def _is_integer(value: Any) -> bool:
@@ -232,7 +205,15 @@ def _is_integer(value: Any) -> bool:
 def _is_reward(value: Any) -> bool:
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
         value = value.item()
-    return isinstance(value, int | float) and abs(value) <= _LARGEST_REWARD and math.isfinite(value)
+    return isinstance(value, int | float) and abs(value) <= LARGEST_REWARD
+
+
+_TYPES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "prev_reward": (_is_reward, "a finite number"),
+    "agent_id": (lambda it: isinstance(it, str) or _is_integer(it), "a string or an integer"),
+    "seed": (lambda it: _is_integer(it) and 0 <= it < 2**64, "an integer from 0 to 2**64 - 1"),
+}
+"""These are checked even where the policy ignores them, so that a caller's slip shows at once."""
 
 
 def _read_rewards(name: _Namer, rewards: Sequence[Any], states: Sequence[Any]) -> Array:
@@ -255,25 +236,6 @@ def _read_agents(name: _Namer, agent_ids: Sequence[Any], known: tuple[str, ...])
     return [str(agent) for agent in agent_ids]
 
 
-def _read_seeds(
-    function: PolicyFunction,
-    explore: Any,
-    seeds: Sequence[Any],
-    keys: Sequence[StepKey | None] | None,
-) -> Array | None:
-    check_options(explore, None)
-    if not explore:
-        return None
-    if function.cannot_explore:
-        raise UnsupportedError(f"explore: {function.cannot_explore}")
-    return _seeds_for(seeds, keys)
-
-
-def _greedy_seeds(seeds: Sequence[Any], keys: Sequence[StepKey | None] | None) -> Array | None:
-    """With none it draws from the global generators, as in RLlib."""
-    return _seeds_for(seeds, keys) if keys or any(s is not None for s in seeds) else None
-
-
 def _seeds_for(seeds: Sequence[Any], keys: Sequence[StepKey | None] | None) -> Array:
     if keys:
         seeds = [seed_of(key) if s is None else s for s, key in zip(seeds, keys, strict=True)]
@@ -283,13 +245,13 @@ def _seeds_for(seeds: Sequence[Any], keys: Sequence[StepKey | None] | None) -> A
 
 def _read_include(function: PolicyFunction, include: Any) -> tuple[str, ...]:
     if isinstance(include, str | bytes | Mapping) or not np.iterable(include):
-        raise _mismatch("include", f"a list of names from {list(INCLUDES)}", include)
+        raise mismatch("include", f"a list of names from {list(INCLUDES)}", include)
     offered = [name for name in INCLUDES if name in function.includes]
     wanted = set()
     for name in include:
         if not isinstance(name, str) or name not in offered:
             expected = f"names from {offered}, which this {function.algorithm} policy has"
-            raise _mismatch("include", expected, name)
+            raise mismatch("include", expected, name)
         wanted.add(name)
     return tuple(name for name in offered if name in wanted)
 
@@ -300,7 +262,3 @@ def state_required(field: str, start: str) -> InputError:
         f"remembers its episode: pass {start} (None in Python) to start one, and after that the "
         "state of the last answer."
     )
-
-
-def _mismatch(field: str, expected: str, value: Any) -> InputError:
-    return InputError(f"{field}: expected {expected}, received {describe_value(value)}.")

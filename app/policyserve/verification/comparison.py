@@ -173,7 +173,8 @@ def _act_together(
         observations = {played.agent: played.observation for played in acting}
         rewards = {played.agent: played.prev_reward for played in acting}
         last = dict(acting[0].leaving)
-        move = team.read(observations | last, state=state, prev_rewards=rewards, done=list(last))
+        request = {"state": state, "prev_rewards": rewards, "done": list(last)}
+        move = team.read(request | {"observations": observations | last})
         answer = team(move)
         steps |= {(number, a): Step(action, None, "") for a, action in answer.actions.items()}
         state = answer.state

@@ -108,6 +108,10 @@ def describe_value(value: Any) -> str:
     return f"{type(value).__name__} {short_repr(value)}"
 
 
+def mismatch(field: str, expected: str, value: Any) -> InputError:
+    return _mismatch(field, expected, describe_value(value))
+
+
 class _Shortener(reprlib.Repr):
     """reprlib's own spells out all of a long value before it cuts that short."""
 
@@ -147,9 +151,9 @@ def _first_leaf(space: Space, value: Any) -> tuple[Space, Any]:
 def _length(values: Any, field: str) -> int:
     is_list = isinstance(values, Sized) and getattr(values, "ndim", 1) > 0
     if not is_list or isinstance(values, str | bytes | Mapping | set):
-        raise _mismatch(field, "a list of observations", describe_value(values))
+        raise mismatch(field, "a list of observations", values)
     if not len(values):
-        raise _mismatch(field, "a list of at least one observation", describe_value(values))
+        raise mismatch(field, "a list of at least one observation", values)
     return len(values)
 
 
@@ -159,7 +163,7 @@ def _read(space: Space, value: Any, field: str, count: int | None) -> Nest:
     if isinstance(space, Dict):
         keys = {str(key): key for key in space.spaces}  # JSON turns every key into a string
         if not isinstance(value, Mapping):
-            raise _mismatch(field, f"a dict with keys {list(keys)}", describe_value(value))
+            raise mismatch(field, f"a dict with keys {list(keys)}", value)
         given = {_name(key): part for key, part in islice(value.items(), len(keys) + 100)}
         if given.keys() != keys.keys():
             raise _mismatch(field, f"keys {list(keys)}", _wrong_keys(list(keys), list(given)))
@@ -171,7 +175,7 @@ def _read(space: Space, value: Any, field: str, count: int | None) -> Nest:
         is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
         if not is_sequence or len(value) != len(space):
             expected = f"a list of {len(space)} parts {shorthand(space)}"
-            raise _mismatch(field, expected, describe_value(value))
+            raise mismatch(field, expected, value)
         return tuple(
             _read(part, value[i], f"{field}[{i}]", count) for i, part in enumerate(space.spaces)
         )
@@ -180,7 +184,7 @@ def _read(space: Space, value: Any, field: str, count: int | None) -> Nest:
     if count is None:
         return nests.as_objects([_read_ragged(space, value, field)])
     if _length(value, field) != count:
-        raise _mismatch(field, f"a list of length {count}", describe_value(value))
+        raise mismatch(field, f"a list of length {count}", value)
     return nests.as_objects([_read_ragged(space, v, f"{field}[{i}]") for i, v in enumerate(value)])
 
 
@@ -188,13 +192,13 @@ def _read_ragged(space: Sequence | Text, value: Any, field: str) -> Any:
     if isinstance(space, Text):
         if not isinstance(value, str) or len(value) > space.max_length:
             expected = f"a string of at most {space.max_length} characters"
-            raise _mismatch(field, expected, describe_value(value))
+            raise mismatch(field, expected, value)
         return value
     item = space.feature_space
     listed = _first_leaf(item, value)[1] if space.stack else value
     is_list = isinstance(listed, list | tuple) or getattr(listed, "ndim", 0) > 0
     if not is_list or len(listed) > getattr(space, "max_len", len(listed)):
-        raise _mismatch(field, f"a list of {shorthand(space)}", describe_value(value))
+        raise mismatch(field, f"a list of {shorthand(space)}", value)
     if not len(listed):
         return sequence_member(space, spaces.examples(item, 1), 0)
     if space.stack:
@@ -228,7 +232,7 @@ def _read_array(space: Space, value: Any, field: str, count: int | None) -> Arra
         raise _mismatch(field, _wanted(shape), f"shape {found}" if found else "a single number")
     if array.dtype.kind == "b" and not _takes_flags(space):
         flag = value if isinstance(value, np.ndarray) or not array.size else array.item(0)
-        raise _mismatch(field, _wanted(shape), describe_value(flag))
+        raise mismatch(field, _wanted(shape), flag)
     array = _cast(array, space, field)
     return array[None] if count is None else array
 

@@ -15,10 +15,11 @@ from starlette.types import Scope
 
 from policyserve.api import bodies, metrics, problems
 from policyserve.api.batcher import Answer, Batcher
-from policyserve.api.v1.actions import Document, likeness
+from policyserve.api.v1.actions import likeness
 from policyserve.api.v1.policy_routes import PolicyApp, Route
 from policyserve.errors import UnavailableError
 from policyserve.policy.batch import Batch
+from policyserve.wire.fields import Document
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,63 +7,45 @@ import numpy as np
 
 from policyserve.api.limits import Limits
 from policyserve.api.problems import unknown_field
-from policyserve.errors import InputError, PolicyServeError, StateVersionError, TooLargeError
+from policyserve.errors import InputError, PolicyServeError, StateVersionError
 from policyserve.policy.answers import steps_between
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.queries import read_batch_query, read_query
 from policyserve.policy.state.tokens import version_of
+from policyserve.wire.fields import ACT, PLURALS, Document
 from policyserve.wire.observations import count_rows, stack_alike
 from policyserve.wire.splits import read_split
 
-Document = dict[Any, Any]
-
 _FIELDS = {
-    "act": (
-        "observation",
-        "state",
-        "prev_reward",
-        "agent_id",
-        "explore",
-        "seed",
-        "include",
-        "episode_id",
-        "step",
-        "split",
-    ),
-    "act_batch": (
-        "observations",
-        "states",
-        "prev_rewards",
-        "agent_ids",
-        "explore",
-        "seeds",
-        "include",
-        "episode_ids",
-        "steps",
-        "split",
-    ),
+    "act": ("observation", *(field.name for field in ACT)),
+    "act_batch": ("observations", *(field.plural or field.name for field in ACT)),
 }
 _ACT, _ACT_BATCH = map(frozenset, _FIELDS.values())
-_SHARED = _ACT & _ACT_BATCH
-"""Every other field of `act` has a plural in `act_batch`."""
+_PLURALS = {"observation": "observations", **PLURALS}
+_SHARED = _ACT.difference(_PLURALS)
+_TEXT = frozenset((str,))
 
 
 def likeness(request: Document) -> Hashable:
     """Equal for `act` requests that can be the rows of one batch."""
     if _SHARED.isdisjoint(request):
         return tuple(request)
-    explore, include = request.get("explore", False), request.get("include", [])
-    texts = [request.get("split") or "", *include] if type(include) is list else [None]
-    if type(explore) is bool and set(map(type, texts)) == {str}:
-        return tuple(request), explore, tuple(texts)
-    return id(request)
+    shared = []
+    for name in _SHARED:
+        value = request.get(name)
+        if type(value) is list and _TEXT.issuperset(map(type, value)):
+            value = tuple(value)
+        elif value is not None and type(value) not in (bool, str):  # 1 would pass for true
+            return id(request)
+        shared.append(value)
+    return tuple(request), *shared
 
 
 class Actions:
     def __init__(self, function: PolicyFunction, limits: Limits) -> None:
         self._function = function
-        self._max_observations = limits.max_observations
+        self._limits = limits
 
     def read_act(self, request: Document) -> Batch:
         if "split" in request:
@@ -74,7 +56,7 @@ class Actions:
             request["seed"] = whole(request["seed"])
         if self._function.memory is None and request.get("state") is not None:
             self._refuse_token("state", request["state"])
-        return read_query(self._function, **request)
+        return read_query(self._function, request)
 
     def read_acts(self, requests: Sequence[Document]) -> Batch | None:
         """Requests of one `likeness` as the rows of a batch. None if they must be read singly."""
@@ -83,7 +65,7 @@ class Actions:
             return None
         merged = {name: first[name] for name in first if name in _SHARED}
         for name in first.keys() - _SHARED:
-            merged[f"{name}s"] = [request[name] for request in requests]
+            merged[_PLURALS[name]] = [request[name] for request in requests]
         stacked = stack_alike(self._function.observation_space, merged["observations"])
         try:
             if stacked is not None:
@@ -97,10 +79,11 @@ class Actions:
             return _chosen_by_alias(self.read_act_batch, request, request.get("states"))
         if "observations" not in request or not _ACT_BATCH.issuperset(request):
             raise _wrong_fields("act_batch", request)
-        self._check_length(count_rows(self._function.observation_space, request["observations"]))
+        space = self._function.observation_space
+        self._limits.check_rows(count_rows(space, request["observations"]))
         if type(request.get("seeds")) is list:
             request["seeds"] = [whole(seed) for seed in request["seeds"]]
-        batch = read_batch_query(self._function, **request)
+        batch = read_batch_query(self._function, request)
         if self._function.memory is None and type(request.get("states")) is list:
             for row, state in enumerate(request["states"]):
                 if state is not None:
@@ -134,13 +117,6 @@ class Actions:
             raise StateVersionError(
                 f"{field}: expected null, since policy version {self._function.version} keeps no "
                 f"state, received a token of version {version}. Start a new episode with null."
-            )
-
-    def _check_length(self, count: int) -> None:
-        if count > self._max_observations:
-            raise TooLargeError(
-                f"observations: expected at most {self._max_observations}, received {count}. "
-                "Split the batch."
             )
 
 

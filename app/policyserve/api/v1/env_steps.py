@@ -5,14 +5,15 @@ from typing import Any
 from policyserve import nests, spaces
 from policyserve.api.limits import Limits
 from policyserve.api.problems import unknown_field
-from policyserve.api.v1.actions import Document, whole
+from policyserve.api.v1.actions import whole
 from policyserve.errors import InputError, TooLargeError, UnsupportedError
 from policyserve.policy.agents.served import EnvStep, TeamFunction
 from policyserve.policy.agents.team import Team
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
+from policyserve.wire.fields import ACT_AGENTS, Document
 
-_FIELDS = ("observations", "state", "prev_rewards", "done", "explore", "seed")
+_FIELDS = ("observations", *(field.name for field in ACT_AGENTS))
 
 
 class EnvSteps:
@@ -41,7 +42,7 @@ class EnvSteps:
             )
         if "seed" in request:
             request["seed"] = whole(request["seed"])
-        move = self._team.read(**request)
+        move = self._team.read(request)
         return EnvStep(None, len(move.keys), move=move)
 
     def write(self, batch: Batch, outcome: Outcome, row: int) -> list[Document]:

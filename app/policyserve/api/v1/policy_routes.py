@@ -18,7 +18,7 @@ from policyserve.api import bodies, problems
 from policyserve.api.app import App, close_with
 from policyserve.api.bodies import Headers
 from policyserve.api.limits import Limits
-from policyserve.api.v1.actions import Actions, Document
+from policyserve.api.v1.actions import Actions
 from policyserve.api.v1.agents import AgentWatch
 from policyserve.api.v1.descriptions import describe
 from policyserve.api.v1.env_steps import EnvSteps, describe_team
@@ -28,6 +28,7 @@ from policyserve.errors import PolicyServeError, UnavailableError
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
 from policyserve.wire.budgets import Budget
+from policyserve.wire.fields import Document
 from policyserve.wire.packing import MSGPACK
 
 if TYPE_CHECKING:

@@ -5,18 +5,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from policyserve.api.limits import Limits
-from policyserve.api.problems import mismatch, unknown_field
+from policyserve.api.problems import unknown_field
+from policyserve.api.v1.schemas import Reward
 from policyserve.errors import InputError, NotFoundError, TooLargeError
+from policyserve.policy.queries import LARGEST_REWARD
 from policyserve.spaces import Space
-from policyserve.wire.observations import read_observation
+from policyserve.wire.observations import mismatch, read_observation
 from policyserve.wire.step_keys import read_key
 
 if TYPE_CHECKING:  # it needs pyarrow, which a server without a log can do without
     from policyserve.decisions.writer import DecisionLog
 
-_REQUIRED = ("episode_id", "step", "reward")
-_FIELDS = (*_REQUIRED, "terminated", "truncated", "observation", "agent_id")
-_LARGEST = float(np.finfo(np.float32).max)
+_FIELDS = Reward.model_fields
+_REQUIRED = [name for name, field in _FIELDS.items() if field.is_required()]
 
 
 class Rewards:
@@ -57,8 +58,10 @@ class Rewards:
                 raise InputError(f"{place}{name}: expected {expected}, received nothing.")
         key = read_key(item["episode_id"], item["step"], item.get("agent_id"), place.__add__)
         reward = _plain(item["reward"])
-        if type(reward) not in (int, float) or not abs(reward) <= _LARGEST:
-            raise mismatch(f"{place}reward", f"a finite number within ±{_LARGEST:.2g}", reward)
+        if type(reward) not in (int, float) or not abs(reward) <= LARGEST_REWARD:
+            raise mismatch(
+                f"{place}reward", f"a finite number within ±{LARGEST_REWARD:.2g}", reward
+            )
         ending = {name: _plain(item.get(name, False)) for name in ("terminated", "truncated")}
         for name, flag in ending.items():
             if type(flag) is not bool:

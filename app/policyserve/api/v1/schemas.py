@@ -1,73 +1,61 @@
 """The shapes of bodies, for the OpenAPI document. The policy's own checks do the validating."""
 
+from collections.abc import Iterable
+from types import GenericAlias
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from policyserve.api.problems import PROBLEM_JSON
+from policyserve.wire import fields
 from policyserve.wire.packing import MSGPACK
-from policyserve.wire.step_keys import MAX_ID_LENGTH
 
-Seed = Annotated[int, Field(ge=0, lt=2**64)]
-EpisodeId = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
-StepNumber = Annotated[int, Field(ge=0, lt=2**53)]
+_CLOSED = ConfigDict(extra="forbid")
 
 
-class _Query(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    explore: bool = Field(False, description="Sample as in training. The default is greedy.")
-    include: list[Literal["probabilities", "log_prob", "q_values", "value"]] | None = Field(
-        None, description="More fields for the answer, from the policy's own `include`."
-    )
-    split: str | None = Field(
-        None, description="If an alias chose this policy: the `split` in its redirect, for the log."
-    )
+def _type(field: fields.Field) -> Any:
+    return Annotated[field.json_type, Field(**field.bounds)]
 
 
-class ActRequest(_Query):
-    observation: Any = Field(description="Raw, as the env gives it.")
-    state: str | None = Field(
-        None,
-        description="A stateful policy requires it: null starts an episode, and after that it is "
-        "the last answer's.",
-    )
-    prev_reward: float | None = Field(
-        None, description="Required after the first step if the policy `needs_prev_reward`."
-    )
-    agent_id: str | int | None = Field(None, description="Required if the policy has `agent_ids`.")
-    seed: Seed | None = Field(None, description="Fixes this one draw, so vary it by step.")
-    episode_id: EpisodeId | None = Field(
-        None, description="Your name for the episode. An alias gives all of it to one policy."
-    )
-    step: StepNumber | None = Field(
-        None, description="From 0. With `episode_id` it seeds the draw, and rewards refer to it."
-    )
+def _optional(table: Iterable[fields.Field]) -> dict[str, Any]:
+    return {
+        it.name: (
+            _type(it) | None if it.default is None else _type(it),
+            Field(it.default, description=it.description),
+        )
+        for it in table
+    }
 
 
-class ActBatchRequest(_Query):
-    """Each list has an item for each observation, which means what it does for `act`."""
-
-    observations: list[Any] | dict[str, Any] = Field(
-        description="A list, or for a Dict space an object of lists, as a vector env gives."
-    )
-    states: list[str | None] | None = None
-    prev_rewards: list[float | None] | None = None
-    agent_ids: list[str | int | None] | None = None
-    seeds: list[Seed | None] | None = None
-    episode_ids: list[EpisodeId | None] | None = None
-    steps: list[StepNumber | None] | None = None
+def _lists(table: Iterable[fields.Field]) -> dict[str, Any]:
+    return {str(it.plural): (GenericAlias(list, _type(it) | None) | None, None) for it in table}
 
 
-class ActAgentsRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+_SHARED = _optional(it for it in fields.ACT if not it.plural)
+_PER_ROW = [it for it in fields.ACT if it.plural]
+_OBSERVATIONS = "A list, or for a Dict space an object of lists, as a vector env gives."
 
-    observations: dict[str, Any] = Field(description="By agent, as the env gives them.")
-    state: str | None = Field(None, description="As for `act`, but one for all the agents.")
-    prev_rewards: dict[str, float] | None = Field(None, description="The last step's, by agent.")
-    done: list[str | int] = Field([], description="The agents whose observation is their last.")
-    explore: bool = False
-    seed: Seed | None = None
+ActRequest = create_model(
+    "ActRequest",
+    __config__=_CLOSED,
+    **_SHARED,
+    observation=(Any, Field(description="Raw, as the env gives it.")),
+    **_optional(_PER_ROW),
+)
+ActBatchRequest = create_model(
+    "ActBatchRequest",
+    __config__=_CLOSED,
+    __doc__="Each list has an item for each observation, which means what it does for `act`.",
+    **_SHARED,
+    observations=(list[Any] | dict[str, Any], Field(description=_OBSERVATIONS)),
+    **_lists(_PER_ROW),
+)
+ActAgentsRequest = create_model(
+    "ActAgentsRequest",
+    __config__=_CLOSED,
+    observations=(dict[str, Any], Field(description="By agent, as the env gives them.")),
+    **_optional(fields.ACT_AGENTS),
+)
 
 
 class ActAgentsAnswer(BaseModel):
@@ -79,10 +67,10 @@ class ActAgentsAnswer(BaseModel):
 class Reward(BaseModel):
     """What `env.step` gave for the action of this episode and step."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = _CLOSED
 
-    episode_id: EpisodeId
-    step: StepNumber
+    episode_id: Annotated[str, Field(**fields.BY_NAME["episode_id"].bounds)]
+    step: Annotated[int, Field(**fields.BY_NAME["step"].bounds)]
     reward: float
     terminated: bool = False
     truncated: bool = False
@@ -168,7 +156,7 @@ class Problem(BaseModel):
 class InferRequest(BaseModel):
     """A tensor has `name`, `datatype`, `shape`, and `data` or `parameters.binary_data_size`."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = _CLOSED
 
     inputs: list[dict[str, Any]]
     outputs: list[dict[str, Any]] | None = None
@@ -183,12 +171,9 @@ class InferError(BaseModel):
 
 def takes(model: type[BaseModel], binary_type: str = MSGPACK) -> dict[str, Any]:
     """A route's `openapi_extra`, for a body that FastAPI does not read."""
-    fields = {"schema": model.model_json_schema()}
+    body = {"schema": model.model_json_schema()}
     opaque = {"schema": {"type": "string", "format": "binary"}}
-    content = {
-        "application/json": fields,
-        binary_type: fields if binary_type == MSGPACK else opaque,
-    }
+    content = {"application/json": body, binary_type: body if binary_type == MSGPACK else opaque}
     return {"requestBody": {"required": True, "content": content}}
 
 

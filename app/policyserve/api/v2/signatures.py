@@ -13,15 +13,9 @@ from policyserve.api.v1.descriptions import Description
 from policyserve.api.v2.tensors import datatype_of
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
+from policyserve.wire.fields import ACT, PLURALS
 
-_PER_ROW = {
-    "state": "BYTES",
-    "prev_reward": "FP64",
-    "agent_id": "BYTES",
-    "seed": "UINT64",
-    "episode_id": "BYTES",
-    "step": "INT64",
-}
+_PER_ROW = {field.name: field.tensor for field in ACT if field.tensor}
 
 
 class Signature:
@@ -63,9 +57,9 @@ class Signature:
             observations = [nests.take(observations, row) for row in range(count)]
         query = {"observations": observations, "explore": options.get("explore", False)}
         for name in options.keys() & _PER_ROW.keys():  # one value for every row
-            query[f"{name}s"] = [options[name]] * count
+            query[PLURALS[name]] = [options[name]] * count
         for name in inputs.keys() & _PER_ROW.keys():
-            query[f"{name}s"] = _shaped(name, inputs[name], (count,)).tolist()
+            query[PLURALS[name]] = _shaped(name, inputs[name], (count,)).tolist()
         for name in query.keys() & {"states", "episode_ids"}:  # a tensor has no null
             query[name] = [None if text == "" else text for text in query[name]]
         query["include"] = [name for name in self._includes if _is_wanted(name, wanted)]

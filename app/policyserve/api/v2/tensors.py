@@ -10,9 +10,9 @@ import numpy as np
 
 from policyserve.api import bodies
 from policyserve.api.limits import Limits
-from policyserve.api.problems import mismatch
 from policyserve.errors import InputError, TooLargeError
 from policyserve.nests import Array
+from policyserve.wire.observations import mismatch
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 

@@ -17,7 +17,8 @@ from policyserve.policy.agents.together import Share, act_together
 from policyserve.policy.batch import Batch, Outcome
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds, mix, seeds_by_agent
-from policyserve.wire.observations import agent_keys, describe_value, read_observation
+from policyserve.wire.fields import Document
+from policyserve.wire.observations import agent_keys, describe_value, mismatch, read_observation
 from policyserve.wire.steps import OMITTED, AgentsStep
 
 
@@ -59,22 +60,16 @@ class Team:
     def needs_prev_rewards(self) -> bool:
         return any(function.lookback.rewards for function in self.functions.values())
 
-    def read(
-        self,
-        observations: Any,
-        *,
-        state: Any = OMITTED,
-        prev_rewards: Any = None,
-        done: Any = (),
-        explore: Any = False,
-        seed: Any = None,
-    ) -> Move:
+    def read(self, request: Document) -> Move:
+        observations, state = request["observations"], request.get("state", OMITTED)
+        explore, seed = request.get("explore", False), request.get("seed")
         keys = agent_keys("observations", observations)
-        queries.check_options(explore, seed)
+        queries.check_type("seed", seed)
+        queries.check_explore(explore)
         places, episode = self._places(state, seed)
-        self._add_rewards(places, prev_rewards, started=isinstance(state, str))
-        if not isinstance(done, list | tuple | set | frozenset):
-            raise InputError(f"done: expected a list of agents, received {describe_value(done)}.")
+        self._add_rewards(places, request.get("prev_rewards"), started=isinstance(state, str))
+        if not isinstance(done := request.get("done", ()), list | tuple | set | frozenset):
+            raise mismatch("done", "a list of agents", done)
         ended = set(map(str, done))
         groups: dict[tuple[bool, str], list[str]] = defaultdict(list)
         for agent, key in keys.items():
@@ -164,7 +159,7 @@ class Team:
         known = {*map(str, self.agent_ids), *places}
         for agent, key in agent_keys("prev_rewards", rewards).items():
             field = f"prev_rewards.{agent[:80]}"
-            queries.check_reward(field, rewards[key])
+            queries.check_type("prev_reward", rewards[key], field)
             if self.agent_ids and self.default is None and agent not in known:
                 raise InputError(f"{field}: expected one of the agents {sorted(known)}.")
             if agent in places and places[agent].memory is not None:
