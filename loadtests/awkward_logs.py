@@ -20,7 +20,7 @@ from large_log import measure
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.decisions import files
 from policyserve.decisions.writer import DecisionLog
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 
 FRAMES, SHAPE = 1000, (224, 224, 3)
 FILES, ROWS_A_FILE = 10_000, 10
@@ -32,9 +32,9 @@ class Camera:
     version, includes, random_when_greedy = "camera", (), False
     observation_space, action_space = Box(0, 255, SHAPE, np.uint8), Discrete(2)
 
-    def __call__(self, batch: Batch) -> Outcome:
+    def __call__(self, batch: Batch) -> PolicyOutput:
         still = np.zeros(batch.size, np.int64)
-        return Outcome(still, still, None, {})
+        return PolicyOutput(still, still, None, {})
 
 
 def write_images(folder: str) -> None:

@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 from api.toy_policies import Site, linear, serving
 from policyserve import Agents, AsyncClient, Client, Policy
 from policyserve.api.limits import Limits
-from policyserve.api.v1.actions import Actions, likeness
+from policyserve.api.v1.actions import Actions, batching_key
 from policyserve.client import AsyncRemotePolicy, RemotePolicy
 from policyserve.policy import queries
 from policyserve.wire.fields import ACT, ACT_AGENTS, PLURALS
@@ -86,7 +86,7 @@ def test_over_http_and_a_stream(http, url, rows):
 
 def test_joined_in_the_lane(rows):
     requests = [dict(ACT_BODY), dict(ACT_BODY)]
-    assert likeness(requests[0]) == likeness(requests[1])
+    assert batching_key(requests[0]) == batching_key(requests[1])
     assert Actions(linear(), Limits()).read_acts(requests).size == 2
     assert rows == [ONE] * 2
 
@@ -95,7 +95,7 @@ def test_joined_in_the_lane(rows):
 def test_the_lane_keeps_apart_requests_that_differ_in_a_field_of_the_whole_batch(name):
     values = [True, 1, False, None, "a", "b", ["a"], ["b"], [], {"a": 1}, {"a": 2}]
     requests = [ACT_BODY | {name: value} for value in values]
-    assert len(set(map(likeness, requests))) == len(values)
+    assert len(set(map(batching_key, requests))) == len(values)
 
 
 def test_as_tensors(http, rows):

@@ -18,7 +18,7 @@ from api.toy_policies import Site
 from policyserve import InputError, PolicyServeError, nests
 from policyserve.api.limits import Limits
 from policyserve.api.v2 import tensors
-from policyserve.policy.agents import seating
+from policyserve.policy.agents import agent_states
 from policyserve.policy.state import tokens
 from policyserve.wire.json_reader import read_json
 from policyserve.wire.packing import pack, unpack
@@ -142,4 +142,4 @@ def test_a_forged_token_of_act_agents_is_never_unpickled(monkeypatch):
     version = "0" * 16
     forged = msgpack_numpy.packb({"agent": np.array([None], object)})
     with pytest.raises(InputError, match="a token of another kind"):
-        seating.from_token(tokens.encode(version, forged), version, {})
+        agent_states.from_token(tokens.encode(version, forged), version, {})

@@ -13,7 +13,7 @@ import policyserve
 from parity.training import algorithm_of
 from parity.zoo import cases
 from policyserve.checkpoints.sources import open_checkpoint
-from policyserve.policy.agents import seating
+from policyserve.policy.agents import agent_states
 from policyserve.rollouts.players.lineup import Lineup
 
 SEEN = np.ones(2, np.float32)
@@ -103,6 +103,6 @@ def test_evaluation_seats_both_sides_and_a_seed_gives_the_same_seats_to_a_caller
 def test_a_token_that_names_no_episode_keeps_its_seats(game):
     folder, who = game("old")
     agents = policyserve.load_agents(folder)
-    state = seating.to_token(agents.version, {"0": seating.Place("rival")}, None)
+    state = agent_states.to_token(agents.version, {"0": agent_states.AgentState("rival")}, None)
     played = [agents.act_agents({0: SEEN}, state=state, seed=n).actions[0] for n in range(8)]
     assert set(map(who, played)) == {"rival"}

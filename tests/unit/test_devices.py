@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import policyserve
-from policyserve.policy.networks.devices import check_device
+from policyserve.policy.devices import check_device
 from policyserve.policy.networks.onnx_network import OnnxNetwork
 
 

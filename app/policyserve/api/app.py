@@ -31,7 +31,7 @@ class App(FastAPI):
     Args:
         route_prefix: Where Ray Serve mounts the application.
         keys: None reads POLICYSERVE_API_KEYS.
-        raw_bodies: Hand bodies on as they came. Otherwise they are read as strictly as `act`
+        raw_bodies: Pass bodies on as they came. Otherwise they are read as strictly as `act`
             reads its own, and reach FastAPI as plain JSON.
     """
 

@@ -18,14 +18,14 @@ import numpy as np
 
 from policyserve.api import metrics
 from policyserve.errors import UnavailableError
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.guards import KINDS
 
-Answer = tuple[Outcome, int]
-"""A joined batch's outcome, and the row at which one request's part of it starts."""
+Answer = tuple[PolicyOutput, int]
+"""A joined batch's output, and the row at which one request's part of it starts."""
 
-_INLINE_LIMIT_S = 0.002  # a shorter pass costs less than handing it to a thread
+_INLINE_LIMIT_S = 0.002  # a shorter pass costs less than moving it to a thread
 _STALL_S = 0.1
 _STALL_PENALTY_S = 10.0
 _WARM_UP_ROWS = 16
@@ -73,7 +73,7 @@ class _Queue:
 
 @dataclass(slots=True)
 class _Pass:
-    result: Outcome | Exception
+    result: PolicyOutput | Exception
     seconds: float
     out_of_range: int = 0
 
@@ -98,7 +98,7 @@ class Batcher:
         *,
         max_batch_size: int,
         deadline_s: float,
-        decide: Callable[[Batch], Outcome] | None = None,
+        decide: Callable[[Batch], PolicyOutput] | None = None,
     ) -> None:
         """`decide` stands in for the function on real traffic, so as to log it."""
         self.max_batch_size = max_batch_size
@@ -139,7 +139,7 @@ class Batcher:
         self._schedule()
         return answer
 
-    def hurry(self) -> None:
+    def run_now(self) -> None:
         """Start the next pass now, and not at the event loop's next turn."""
         if self._scheduled is not None:
             self._scheduled.cancel()
@@ -241,7 +241,7 @@ class Batcher:
         return request.answer.done()
 
     def _forward(self, requests: list[_Request]) -> list[_Pass]:
-        """One pass for them all or, if that fails, one each, so that only the guilty fail."""
+        """One pass for them all or, if that fails, one each, so that only the faulty fail."""
         joined = self._try(requests)
         if len(requests) == 1 or not isinstance(joined.result, Exception):
             return [joined]
@@ -251,8 +251,8 @@ class Batcher:
         start = perf_counter()
         try:
             batch = Batch.join([request.batch for request in requests])
-            outcome = self._decide(batch)
-            return _Pass(outcome, perf_counter() - start, self._function.drift(batch, outcome))
+            output = self._decide(batch)
+            return _Pass(output, perf_counter() - start, self._function.drift(batch, output))
         except Exception as error:
             return _Pass(error, perf_counter() - start)
 

@@ -13,8 +13,8 @@ from policyserve.envs import EnvSpec
 from policyserve.errors import CheckpointError, InputError
 from policyserve.policy.agents.mapping import AgentMapping as AgentMapping
 from policyserve.policy.agents.mapping import possible_modules
+from policyserve.policy.devices import check_device
 from policyserve.policy.function import PolicyFunction
-from policyserve.policy.networks.devices import check_device
 from policyserve.spaces import Space
 from policyserve.storage import Location
 

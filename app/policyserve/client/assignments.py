@@ -23,14 +23,14 @@ class AliasRoutes:
         self._holders: dict[str, str] = {}
 
     async def choose(
-        self, states: Sequence[Any], episode_ids: Sequence[Any], afresh: bool
+        self, states: Sequence[Any], episode_ids: Sequence[Any], refresh: bool
     ) -> tuple[list[str], dict[str, str]]:
         """A policy ID for each state, and the fields that tell its log how it was chosen.
 
-        Only an episode's first step asks the server. `afresh` is for when an ID has gone: nothing
+        Only an episode's first step asks the server. `refresh` is for when an ID has gone: nothing
         remembered is trusted.
         """
-        known = [None if afresh else self._remembered(state) for state in states]
+        known = [None if refresh else self._remembered(state) for state in states]
         if None not in known:
             return known, {}  # type: ignore[return-value]
         answer = await self._session.get(policy_path(self._alias))
@@ -38,7 +38,7 @@ class AliasRoutes:
             return [self._alias] * len(states), {}
         weights, holders = alias_table(answer.document)
         # A policy that is restarting drops out of the table, but its episodes can wait for it.
-        self._holders = holders if afresh else self._holders | holders
+        self._holders = holders if refresh else self._holders | holders
         present = {*weights, *holders.values()}
         chosen = _chance.choices(list(weights), list(weights.values()), k=len(states))
         for row, state in enumerate(states):

@@ -155,33 +155,33 @@ class _Remote(Generic[E]):
         holder: str | None,
         alias: AliasRoutes,
         request: Document,
-        afresh: bool,
+        refresh: bool,
         route: str = "act",
     ) -> Document:
-        if holder is None or afresh:
-            [holder], how = await alias.choose(
-                [request.get("state")], [request.get("episode_id")], afresh
+        if holder is None or refresh:
+            [holder], log_fields = await alias.choose(
+                [request.get("state")], [request.get("episode_id")], refresh
             )
-            request = request | how if route == "act" else request
+            request = request | log_fields if route == "act" else request
         if route == "act" and self._stream and holder != self.id:
             route = "stream"
         answer = await self._ask(policy_path(holder), route, request)
         return {**answer, "state": answer["state"] or mark(holder), "holder": holder}
 
     async def _batch_by_alias(
-        self, alias: AliasRoutes, request: Document, afresh: bool
+        self, alias: AliasRoutes, request: Document, refresh: bool
     ) -> Document:
         columns = batches.by_row(self.observation_space, request)
         states = columns.get("states") or [None] * len(columns["observations"])
         episode_ids = columns.get("episode_ids") or [None] * len(states)
         groups: dict[str, list[int]] = {}
-        holders, how = await alias.choose(states, episode_ids, afresh)
+        holders, log_fields = await alias.choose(states, episode_ids, refresh)
         for row, holder in enumerate(holders):
             groups.setdefault(holder, []).append(row)
         answers = []
         for holder, rows in groups.items():
             part = batches.take(self.observation_space, columns, rows)
-            answer = await self._ask(policy_path(holder), "act_batch", request | part | how)
+            answer = await self._ask(policy_path(holder), "act_batch", request | part | log_fields)
             answers.append({**answer, "states": [s or mark(holder) for s in answer["states"]]})
         return batches.join(answers, [row for rows in groups.values() for row in rows])
 

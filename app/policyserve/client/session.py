@@ -32,7 +32,7 @@ FIRST_PAUSE = 0.02
 LONGEST_PAUSE = 2.0
 
 _HTTP = ""
-"""The pool's key for plain connections. A stream's is its path."""
+"""The name of the pool of plain connections. A stream's pool is named by its path."""
 _jitter = random.SystemRandom()  # leaves the caller's seeded stream alone
 
 
@@ -103,12 +103,12 @@ class Session:
             f"content-type: {kind}\r\ncontent-length: {len(body)}\r\n\r\n"
         ).encode() + body
 
-    async def _send(self, lane: str, request: bytes) -> Answer:
+    async def _send(self, pool: str, request: bytes) -> Answer:
         started, tries, pauses = time.monotonic(), 0, backoff(FIRST_PAUSE, LONGEST_PAUSE)
         while True:
             reply = None
             try:
-                reply = await self._try(lane, request)
+                reply = await self._try(pool, request)
                 location = reply.headers.get(b"location") if reply.status == 307 else None
                 return Answer(read_reply(reply, self.url), location.decode() if location else None)
             except ssl.SSLCertVerificationError as error:
@@ -123,40 +123,40 @@ class Session:
                 is_late = now - started > 2 * self._timeout or now + pause > DEADLINE.get()
                 if tries > self._retries or is_late:
                     raise UnavailableError(f"{self._explain(error)} Tries: {tries}.") from error
-            if lane != _HTTP and reply and (stream := self._take_idle(lane)):
+            if pool != _HTTP and reply and (stream := self._take_idle(pool)):
                 stream.socket.close()  # its replica is full; a new stream may reach another
             await self.sleep(pause)
 
-    async def _try(self, lane: str, request: bytes) -> Reply:
-        if connection := self._take_idle(lane):
+    async def _try(self, pool: str, request: bytes) -> Reply:
+        if connection := self._take_idle(pool):
             # It may have been closed while idle, which is no failed try.
             with suppress(ConnectionError, ssl.SSLError):
-                return await self._exchange(lane, connection, request)
-        return await self._exchange(lane, await self._connect(lane), request)
+                return await self._exchange(pool, connection, request)
+        return await self._exchange(pool, await self._connect(pool), request)
 
-    def _take_idle(self, lane: str) -> Connection | None:
+    def _take_idle(self, pool: str) -> Connection | None:
         if (owner := self._sockets.owner()) != self._owner:
             self.close()
             self._owner = owner
         try:
-            return self._idle[lane].pop()
+            return self._idle[pool].pop()
         except LookupError:
             return None
 
-    async def _connect(self, lane: str) -> Connection:
+    async def _connect(self, pool: str) -> Connection:
         socket = await self._sockets.connect(self._address, self._timeout)
-        if lane == _HTTP:
+        if pool == _HTTP:
             return HttpConnection(socket)
-        return StreamConnection(socket, self.url + lane, self._headers)
+        return StreamConnection(socket, self.url + pool, self._headers)
 
-    async def _exchange(self, lane: str, connection: Connection, request: bytes) -> Reply:
+    async def _exchange(self, pool: str, connection: Connection, request: bytes) -> Reply:
         """An interrupted connection is closed, or its late answer would pass for the next one's."""
         connection.reusable = False
         try:
             return await connection.exchange(request)
         finally:
             if connection.reusable:
-                self._idle.setdefault(lane, []).append(connection)
+                self._idle.setdefault(pool, []).append(connection)
             else:
                 connection.socket.close()
 

@@ -27,7 +27,7 @@ DEADLINE = ContextVar("deadline", default=math.inf)
 """When the current call must be over, by `time.monotonic`. No wait goes past it."""
 
 
-def patience(timeout: float) -> float:
+def time_left(timeout: float) -> float:
     if (left := DEADLINE.get() - time.monotonic()) <= 0:
         raise TimeoutError
     return min(timeout, left)
@@ -60,7 +60,7 @@ class BlockingSocket:
 
     @classmethod
     async def connect(cls, address: Address, timeout: float) -> Self:
-        connected = dial(address, patience(timeout))
+        connected = dial(address, time_left(timeout))
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if address.tls:
             connected = _tls().wrap_socket(connected, server_hostname=address.host)
@@ -81,7 +81,7 @@ class BlockingSocket:
         return self._timed().recv(_READ_SIZE)
 
     def _timed(self) -> socket.socket:
-        if (timeout := patience(self._timeout)) != self._socket.gettimeout():
+        if (timeout := time_left(self._timeout)) != self._socket.gettimeout():
             self._socket.settimeout(timeout)
         return self._socket
 
@@ -102,7 +102,7 @@ class AsyncioSocket:
         tls: dict[str, Any] = (
             {"ssl": _tls(), "server_hostname": address.host} if address.tls else {}
         )
-        async with asyncio.timeout(patience(timeout)):
+        async with asyncio.timeout(time_left(timeout)):
             connected = await asyncio.to_thread(dial, address, timeout)
             return cls(*await asyncio.open_connection(sock=connected, **tls), timeout)
 
@@ -120,7 +120,7 @@ class AsyncioSocket:
         self._writer.write(data)  # no need to drain: nothing more is sent until it is answered
 
     async def receive(self) -> bytes:
-        async with asyncio.timeout(patience(self._timeout)):
+        async with asyncio.timeout(time_left(self._timeout)):
             return await self._reader.read(_READ_SIZE)
 
     def close(self) -> None:

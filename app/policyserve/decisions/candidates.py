@@ -15,7 +15,7 @@ from policyserve.decisions.files import Origin
 from policyserve.decisions.reading.join import Episodes
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds
 from policyserve.policy.policy import Policy
@@ -112,7 +112,7 @@ class _Memories:
     def recall(self, rows: Array, batch: Batch) -> None:
         batch.memory, batch.prev_rewards = self._records[self._episode[rows]], self._rewards[rows]
 
-    def keep(self, rows: Array, outcome: Outcome) -> None:
+    def keep(self, rows: Array, outcome: PolicyOutput) -> None:
         """The next observation followed from what was done, and not from the candidate's choice."""
         assert outcome.memory is not None
         if not isinstance(self._layout, BaselineActor):

@@ -15,7 +15,7 @@ from policyserve.decisions.outbox import Letter, Outbox
 from policyserve.decisions.rescue import logger
 from policyserve.errors import summarize
 from policyserve.nests import Nest
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds
 from policyserve.spaces import Space
@@ -68,7 +68,7 @@ class DecisionLog:
         self._thread = threading.Thread(target=self._run, name="log encoder", daemon=True)
         self._thread.start()
 
-    def decide(self, batch: Batch) -> Outcome:
+    def decide(self, batch: Batch) -> PolicyOutput:
         """Calls the policy function, and logs what it did."""
         raw = nests.map_leaves(np.ndarray.copy, batch.observations)  # a connector may write to it
         if self._function.random_when_greedy and batch.seeds is None and batch.greedy_seeds is None:

@@ -1,23 +1,23 @@
-"""Cut an Outcome into the Step or Steps that each caller gets."""
+"""Cut a PolicyOutput into the Step or Steps that each caller gets."""
 
 from typing import Any
 
 import numpy as np
 
 from policyserve.nests import Nest, row_of
-from policyserve.policy.batch import Outcome
+from policyserve.policy.batch import PolicyOutput
 from policyserve.policy.state import tokens
 from policyserve.wire.steps import Step, Steps
 
 
-def step_at(outcome: Outcome, row: int, version: str) -> Step:
-    step = Step(row_of(outcome.actions, row), _token(outcome, row, version), version)
-    for name, values in outcome.included.items():
+def step_at(output: PolicyOutput, row: int, version: str) -> Step:
+    step = Step(row_of(output.actions, row), _token(output, row, version), version)
+    for name, values in output.included.items():
         setattr(step, name, row_of(values, row))
     return step
 
 
-def steps_between(outcome: Outcome, start: int, stop: int, version: str) -> Steps:
+def steps_between(output: PolicyOutput, start: int, stop: int, version: str) -> Steps:
     rows = range(start, stop)
 
     def cut(values: Nest) -> Any:
@@ -26,13 +26,13 @@ def steps_between(outcome: Outcome, start: int, stop: int, version: str) -> Step
         return [row_of(values, row) for row in rows]
 
     states: list[str | None] = [None] * len(rows)
-    if outcome.memory is not None:
-        states = [_token(outcome, row, version) for row in rows]
-    included = {name: cut(values) for name, values in outcome.included.items()}
-    return Steps(cut(outcome.actions), states, version, **included)
+    if output.memory is not None:
+        states = [_token(output, row, version) for row in rows]
+    included = {name: cut(values) for name, values in output.included.items()}
+    return Steps(cut(output.actions), states, version, **included)
 
 
-def _token(outcome: Outcome, row: int, version: str) -> str | None:
-    if outcome.memory is None:
+def _token(output: PolicyOutput, row: int, version: str) -> str | None:
+    if output.memory is None:
         return None
-    return tokens.encode(version, outcome.memory[row : row + 1].tobytes())
+    return tokens.encode(version, output.memory[row : row + 1].tobytes())

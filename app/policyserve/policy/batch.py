@@ -74,7 +74,7 @@ class Batch:
 
 
 @dataclass(slots=True)
-class Outcome:
+class PolicyOutput:
     actions: Nest
     """Ready for `env.step`."""
     module_actions: Nest

@@ -11,7 +11,7 @@ import numpy as np
 from policyserve import nests, spaces
 from policyserve.errors import ActionError, InputError, PolicyServeError, summarize
 from policyserve.nests import Array, Nest
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.distributions import (
     Categorical,
     Distribution,
@@ -45,7 +45,7 @@ _NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate memory
 
 @dataclass(eq=False, kw_only=True)
 class PolicyFunction:
-    """Maps a Batch to an Outcome and keeps nothing. Building one proves that it can act."""
+    """Maps a Batch to a PolicyOutput and keeps nothing. Building one proves that it can act."""
 
     observation_space: Space
     action_space: Space
@@ -102,7 +102,7 @@ class PolicyFunction:
         previous = self.previous_version or self.version
         return [self.version, previous, self.former_version or previous]
 
-    def __call__(self, batch: Batch, turn: Turn | None = None) -> Outcome:
+    def __call__(self, batch: Batch, turn: Turn | None = None) -> PolicyOutput:
         """`turn` is given where it has been through the network already, with other agents'."""
         if self.guards:
             self.guards.check(batch.observations)
@@ -114,7 +114,7 @@ class PolicyFunction:
                 history, turn.observations, turn.module_actions, turn.outputs.get(STATE_OUT)
             )
         included = {name: self._include(name, turn) for name in batch.include}
-        outcome = Outcome(
+        outcome = PolicyOutput(
             turn.actions, turn.module_actions, memory, included, unfiltered=turn.unfiltered
         )
         if self.guards and self.guards.limits_actions:
@@ -161,7 +161,7 @@ class PolicyFunction:
             else None,
         )
 
-    def drift(self, batch: Batch, outcome: Outcome) -> int:
+    def drift(self, batch: Batch, outcome: PolicyOutput) -> int:
         """How many of the observations lie outside the range of training."""
         return self._range.count_outside(batch, outcome.unfiltered)
 
@@ -173,7 +173,7 @@ class PolicyFunction:
         steps = (*self.input_transforms, *self.action_transforms, self.guards)
         return [step.describe() for step in steps if step is not None]
 
-    def _limit(self, guards: Guards, batch: Batch, outcome: Outcome) -> None:
+    def _limit(self, guards: Guards, batch: Batch, outcome: PolicyOutput) -> None:
         layout = self.memory if guards.remembers else None
         last, steps = layout.last_given(batch.memory) if layout else (None, None)
         outcome.own_actions = outcome.actions

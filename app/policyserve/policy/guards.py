@@ -15,7 +15,7 @@ from policyserve.storage.yaml_file import as_number, parse_settings, read_bytes
 from policyserve.wire.observations import describe_value
 
 KINDS = {"bounds": 1, "change": 2}
-"""The bit that each kind of intervention sets in `Outcome.interventions`."""
+"""The bit that each kind of intervention sets in `PolicyOutput.interventions`."""
 
 _UNLIMITED = {"low": -np.inf, "high": np.inf, "max_change": np.inf, "start": np.nan}
 KEYS = (*_UNLIMITED, "strict")

@@ -14,7 +14,7 @@ from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.errors import ActionError, InputError, JobError, OutsideSpaceError
 from policyserve.nests import Array, Nest, row_of
 from policyserve.policy.agents.together import act_together
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import ACTION_PROBABILITIES
 from policyserve.policy.networks.network import Q_VALUES
 from policyserve.policy.queries import check_masks
@@ -48,7 +48,7 @@ class Episode:
     """By the name of each measure. None where the episode never gave its key."""
     trace: Trace | None = None
     interventions: Counter[int] | None = None
-    """How many guarded actions had each value of `Outcome.interventions`."""
+    """How many guarded actions had each value of `PolicyOutput.interventions`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +102,7 @@ class Play:
         episode.interventions = self._interventions.pop(episode.seed, None)
         self.on_episode(episode)
 
-    def act(self, actor: Actor, batch: Batch, place: Place) -> Outcome:
+    def act(self, actor: Actor, batch: Batch, place: Place) -> PolicyOutput:
         self._prepare(actor, batch, place)
         try:
             return self._counted(actor(batch), batch, place)
@@ -112,7 +112,7 @@ class Play:
             seed, step = place(fault.row)
             raise InputError(f"In the episode with seed {seed}, at step {step}, {fault}") from fault
 
-    def act_together(self, acting: list[Any], done: list[Any], place: Place) -> list[Outcome]:
+    def act_together(self, acting: list[Any], done: list[Any], place: Place) -> list[PolicyOutput]:
         """One step of one episode, for modules that need all its agents at once."""
         for actor, batch in acting:
             self._prepare(actor, batch, place)
@@ -122,7 +122,7 @@ class Play:
         except _FAILURES as error:
             raise _failed_at(*place(0), error) from error
 
-    def _counted(self, outcome: Outcome, batch: Batch, place: Place) -> Outcome:
+    def _counted(self, outcome: PolicyOutput, batch: Batch, place: Place) -> PolicyOutput:
         if outcome.interventions is not None:
             for row, bits in enumerate(outcome.interventions.tolist()):
                 if batch.agents is None or self.lineup.is_scored(batch.agents[row]):
@@ -164,7 +164,7 @@ class Play:
         return Tracer(self.first_seed + self.indices[0], self._scored) if self.traced else None
 
 
-def decision_columns(actor: Actor, outcome: Outcome) -> dict[str, Nest]:
+def decision_columns(actor: Actor, outcome: PolicyOutput) -> dict[str, Nest]:
     """What a dataset keeps of the policy's answer."""
     columns = {"actions": outcome.module_actions}
     if getattr(actor, "action_transforms", None) or outcome.own_actions is not None:
@@ -174,7 +174,7 @@ def decision_columns(actor: Actor, outcome: Outcome) -> dict[str, Nest]:
     return columns
 
 
-def actions_for_envs(outcome: Outcome, count: int) -> list[Any]:
+def actions_for_envs(outcome: PolicyOutput, count: int) -> list[Any]:
     """Copies, since envs change the action that they are given."""
     actions = outcome.actions
     if type(actions) is np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 from policyserve import nests
 from policyserve.errors import EnvError
 from policyserve.nests import Array, Nest
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.rollouts.envs.pool import (
     EnvFault,
     check_env_order,
@@ -161,7 +161,7 @@ class MultiAgentPlayer:
             batch.seeds = draw_seeds(seeds, np.array([agent.steps for agent in agents]), names)
         return actor, batch
 
-    def _take(self, actor: Actor, turns: _Turns, outcome: Outcome) -> None:
+    def _take(self, actor: Actor, turns: _Turns, outcome: PolicyOutput) -> None:
         columns = {} if self._play.logs is None else decision_columns(actor, outcome)
         for row, action in enumerate(actions_for_envs(outcome, len(turns))):
             (game, agent), only = turns[row], slice(row, row + 1)

@@ -8,8 +8,8 @@ from functools import partial
 from policyserve.api import metrics
 from policyserve.api.batcher import Batcher
 from policyserve.api.front.lane import Lane
-from policyserve.api.v1.agents import AgentWatch
 from policyserve.api.v1.policy_routes import PolicyApp
+from policyserve.api.v1.wrong_agents import WrongAgentWatch
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.logs import open_log
 from policyserve.serving.pinning import PinnedPolicy
@@ -53,7 +53,7 @@ class HostedPolicy:
         )
         count_wrong = partial(meter.count, metrics.WRONG_AGENT)
         count_wrong(0)
-        watch = AgentWatch(pinned.other_agents, count_wrong) if pinned.other_agents else None
+        watch = WrongAgentWatch(pinned.other_agents, count_wrong) if pinned.other_agents else None
         self.app = PolicyApp(
             policy_id,
             function,

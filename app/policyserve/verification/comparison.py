@@ -174,8 +174,7 @@ def _act_together(
         rewards = {played.agent: played.prev_reward for played in acting}
         last = dict(acting[0].leaving)
         request = {"state": state, "prev_rewards": rewards, "done": list(last)}
-        move = team.read(request | {"observations": observations | last})
-        answer = team(move)
+        answer = team(team.read(request | {"observations": observations | last}))
         steps |= {(number, a): Step(action, None, "") for a, action in answer.actions.items()}
         state = answer.state
     return steps

@@ -19,7 +19,7 @@ from uvicorn.server import ServerState
 from policyserve.api import problems
 from policyserve.api.front.heads import Heads, status_line
 from policyserve.api.front.lane import Head
-from policyserve.api.front.listener import Dismissible
+from policyserve.api.front.listener import Evictable
 
 _PATIENCE_S = 0.25  # for the rest of a body; after that the door looks after the upload
 _NEEDED = (
@@ -44,7 +44,7 @@ def check_uvicorn(config: uvicorn.Config) -> None:
     list(state.default_headers)
 
 
-class Connection(HttpToolsProtocol, Dismissible):
+class Connection(HttpToolsProtocol, Evictable):
     """uvicorn's, except that it can make room, and that it reads on after an offer to upgrade.
 
     Java's client offers HTTP/2 with each request. The parser takes whatever follows the head of

@@ -1,7 +1,7 @@
 """The fast lane: the requests of one turn of the event loop, read and answered together.
 
 It uses the routes of the ordinary path, so answers and errors are the same. Where requests cannot
-be read or computed together, each is tried alone, and only the guilty one fails.
+be read or computed together, each is tried alone, and only the faulty one fails.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from starlette.types import Scope
 
 from policyserve.api import bodies, metrics, problems
 from policyserve.api.batcher import Answer, Batcher
-from policyserve.api.v1.actions import likeness
+from policyserve.api.v1.actions import batching_key
 from policyserve.api.v1.policy_routes import PolicyApp, Route
 from policyserve.errors import UnavailableError
 from policyserve.policy.batch import Batch
@@ -101,7 +101,7 @@ class Lane:
             head = call.head
             try:
                 request = bodies.decode(call.body, head.sends_msgpack, head.route.budget)
-                kind = likeness(request) if head.route is self._act else id(call)
+                kind = batching_key(request) if head.route is self._act else id(call)
             except Exception as error:
                 self._refuse(call, {}, error, arrived)
                 continue
@@ -144,7 +144,7 @@ class Lane:
 
     def _compute(self) -> None:
         started, self._started = self._started, []
-        self._batcher.hurry()
+        self._batcher.run_now()
         for group, batch, future in started:
             if future.done():
                 self._finish(group, batch, future)

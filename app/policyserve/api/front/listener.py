@@ -33,7 +33,7 @@ def raise_file_limit() -> int:
     return max(soft, most)
 
 
-class Dismissible(ABC):
+class Evictable(ABC):
     """A connection that can be told to make room."""
 
     quiet_since: float
@@ -50,7 +50,7 @@ class Dismissible(ABC):
         """Where the protocol can say so, which costs the caller no request."""
 
 
-class _Arrival(Dismissible):
+class _Opening(Evictable):
     """One that uvicorn does not have yet, as during a TLS handshake."""
 
     def __init__(self, task: "asyncio.Task[None]") -> None:
@@ -60,8 +60,8 @@ class _Arrival(Dismissible):
         self._task.cancel()
 
 
-def _dismissible(stream_class: Any) -> Any:
-    class DismissibleStream(stream_class, Dismissible):
+def _evictable(stream_class: Any) -> Any:
+    class EvictableStream(stream_class, Evictable):
         def connection_made(self, transport: asyncio.Transport) -> None:
             self.quiet_since = monotonic()
             super().connection_made(transport)
@@ -75,16 +75,16 @@ def _dismissible(stream_class: Any) -> Any:
                 self.shutdown()
             self.transport.abort()
 
-    return DismissibleStream
+    return EvictableStream
 
 
 class BoundedServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, most_connections: int) -> None:
         """`config` has been through `put_in_front`."""
         super().__init__(config)
-        config.ws_protocol_class = _dismissible(config.ws_protocol_class)
+        config.ws_protocol_class = _evictable(config.ws_protocol_class)
         self._most = most_connections
-        self._arrivals: dict[asyncio.Task[None], _Arrival] = {}
+        self._opening: dict[asyncio.Task[None], _Opening] = {}
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         [listener] = sockets or []
@@ -94,7 +94,7 @@ class BoundedServer(uvicorn.Server):
         self._accepting = asyncio.create_task(self._accept(listener))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        tasks = [self._accepting, *self._arrivals]
+        tasks = [self._accepting, *self._opening]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
@@ -103,7 +103,7 @@ class BoundedServer(uvicorn.Server):
     async def _accept(self, listener: socket.socket) -> None:
         while True:
             patience_s = _PATIENCE_S
-            while len(self.server_state.connections) + len(self._arrivals) >= self._most:
+            while len(self.server_state.connections) + len(self._opening) >= self._most:
                 await self._make_room(patience_s)
                 patience_s -= _RETRY_S  # by rounds, since a slow server's callers are not quiet
             try:
@@ -113,11 +113,11 @@ class BoundedServer(uvicorn.Server):
             except OSError:  # something else has taken the files
                 await self._make_room(_PATIENCE_S)
                 continue
-            task = asyncio.create_task(self._hand_over(connection))
-            self._arrivals[task] = _Arrival(task)
-            task.add_done_callback(self._arrivals.pop)
+            task = asyncio.create_task(self._start_protocol(connection))
+            self._opening[task] = _Opening(task)
+            task.add_done_callback(self._opening.pop)
 
-    async def _hand_over(self, connection: socket.socket) -> None:
+    async def _start_protocol(self, connection: socket.socket) -> None:
         protocol: Any = self.config.http_protocol_class
         with suppress(OSError):  # a TLS handshake failed
             await asyncio.get_running_loop().connect_accepted_socket(
@@ -129,8 +129,8 @@ class BoundedServer(uvicorn.Server):
     async def _make_room(self, patience_s: float) -> None:
         """Many go at once, so that a crowd does not cost a search for each caller."""
         await asyncio.sleep(_RETRY_S)  # first, so that what has just arrived is read
-        every: list[Any] = [*self.server_state.connections, *self._arrivals.values()]
-        quiet = {it: it.quiet_s() for it in every if isinstance(it, Dismissible)}
+        every: list[Any] = [*self.server_state.connections, *self._opening.values()]
+        quiet = {it: it.quiet_s() for it in every if isinstance(it, Evictable)}
         for connection in heapq.nlargest(1 + self._most // 16, quiet, quiet.__getitem__):
             if quiet[connection] > max(patience_s, _RETRY_S):
                 connection.close_now()

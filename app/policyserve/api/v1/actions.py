@@ -1,4 +1,4 @@
-"""`act` and `act_batch`: from a decoded body to a batch, and from its outcome to the answer."""
+"""`act` and `act_batch`: from a decoded body to a batch, and from its output to the answer."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from policyserve.api.limits import Limits
 from policyserve.api.problems import unknown_field
 from policyserve.errors import InputError, PolicyServeError, StateVersionError
 from policyserve.policy.answers import steps_between
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.queries import read_batch_query, read_query
 from policyserve.policy.state.tokens import version_of
@@ -27,7 +27,7 @@ _SHARED = _ACT.difference(_PLURALS)
 _TEXT = frozenset((str,))
 
 
-def likeness(request: Document) -> Hashable:
+def batching_key(request: Document) -> Hashable:
     """Equal for `act` requests that can be the rows of one batch."""
     if _SHARED.isdisjoint(request):
         return tuple(request)
@@ -53,13 +53,13 @@ class Actions:
         if "observation" not in request or not _ACT.issuperset(request):
             raise _wrong_fields("act", request)
         if "seed" in request:
-            request["seed"] = whole(request["seed"])
+            request["seed"] = whole_to_int(request["seed"])
         if self._function.memory is None and request.get("state") is not None:
             self._refuse_token("state", request["state"])
         return read_query(self._function, request)
 
     def read_acts(self, requests: Sequence[Document]) -> Batch | None:
-        """Requests of one `likeness` as the rows of a batch. None if they must be read singly."""
+        """Requests of one `batching_key` as a batch. None if they must be read singly."""
         first = requests[0]
         if "observation" not in first or not _ACT.issuperset(first):
             return None
@@ -82,7 +82,7 @@ class Actions:
         space = self._function.observation_space
         self._limits.check_rows(count_rows(space, request["observations"]))
         if type(request.get("seeds")) is list:
-            request["seeds"] = [whole(seed) for seed in request["seeds"]]
+            request["seeds"] = [whole_to_int(seed) for seed in request["seeds"]]
         batch = read_batch_query(self._function, request)
         if self._function.memory is None and type(request.get("states")) is list:
             for row, state in enumerate(request["states"]):
@@ -90,10 +90,10 @@ class Actions:
                     self._refuse_token(f"states[{row}]", state)
         return batch
 
-    def write_acts(self, batch: Batch, outcome: Outcome, row: int) -> list[Document]:
+    def write_acts(self, batch: Batch, output: PolicyOutput, row: int) -> list[Document]:
         """An answer for each row."""
         version = self._function.version
-        steps = steps_between(outcome, row, row + batch.size, version)
+        steps = steps_between(output, row, row + batch.size, version)
         answers = [
             {"action": action, "state": state, "version": version}
             for action, state in zip(_rows(steps.actions), steps.states, strict=True)
@@ -103,9 +103,9 @@ class Actions:
                 answer[name] = value
         return answers
 
-    def write_act_batch(self, batch: Batch, outcome: Outcome, row: int) -> list[Document]:
+    def write_act_batch(self, batch: Batch, output: PolicyOutput, row: int) -> list[Document]:
         """One answer for all the rows."""
-        steps = steps_between(outcome, row, row + batch.size, self._function.version)
+        steps = steps_between(output, row, row + batch.size, self._function.version)
         answer = {"actions": steps.actions, "states": steps.states, "version": steps.version}
         for name in batch.include:
             answer[name] = getattr(steps, name)
@@ -136,7 +136,7 @@ def _rows(values: Any) -> Any:
     return values.tolist() if type(values) is np.ndarray and values.ndim == 1 else values
 
 
-def whole(number: Any) -> Any:
+def whole_to_int(number: Any) -> Any:
     """Some languages write every number as 7.0. Past 2**53 digits may have been lost."""
     is_whole = type(number) is float and number.is_integer() and abs(number) < 2**53
     return int(number) if is_whole else number

@@ -19,13 +19,13 @@ from policyserve.api.app import App, close_with
 from policyserve.api.bodies import Headers
 from policyserve.api.limits import Limits
 from policyserve.api.v1.actions import Actions
-from policyserve.api.v1.agents import AgentWatch
 from policyserve.api.v1.descriptions import describe
-from policyserve.api.v1.env_steps import EnvSteps, describe_team
 from policyserve.api.v1.refusals import log_refusal
 from policyserve.api.v1.rewards import Rewards
+from policyserve.api.v1.team_actions import TeamActions, describe_team
+from policyserve.api.v1.wrong_agents import WrongAgentWatch
 from policyserve.errors import PolicyServeError, UnavailableError
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.wire.budgets import Budget
 from policyserve.wire.fields import Document
@@ -34,7 +34,7 @@ from policyserve.wire.packing import MSGPACK
 if TYPE_CHECKING:
     from policyserve.decisions.writer import DecisionLog
 
-Compute = Callable[[Batch], Awaitable[tuple[Outcome, int]]]
+Compute = Callable[[Batch], Awaitable[tuple[PolicyOutput, int]]]
 """Runs a checked batch, perhaps among others, and gives the row at which its part starts."""
 
 Observer = Callable[[str, str, float], None]
@@ -53,7 +53,7 @@ class Route:
     read: Callable[..., Any]
     """Checks a body and gives its Batch. With no `write`, it takes the request's ID as well and
     gives the answer."""
-    write: Callable[[Batch, Outcome, int], list[Document]] | None = None
+    write: Callable[[Batch, PolicyOutput, int], list[Document]] | None = None
     """Gives the answer, in a list. Only a route that has this counts as an action request."""
     status: int = 200
 
@@ -68,7 +68,7 @@ class PolicyApp(App):
         compute: Compute,
         *,
         observe: Observer = lambda route, outcome, seconds: None,
-        watch_agents: AgentWatch | None = None,
+        watch_agents: WrongAgentWatch | None = None,
         log: "DecisionLog | None" = None,
         limits: Limits | None = None,
         keys: Iterable[str] | None = None,
@@ -99,7 +99,7 @@ class PolicyApp(App):
         self.add_post(Route("act", budget(space), actions.read_act, actions.write_acts))
         self.add_post(Route("act_batch", most, actions.read_act_batch, actions.write_act_batch))
         row = {"type": "Dict", "spaces": {"observation": space}}
-        steps = EnvSteps(function, self.limits, logged=log is not None)
+        steps = TeamActions(function, self.limits, logged=log is not None)
         self.add_post(Route("act_agents", budget(row, rows), steps.read, steps.write))
         rewards = Rewards(function.observation_space, log, self.limits)
         self.add_post(Route("rewards", budget(row, rows), rewards.post, status=202))

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from policyserve.policy.agents.team import Move, Team
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.agents.team import Team, TeamQuery
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.transforms import Turn
 
 
 @dataclass(slots=True)
-class EnvStep(Batch):
+class TeamBatch(Batch):
     """One `act_agents` call, a row an agent."""
 
-    move: Move | None = None
+    query: TeamQuery | None = None
 
     @property
     def kind(self) -> Any:
@@ -24,10 +24,10 @@ class EnvStep(Batch):
 
 
 @dataclass(slots=True)
-class StepOutcome(Outcome):
+class TeamOutput(PolicyOutput):
     """Its `actions` is the whole AgentsStep."""
 
-    shares: Sequence[Outcome] = ()
+    by_module: Sequence[PolicyOutput] = ()
 
 
 class TeamFunction(PolicyFunction):
@@ -46,19 +46,19 @@ class TeamFunction(PolicyFunction):
                 "and no module_id picks one"
             )
 
-    def __call__(self, batch: Batch, turn: Turn | None = None) -> Outcome:
-        if not (isinstance(batch, EnvStep) and batch.move):
+    def __call__(self, batch: Batch, turn: Turn | None = None) -> PolicyOutput:
+        if not (isinstance(batch, TeamBatch) and batch.query):
             return super().__call__(batch, turn)
-        outcomes = self.team.act(batch.move)
-        whole = StepOutcome(
-            self.team.step_of(batch.move, outcomes), None, None, {}, shares=outcomes
+        outputs = self.team.act(batch.query)
+        whole = TeamOutput(
+            self.team.step_of(batch.query, outputs), None, None, {}, by_module=outputs
         )
-        if guarded := [it.interventions for it in outcomes if it.interventions is not None]:
+        if guarded := [it.interventions for it in outputs if it.interventions is not None]:
             whole.interventions = np.concatenate(guarded)
         return whole
 
-    def drift(self, batch: Batch, outcome: Outcome) -> int:
-        if isinstance(batch, EnvStep) and batch.move and isinstance(outcome, StepOutcome):
-            shares = zip(batch.move.acting, outcome.shares, strict=True)
-            return sum(function.drift(rows, its_own) for (function, rows), its_own in shares)
-        return super().drift(batch, outcome)
+    def drift(self, batch: Batch, output: PolicyOutput) -> int:
+        if isinstance(batch, TeamBatch) and batch.query and isinstance(output, TeamOutput):
+            by_module = zip(batch.query.acting, output.by_module, strict=True)
+            return sum(function.drift(rows, its_own) for (function, rows), its_own in by_module)
+        return super().drift(batch, output)

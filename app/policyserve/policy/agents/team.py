@@ -10,11 +10,11 @@ import numpy as np
 from policyserve import nests
 from policyserve.errors import InputError, UnsupportedError
 from policyserve.policy import queries
-from policyserve.policy.agents import seating
+from policyserve.policy.agents import agent_states
+from policyserve.policy.agents.agent_states import AgentState
 from policyserve.policy.agents.mapping import AgentMapping, EpisodeId, module_for
-from policyserve.policy.agents.seating import Place
-from policyserve.policy.agents.together import Share, act_together
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.agents.together import ModuleBatch, act_together
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds, mix, seeds_by_agent
 from policyserve.wire.fields import Document
@@ -23,14 +23,14 @@ from policyserve.wire.steps import OMITTED, AgentsStep
 
 
 @dataclass(frozen=True)
-class Move:
+class TeamQuery:
     """A checked call."""
 
     keys: dict[str, Any]
     """Each agent's ID as the caller wrote it, by its text."""
-    acting: list[Share]
-    done: list[Share]
-    places: dict[str, Place]
+    acting: list[ModuleBatch]
+    done: list[ModuleBatch]
+    states: dict[str, AgentState]
     episode: EpisodeId | None
 
 
@@ -60,74 +60,78 @@ class Team:
     def needs_prev_rewards(self) -> bool:
         return any(function.lookback.rewards for function in self.functions.values())
 
-    def read(self, request: Document) -> Move:
+    def read(self, request: Document) -> TeamQuery:
         observations, state = request["observations"], request.get("state", OMITTED)
         explore, seed = request.get("explore", False), request.get("seed")
         keys = agent_keys("observations", observations)
         queries.check_type("seed", seed)
         queries.check_explore(explore)
-        places, episode = self._places(state, seed)
-        self._add_rewards(places, request.get("prev_rewards"), started=isinstance(state, str))
+        states, episode = self._read_state(state, seed)
+        self._add_rewards(states, request.get("prev_rewards"), started=isinstance(state, str))
         if not isinstance(done := request.get("done", ()), list | tuple | set | frozenset):
             raise mismatch("done", "a list of agents", done)
         ended = set(map(str, done))
         groups: dict[tuple[bool, str], list[str]] = defaultdict(list)
         for agent, key in keys.items():
-            if agent not in places:
-                places[agent] = Place(self._module_for(key, episode))
-            groups[agent in ended, places[agent].module].append(agent)
-        move = Move(keys, [], [], places, None if self.agent_ids else episode)
+            if agent not in states:
+                states[agent] = AgentState(self._module_for(key, episode))
+            groups[agent in ended, states[agent].module].append(agent)
+        query = TeamQuery(keys, [], [], states, None if self.agent_ids else episode)
         for (is_done, module), agents in groups.items():
             function = self.functions[module]
             rows = {agent: observations[keys[agent]] for agent in agents}
-            batch = _batch(function, rows, places, acts=not is_done)
+            batch = _batch(function, rows, states, acts=not is_done)
             if explore and function.cannot_explore:
                 raise UnsupportedError(f"explore: {function.cannot_explore}")
             if explore or (function.random_when_greedy and seed is not None):
                 base = fresh_seeds(1) if seed is None else mix(np.array([seed], np.uint64))
                 setattr(batch, "seeds" if explore else "greedy_seeds", seeds_by_agent(base, agents))
-            (move.done if is_done else move.acting).append((function, batch))
-        return move
+            (query.done if is_done else query.acting).append((function, batch))
+        return query
 
-    def __call__(self, move: Move) -> AgentsStep:
-        return self.step_of(move, self.act(move))
+    def __call__(self, query: TeamQuery) -> AgentsStep:
+        return self.step_of(query, self.act(query))
 
-    def act(self, move: Move) -> list[Outcome]:
-        """One for each share that acts."""
-        if any(function.joint for function, _ in move.acting):
-            return act_together(move.acting, move.done)
-        return [function(batch) for function, batch in move.acting]
+    def act(self, query: TeamQuery) -> list[PolicyOutput]:
+        """One for each module that acts."""
+        if any(function.joint for function, _ in query.acting):
+            return act_together(query.acting, query.done)
+        return [function(batch) for function, batch in query.acting]
 
-    def step_of(self, move: Move, outcomes: list[Outcome]) -> AgentsStep:
-        actions, places = {}, dict(move.places)
-        for (_, batch), outcome in zip(move.acting, outcomes, strict=True):
+    def step_of(self, query: TeamQuery, outputs: list[PolicyOutput]) -> AgentsStep:
+        actions, states = {}, dict(query.states)
+        for (_, batch), output in zip(query.acting, outputs, strict=True):
             for row, agent in enumerate(batch.agents or ()):
-                actions[agent] = nests.row_of(outcome.actions, row)
-                memory = None if outcome.memory is None else outcome.memory[row : row + 1].tobytes()
-                places[agent] = Place(places[agent].module, memory)
+                actions[agent] = nests.row_of(output.actions, row)
+                memory = None if output.memory is None else output.memory[row : row + 1].tobytes()
+                states[agent] = AgentState(states[agent].module, memory)
         return AgentsStep(
-            {key: actions[agent] for agent, key in move.keys.items() if agent in actions},
-            seating.to_token(self.version, places, move.episode) if self.stateful else None,
+            {key: actions[agent] for agent, key in query.keys.items() if agent in actions},
+            agent_states.to_token(self.version, states, query.episode) if self.stateful else None,
             self.version,
         )
 
-    def _places(self, state: Any, seed: int | None) -> tuple[dict[str, Place], EpisodeId | None]:
+    def _read_state(
+        self, state: Any, seed: int | None
+    ) -> tuple[dict[str, AgentState], EpisodeId | None]:
         if not self.stateful:
             return {}, None
         if state is OMITTED:
             raise queries.state_required("state", "null")
-        places, episode = dict[str, Place](), None
+        states, episode = dict[str, AgentState](), None
         if state is not None:
             sizes = {
                 m: f.memory.dtype.itemsize if f.memory else 0 for m, f in self.functions.items()
             }
-            places, episode = seating.from_token(state, self.version, sizes, self.previous_version)
+            states, episode = agent_states.from_token(
+                state, self.version, sizes, self.previous_version
+            )
         if self.mapping is None:
-            return places, None
+            return states, None
         episode = episode or EpisodeId.of(seed)
         if state is None:
-            places = {str(a): Place(self._module_for(a, episode)) for a in self.agent_ids}
-        return places, episode
+            states = {str(a): AgentState(self._module_for(a, episode)) for a in self.agent_ids}
+        return states, episode
 
     def _module_for(self, agent: Any, episode: EpisodeId | None) -> str:
         known = {str(known): known for known in self.agent_ids}
@@ -148,7 +152,7 @@ class Team:
             )
         return module
 
-    def _add_rewards(self, places: dict[str, Place], rewards: Any, *, started: bool) -> None:
+    def _add_rewards(self, states: dict[str, AgentState], rewards: Any, *, started: bool) -> None:
         if rewards is None:
             if started and self.needs_prev_rewards:
                 raise InputError(
@@ -156,18 +160,18 @@ class Team:
                     "This policy reads them at every step after the first."
                 )
             return
-        known = {*map(str, self.agent_ids), *places}
+        known = {*map(str, self.agent_ids), *states}
         for agent, key in agent_keys("prev_rewards", rewards).items():
             field = f"prev_rewards.{agent[:80]}"
             queries.check_type("prev_reward", rewards[key], field)
             if self.agent_ids and self.default is None and agent not in known:
                 raise InputError(f"{field}: expected one of the agents {sorted(known)}.")
-            if agent in places and places[agent].memory is not None:
-                places[agent].reward += float(rewards[key] or 0.0)
+            if agent in states and states[agent].memory is not None:
+                states[agent].reward += float(rewards[key] or 0.0)
 
 
 def _batch(
-    function: PolicyFunction, rows: dict[str, Any], places: dict[str, Place], *, acts: bool
+    function: PolicyFunction, rows: dict[str, Any], states: dict[str, AgentState], *, acts: bool
 ) -> Batch:
     agents = list(rows)
     fields = [f"observations.{agent[:80]}" for agent in agents]
@@ -187,7 +191,7 @@ def _batch(
             f"apart, received {describe_value(unknown[0])}."
         )
     if function.memory is not None:
-        records = (places[agent].memory or function.memory.initial_record for agent in agents)
+        records = (states[agent].memory or function.memory.initial_record for agent in agents)
         batch.memory = np.frombuffer(b"".join(records), function.memory.dtype)
-        batch.prev_rewards = np.array([places[agent].reward for agent in agents])
+        batch.prev_rewards = np.array([states[agent].reward for agent in agents])
     return batch

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from policyserve.errors import ActionError, PolicyServeError, summarize
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds
 from policyserve.policy.transforms import Turn
 
-Share = tuple[PolicyFunction, Batch]
+ModuleBatch = tuple[PolicyFunction, Batch]
 """A module, and a row for each of its agents in this step of one episode."""
 
 
-def act_together(acting: Sequence[Share], done: Sequence[Share] = ()) -> list[Outcome]:
+def act_together(
+    acting: Sequence[ModuleBatch], done: Sequence[ModuleBatch] = ()
+) -> list[PolicyOutput]:
     """`done` holds last observations. RLlib's connectors see those, and its networks do not."""
     turns = [(function, function.begin(batch)) for function, batch in (*acting, *done)]
     try:

@@ -19,7 +19,7 @@ from policyserve import envs, nests, spaces
 from policyserve.checkpoints.base import DEFAULT_MODULE
 from policyserve.errors import EnvError, InputError, summarize
 from policyserve.nests import Array, Nest
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.code_files import code_files, hash_file
 from policyserve.policy.fingerprint import fingerprint, names_in
 from policyserve.rollouts.envs.pool import blame
@@ -156,7 +156,7 @@ class BaselineActor:
     def initial(self, count: int) -> Array:
         return np.full(count, None, object)
 
-    def __call__(self, batch: Batch) -> Outcome:
+    def __call__(self, batch: Batch) -> PolicyOutput:
         assert batch.memory is not None
         rules, rows = batch.memory.copy(), []
         seeds = batch.greedy_seeds if batch.seeds is None else batch.seeds
@@ -174,7 +174,9 @@ class BaselineActor:
             rows.append(self._checked(action, row))
         actions = nests.concatenate(rows)
         learnt = nests.map_leaves(_normalized, self._parts, actions) if self.rescales else actions
-        return Outcome(actions, learnt, rules, {}, own_actions=actions if self.rescales else None)
+        return PolicyOutput(
+            actions, learnt, rules, {}, own_actions=actions if self.rescales else None
+        )
 
     def _begin(self, seed: int) -> Rule:
         if self._target is None:

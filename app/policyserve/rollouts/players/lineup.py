@@ -14,7 +14,7 @@ from policyserve.envs import global_rng
 from policyserve.errors import CheckpointError, EnvError, InputError, UnsupportedError, summarize
 from policyserve.nests import Array
 from policyserve.policy.agents.mapping import EpisodeId, module_for
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.noise import mix, seeds_by_agent
 from policyserve.spaces import Space
@@ -42,7 +42,7 @@ class Actor(Protocol):
     def memory(self) -> Any:
         """None, or an object whose `initial(count)` gives an array with a record an episode."""
 
-    def __call__(self, batch: Batch) -> Outcome: ...
+    def __call__(self, batch: Batch) -> PolicyOutput: ...
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from policyserve import nests
 from policyserve.client import policy_at
 from policyserve.errors import JobError
 from policyserve.nests import Array
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 
 
 class ServedActor:
@@ -22,7 +22,7 @@ class ServedActor:
         self.agents = tuple(policy.agent_ids)
         self.memory = _Tokens() if policy.stateful else None
 
-    def __call__(self, batch: Batch) -> Outcome:
+    def __call__(self, batch: Batch) -> PolicyOutput:
         steps = self._policy.act_batch(
             [nests.take(batch.observations, row) for row in range(batch.size)],
             states=None if batch.memory is None else batch.memory.tolist(),
@@ -40,7 +40,7 @@ class ServedActor:
         if not isinstance(actions, np.ndarray):
             actions = nests.stack(actions)
         memory = None if self.memory is None else np.array(steps.states, object)
-        return Outcome(actions, actions, memory, {})
+        return PolicyOutput(actions, actions, memory, {})
 
 
 class _Tokens:

@@ -5,18 +5,18 @@ from typing import Any
 from policyserve import nests, spaces
 from policyserve.api.limits import Limits
 from policyserve.api.problems import unknown_field
-from policyserve.api.v1.actions import whole
+from policyserve.api.v1.actions import whole_to_int
 from policyserve.errors import InputError, TooLargeError, UnsupportedError
-from policyserve.policy.agents.served import EnvStep, TeamFunction
+from policyserve.policy.agents.served import TeamBatch, TeamFunction
 from policyserve.policy.agents.team import Team
-from policyserve.policy.batch import Batch, Outcome
+from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.wire.fields import ACT_AGENTS, Document
 
 _FIELDS = ("observations", *(field.name for field in ACT_AGENTS))
 
 
-class EnvSteps:
+class TeamActions:
     def __init__(self, function: PolicyFunction, limits: Limits, *, logged: bool) -> None:
         self._team = function.team if isinstance(function, TeamFunction) else None
         self._most, self._logged = limits.max_observations, logged
@@ -41,12 +41,12 @@ class EnvSteps:
                 f"observations: expected at most {self._most} agents, received {len(rows)}."
             )
         if "seed" in request:
-            request["seed"] = whole(request["seed"])
-        move = self._team.read(request)
-        return EnvStep(None, len(move.keys), move=move)
+            request["seed"] = whole_to_int(request["seed"])
+        query = self._team.read(request)
+        return TeamBatch(None, len(query.keys), query=query)
 
-    def write(self, batch: Batch, outcome: Outcome, row: int) -> list[Document]:
-        step = outcome.actions
+    def write(self, batch: Batch, output: PolicyOutput, row: int) -> list[Document]:
+        step = output.actions
         actions = {str(agent): action for agent, action in step.actions.items()}
         return [{"actions": actions, "state": step.state, "version": step.version}]
 

@@ -15,7 +15,7 @@ _EPISODE = 0
 
 
 @dataclass(slots=True)
-class Place:
+class AgentState:
     module: str
     memory: bytes | None = None
     """None until the agent has acted, and for a module that keeps no state."""
@@ -23,9 +23,9 @@ class Place:
     """Earned since its last action."""
 
 
-def to_token(version: str, places: dict[str, Place], episode: EpisodeId | None) -> str:
+def to_token(version: str, states: dict[str, AgentState], episode: EpisodeId | None) -> str:
     """`episode` is kept where an agent may join later, and must then get the side that is left."""
-    rows: dict[Any, Any] = {agent: (p.module, p.memory, p.reward) for agent, p in places.items()}
+    rows: dict[Any, Any] = {agent: (p.module, p.memory, p.reward) for agent, p in states.items()}
     if episode is not None:
         rows[_EPISODE] = bytes.fromhex(episode)
     return tokens.encode(version, pack(rows))
@@ -33,15 +33,15 @@ def to_token(version: str, places: dict[str, Place], episode: EpisodeId | None) 
 
 def from_token(
     token: Any, version: str, sizes: dict[str, int], previous: str | None = None
-) -> tuple[dict[str, Place], EpisodeId | None]:
+) -> tuple[dict[str, AgentState], EpisodeId | None]:
     """`sizes` gives the bytes of each module's memory."""
     record = tokens.decode(token, version, None, "state", [previous or version])
     try:
         rows = unpack(record, budget=_BUDGET)  # a caller can forge a token
         episode = rows.pop(_EPISODE, b"").hex()
-        places = {agent: Place(*row) for agent, row in rows.items()}
-        if all(_fits(place, sizes[place.module]) for place in places.values()):
-            return places, EpisodeId(episode) if episode else None
+        states = {agent: AgentState(*row) for agent, row in rows.items()}
+        if all(_fits(state, sizes[state.module]) for state in states.values()):
+            return states, EpisodeId(episode) if episode else None
     except (AttributeError, InputError, KeyError, TypeError, ValueError):
         pass
     raise InputError(
@@ -50,6 +50,6 @@ def from_token(
     )
 
 
-def _fits(place: Place, size: int) -> bool:
-    whole = place.memory is None or (isinstance(place.memory, bytes) and len(place.memory) == size)
-    return whole and isinstance(place.reward, float)
+def _fits(state: AgentState, size: int) -> bool:
+    whole = state.memory is None or (isinstance(state.memory, bytes) and len(state.memory) == size)
+    return whole and isinstance(state.reward, float)

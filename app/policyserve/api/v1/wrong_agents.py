@@ -13,7 +13,7 @@ from policyserve.api import problems
 _LOG_PERIOD_S = 60
 
 
-class AgentWatch:
+class WrongAgentWatch:
     """They are answered, since playing another side may be meant. Each agent logs once a minute."""
 
     def __init__(self, other_agents: Iterable[str], count: Callable[[int], None]) -> None:
