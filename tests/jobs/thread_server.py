@@ -11,8 +11,8 @@ from api.toy_policies import serving
 from policyserve.api.app import App
 from policyserve.api.v1.job_routes import job_routes
 from policyserve.checkpoints.sources import locate
+from policyserve.jobs.queue.catalog import Catalog
 from policyserve.jobs.queue.job_queue import JobQueue
-from policyserve.jobs.queue.offer import Offer
 from policyserve.jobs.queue.scheduler import Scheduler
 from policyserve.jobs.queue.schemas import ServedSource
 from policyserve.jobs.queue.worker import JobWorker
@@ -42,12 +42,12 @@ def served_demo():
 
 
 @contextmanager
-def jobs_server(storage, envs, served, device="cpu", **offered):
+def jobs_server(storage, envs, served, device="cpu", **named):
     """Yields its URL."""
     root = Location.parse(storage)
-    offer = Offer(envs, **offered)
-    queue = JobQueue(root, offer, lambda: served)
-    workers = ThreadWorkers(root, device, partial(offer.with_secrets, lambda: served))
+    catalog = Catalog(envs, **named)
+    queue = JobQueue(root, catalog, lambda: served)
+    workers = ThreadWorkers(root, device, partial(catalog.with_secrets, lambda: served))
     app = App("/v1/jobs", keys=[])
     app.include_router(job_routes(queue))
     scheduler = Scheduler(queue, workers)

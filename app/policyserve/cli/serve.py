@@ -16,12 +16,12 @@ from policyserve.process.installs import has, require
 if TYPE_CHECKING:
     from policyserve.serving.arguments import JobsArgs, PolicyArgs
 
-_OFFERS = {
+_CATALOG = {
     "envs": ("--env", "NAME=ENV"),
     "baselines": ("--baseline", "NAME=MODULE:RULE"),
     "scenarios": ("--scenario", "NAME=JSON"),
 }
-_NOT_WITH_CONFIG = ("storage", *_OFFERS, "device", "runtime", "module_id", *sorted(OPTION_NAMES))
+_NOT_WITH_CONFIG = ("storage", *_CATALOG, "device", "runtime", "module_id", *sorted(OPTION_NAMES))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runtime", choices=("auto", "torch", "onnx"), help="default: auto")
     parser.add_argument("--log", metavar="URI", help="write each decision and reward there")
     parser.add_argument("--storage", metavar="URI", help="turns on /v1/jobs, which writes there")
-    for name, (flag, form) in _OFFERS.items():
+    for name, (flag, form) in _CATALOG.items():
         what = f"one of the {name} that jobs may ask for by NAME; repeatable"
         parser.add_argument(flag, action="append", dest=name, metavar=form, help=what)
     parser.add_argument("--print-config", action="store_true", help="print the config and exit")
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
     for name in _NOT_WITH_CONFIG if args.config else ():
         if getattr(args, name, None):
-            flag = (name[:-1] if name in (*_OFFERS, "imports") else name).replace("_", "-")
+            flag = (name[:-1] if name in (*_CATALOG, "imports") else name).replace("_", "-")
             raise InputError(f"--{flag} does not go with --config. Set it in {args.config}.")
     flags = {"host": args.host, "port": args.port}
     http_options = {key: it for key, it in flags.items() if it is not None}
@@ -131,12 +131,12 @@ def _jobs(args: argparse.Namespace) -> "JobsArgs | None":
     from policyserve.serving.arguments import JobsArgs, parse
     from policyserve.storage import Location
 
-    offered = {name: options.by_name(*how, getattr(args, name)) for name, how in _OFFERS.items()}
+    catalog = {name: options.by_name(*how, getattr(args, name)) for name, how in _CATALOG.items()}
     if args.storage is None:
-        if flags := [flag for name, (flag, _) in _OFFERS.items() if offered[name]]:
+        if flags := [flag for name, (flag, _) in _CATALOG.items() if catalog[name]]:
             raise InputError(f"{flags[0]} is for jobs, which need --storage URI as well.")
         return None
-    return parse(JobsArgs, {"storage": str(Location.parse(args.storage)), **offered}, "")
+    return parse(JobsArgs, {"storage": str(Location.parse(args.storage)), **catalog}, "")
 
 
 def _log(args: argparse.Namespace) -> str | None:

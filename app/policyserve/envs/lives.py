@@ -32,7 +32,7 @@ class WholeGame(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._lives, self._flag = lives, flag
         if lives is not None:
-            self._game = lives.env = _Game(lives.env)
+            self._game = lives.env = _GameScore(lives.env)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if self._lives is not None:
@@ -51,7 +51,7 @@ class WholeGame(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, info
 
 
-class _Game(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _GameScore(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Sits below the lives, where it also sees the steps that a reset between them takes."""
 
     score = 0.0

@@ -1,12 +1,11 @@
 """A job with its sources opened: who plays whom, on which envs."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from policyserve import envs, nests
+from policyserve import envs
 from policyserve.checkpoints.base import Checkpoint, Evaluation
 from policyserve.checkpoints.imports import Imported, import_modules
 from policyserve.checkpoints.readers.bundle.reader import BundleCheckpoint
@@ -16,7 +15,7 @@ from policyserve.envs import EnvMaker, EnvSpec, redaction
 from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.errors import EnvError, InputError
 from policyserve.jobs import identity
-from policyserve.jobs.origin import Origin
+from policyserve.jobs.origin import CheckpointOrigin
 from policyserve.jobs.report import caveats
 from policyserve.jobs.settings import JobSettings, check_sources
 from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
@@ -42,7 +41,7 @@ class LoadedPolicy:
     """It is one module of a multi-agent run, and the user did not say that it plays all sides."""
     brings_env: bool = True
     """False for a baseline or a URL, whose `env` holds only where no source brings one."""
-    origin: Origin | None = None
+    origin: CheckpointOrigin | None = None
     why_unchecked: str | None = "It is not a checkpoint, so RLlib cannot play it."
     """Why it has no origin."""
 
@@ -65,7 +64,7 @@ class LoadedPolicy:
         if options.env_config is not None:
             trained = checkpoint.trained_env
         why_unchecked = _why_unchecked(checkpoint)
-        origin = Origin(
+        origin = CheckpointOrigin(
             location=checkpoint.location, options=options, has_callbacks=checkpoint.has_callbacks
         )
         return cls(
@@ -209,11 +208,17 @@ class LoadedJob:
         options: Any = {name: it for name, it in settings.items() if name in SPEC_OPTIONS}
         return RequestedSpec(
             policies=[policy.describe(release) for policy in self.policies],
-            env=EnvRecord(name=env.name, config=_plain(env.config), config_hash=hashed(env.config)),
+            env=EnvRecord(
+                name=env.name,
+                config=caveats.plain_config(env.config),
+                config_hash=hashed(env.config),
+            ),
             **options,
             record=settings["record"],
             scenarios=[
-                ScenarioSpec(name=name, config=_plain(config), config_hash=hashed(config))
+                ScenarioSpec(
+                    name=name, config=caveats.plain_config(config), config_hash=hashed(config)
+                )
                 for name, config in settings["configs"].items()
             ],
             measures=settings["measures"],
@@ -259,8 +264,3 @@ def _other_side(env: Any) -> list[str]:
             f"possible_agents, and this one lists {agents or 'none'}."
         )
     return agents[1:]
-
-
-def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
-    text = json.dumps(nests.to_plain(dict(config)), default=caveats.describe)
-    return dict(json.loads(text, parse_constant=str))

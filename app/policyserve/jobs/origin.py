@@ -10,7 +10,7 @@ from policyserve.storage import Location
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
+class CheckpointOrigin:
     location: Location
     options: SourceOptions
     has_callbacks: bool

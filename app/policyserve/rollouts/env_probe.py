@@ -22,7 +22,7 @@ from policyserve.errors import EnvError
 from policyserve.rollouts.envs import running_statistics, sub_envs
 from policyserve.rollouts.envs.horizon import Horizon
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool, SharedEnvError
-from policyserve.rollouts.episodes import Episode
+from policyserve.rollouts.episodes import EpisodeResult
 from policyserve.rollouts.players.baselines import RULE
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.playing import make_alike
@@ -91,7 +91,7 @@ def probe(
     def play(lineup: Lineup, count: int, steps: int) -> None:
         play_with(lineup, indices=range(count), max_steps=steps, width=1, on_episode=played.append)
 
-    played: list[Episode] = []
+    played: list[EpisodeResult] = []
 
     def steps_for(lineup: Lineup, least: int) -> int:
         """A rule can go wrong at any step, where a network that fits the env does not."""

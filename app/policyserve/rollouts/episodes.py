@@ -21,7 +21,7 @@ from policyserve.policy.queries import check_masks
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool, Place
 from policyserve.rollouts.measures import InfoKeys, Measure, Tally
 from policyserve.rollouts.players.baselines import BaselineFault
-from policyserve.rollouts.players.lineup import Actor, Lineup, draw_seeds
+from policyserve.rollouts.players.lineup import Lineup, PolicyActor, draw_seeds
 from policyserve.rollouts.step_log import StepLog
 from policyserve.rollouts.traces import Trace, Tracer
 
@@ -36,7 +36,7 @@ _COLUMN_OF_INCLUDE = {
 
 
 @dataclass(slots=True)
-class Episode:
+class EpisodeResult:
     index: int
     seed: int
     total_reward: float
@@ -63,7 +63,7 @@ class Play:
     explore: bool
     width: int
     """How many envs are stepped side by side. One alone has the global generators seeded."""
-    on_episode: Callable[[Episode], None] = lambda _: None
+    on_episode: Callable[[EpisodeResult], None] = lambda _: None
     logs: dict[str, StepLog] | None = None
     """If given, it is filled with the steps of each module."""
     measures: Sequence[Measure] = ()
@@ -94,7 +94,7 @@ class Play:
             self._tally.add(infos, seeds, steps)
         return columns
 
-    def end(self, episode: Episode) -> None:
+    def end(self, episode: EpisodeResult) -> None:
         if self.measures:
             episode.info = self._tally.take(episode.seed)
         if self._tracer is not None and episode.index == self.indices[0]:
@@ -102,7 +102,7 @@ class Play:
         episode.interventions = self._interventions.pop(episode.seed, None)
         self.on_episode(episode)
 
-    def act(self, actor: Actor, batch: Batch, place: Place) -> PolicyOutput:
+    def act(self, actor: PolicyActor, batch: Batch, place: Place) -> PolicyOutput:
         self._prepare(actor, batch, place)
         try:
             return self._counted(actor(batch), batch, place)
@@ -129,7 +129,7 @@ class Play:
                     self._interventions[place(row)[0]][bits] += 1
         return outcome
 
-    def _prepare(self, actor: Actor, batch: Batch, place: Place) -> None:
+    def _prepare(self, actor: PolicyActor, batch: Batch, place: Place) -> None:
         if actor.masked:
             _check_masks(batch, place)
         if actor.random_when_greedy and batch.seeds is None:
@@ -164,7 +164,7 @@ class Play:
         return Tracer(self.first_seed + self.indices[0], self._scored) if self.traced else None
 
 
-def decision_columns(actor: Actor, outcome: PolicyOutput) -> dict[str, Nest]:
+def decision_columns(actor: PolicyActor, outcome: PolicyOutput) -> dict[str, Nest]:
     """What a dataset keeps of the policy's answer."""
     columns = {"actions": outcome.module_actions}
     if getattr(actor, "action_transforms", None) or outcome.own_actions is not None:
@@ -205,7 +205,7 @@ def _failed_at(seed: int, step: int | None, error: Exception) -> JobError:
     return JobError(f"In the episode with seed {seed}, at step {step}: {error}")
 
 
-def _culprit(actor: Actor, batch: Batch) -> int:
+def _culprit(actor: PolicyActor, batch: Batch) -> int:
     """The first row that fails by itself."""
     for row in range(batch.size):
         only = slice(row, row + 1)

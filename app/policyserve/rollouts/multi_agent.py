@@ -24,12 +24,12 @@ from policyserve.rollouts.envs.pool import (
 )
 from policyserve.rollouts.episodes import (
     Ending,
-    Episode,
+    EpisodeResult,
     Play,
     actions_for_envs,
     decision_columns,
 )
-from policyserve.rollouts.players.lineup import Actor, draw_seeds
+from policyserve.rollouts.players.lineup import PolicyActor, draw_seeds
 from policyserve.wire.observations import describe_value
 
 _ALL = "__all__"
@@ -39,7 +39,7 @@ _ALL = "__all__"
 class _Agent:
     id: Any
     module: str
-    actor: Actor
+    actor: PolicyActor
     scored: bool
     memory: Array | None
     observation: Nest = None
@@ -149,7 +149,7 @@ class MultiAgentPlayer:
         for (actor, _), turns, outcome in zip(shares[0], acting, outcomes, strict=True):
             self._take(actor, turns, outcome)
 
-    def _batch(self, turns: _Turns) -> tuple[Actor, Batch]:
+    def _batch(self, turns: _Turns) -> tuple[PolicyActor, Batch]:
         actor, agents = turns[0][1].actor, [agent for _, agent in turns]
         names = [str(agent.id) for agent in agents]
         batch = Batch(nests.concatenate([agent.observation for agent in agents]), len(agents))
@@ -161,7 +161,7 @@ class MultiAgentPlayer:
             batch.seeds = draw_seeds(seeds, np.array([agent.steps for agent in agents]), names)
         return actor, batch
 
-    def _take(self, actor: Actor, turns: _Turns, outcome: PolicyOutput) -> None:
+    def _take(self, actor: PolicyActor, turns: _Turns, outcome: PolicyOutput) -> None:
         columns = {} if self._play.logs is None else decision_columns(actor, outcome)
         for row, action in enumerate(actions_for_envs(outcome, len(turns))):
             (game, agent), only = turns[row], slice(row, row + 1)
@@ -223,7 +223,9 @@ class MultiAgentPlayer:
             )
             for side in (True, False)
         )
-        self._play.end(Episode(game.index, game.seed, ours, game.steps, ending, returns, theirs))
+        self._play.end(
+            EpisodeResult(game.index, game.seed, ours, game.steps, ending, returns, theirs)
+        )
 
     def _update(self, game: _Game, agent: _Agent, value: Any) -> None:
         terminated, truncated = agent.terminated, agent.truncated

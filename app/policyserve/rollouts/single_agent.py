@@ -10,7 +10,7 @@ from policyserve.policy.batch import Batch
 from policyserve.rollouts.envs.pool import check_env_order, stack_observations, stack_rewards
 from policyserve.rollouts.episodes import (
     Ending,
-    Episode,
+    EpisodeResult,
     Play,
     actions_for_envs,
     decision_columns,
@@ -89,7 +89,7 @@ class SingleAgentPlayer:
 
     def _report(self, row: int, ending: Ending) -> None:
         index, seed, length = (int(a[row]) for a in (self._indices, self._seeds, self._steps))
-        self._play.end(Episode(index, seed, float(self._returns[row]), length, ending))
+        self._play.end(EpisodeResult(index, seed, float(self._returns[row]), length, ending))
 
     def _replace(self, finished: list[int]) -> None:
         indices = [index for _, index in zip(finished, self._waiting, strict=False)]

@@ -15,7 +15,7 @@ from policyserve.envs import EnvMaker, lives
 from policyserve.policy.agents.mapping import possible_modules
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool
 from policyserve.rollouts.envs.sub_envs import make_as_sampled
-from policyserve.rollouts.episodes import Episode, Play
+from policyserve.rollouts.episodes import EpisodeResult, Play
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.playing import make_alike, play_episodes
 from policyserve.verification.comparison import (
@@ -126,7 +126,7 @@ class _ReplayPool(EnvPool):
         self._compare("observation", observations, theirs.observations)
         return columns
 
-    def check_end(self, ours: Episode) -> None:
+    def check_end(self, ours: EpisodeResult) -> None:
         theirs = self._episode
         if ours.length + 1 < len(theirs.transitions):
             raise _Differs(self.difference("length", None, "has ended", "goes on"))

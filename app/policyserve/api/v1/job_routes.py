@@ -15,7 +15,7 @@ from policyserve.jobs.queue.schemas import BriefJob, Job, JobRequest
 _REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
-class Jobs(Protocol):
+class JobService(Protocol):
     """Its methods block on storage, so the routes run in threads."""
 
     def submit(self, request: JobRequest, idempotency_key: str | None) -> Job: ...
@@ -31,12 +31,12 @@ class JobList(BaseModel):
     jobs: list[Job | BriefJob]
 
 
-def job_routes(jobs: Jobs | None) -> APIRouter:
+def job_routes(jobs: JobService | None) -> APIRouter:
     """With None, the routes serve only to describe themselves."""
     router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
     @contextmanager
-    def queue() -> Iterator[Jobs]:
+    def queue() -> Iterator[JobService]:
         assert jobs is not None
         try:
             yield jobs

@@ -1,7 +1,6 @@
 """A few of the env's own observations, for what a checkpoint does not record about them."""
 
 import copy
-import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
@@ -13,6 +12,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, Tuple
 
 from policyserve import envs, nests, spaces
+from policyserve.envs import global_rng
 from policyserve.spaces import MASK_KEY, RAGGED, Repeated, Space
 
 _EPISODES, _STEPS = 2, 32
@@ -56,15 +56,13 @@ class EnvSamples:
 @contextmanager
 def _aside() -> Iterator[None]:
     """With the same draws at every load, and the caller's own generators and output untouched."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(0)
-    np.random.seed(0)
-    try:
-        with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with (
+        global_rng.preserved(),
+        redirect_stdout(sys.stderr),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        global_rng.seed(0)
+        yield
 
 
 def _play(env: Any, seed: int) -> Iterator[Sample]:

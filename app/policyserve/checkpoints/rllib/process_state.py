@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from policyserve.envs import global_rng
+
 _LOCK = threading.RLock()
 
 
@@ -18,19 +20,14 @@ _LOCK = threading.RLock()
 def seeded(seed: int, device: str = "cpu") -> Iterator[None]:
     """Seed the global generators for code that draws from them, and put them back after."""
     gpus = [] if device == "cpu" else [torch.device(device)]
-    with _LOCK, torch.random.fork_rng(gpus):
-        python_state, numpy_state = random.getstate(), np.random.get_state()
+    with _LOCK, global_rng.preserved(), torch.random.fork_rng(gpus, enabled=bool(gpus)):
         random.seed(seed)
         np.random.seed([seed % 2**32, seed >> 32])
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        yield
 
 
 @contextmanager

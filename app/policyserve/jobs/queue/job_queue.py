@@ -16,7 +16,7 @@ from policyserve.errors import (
     StorageError,
     UnavailableError,
 )
-from policyserve.jobs.queue.offer import Offer, Served
+from policyserve.jobs.queue.catalog import Catalog, Served
 from policyserve.jobs.queue.schemas import (
     BriefJob,
     Failure,
@@ -45,11 +45,11 @@ _INDEX = ".jobs"
 
 
 class JobQueue:
-    def __init__(self, root: Location, offer: Offer, served: Callable[[], Served]) -> None:
+    def __init__(self, root: Location, catalog: Catalog, served: Callable[[], Served]) -> None:
         self.root = root
         self.changed = threading.Event()
         """Set when a job is submitted or cancelled."""
-        self._offer, self._served = offer, served
+        self._catalog, self._served = catalog, served
         self._requests: dict[str, PinnedRequest] = {}
         self._unfinished: dict[str, PinnedRequest] = {}
         self._unrecorded: dict[str, Failure] = {}
@@ -197,7 +197,7 @@ class JobQueue:
         return self._requests.get(job_id)
 
     def _pin(self, request: JobRequest) -> PinnedRequest:
-        pinned = self._offer.pin(request, self._served(), _now())
+        pinned = self._catalog.pin(request, self._served(), _now())
         if len(self._unfinished) >= _MOST_QUEUED:
             raise UnavailableError(f"{_MOST_QUEUED} jobs are queued already. Try again later.")
         return pinned

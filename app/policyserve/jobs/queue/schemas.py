@@ -125,7 +125,7 @@ class Conclusions(BaseModel):
     verdicts: list[Verdict] | None = _IF_ASKED
 
 
-class Outcome(Conclusions):
+class JobResults(Conclusions):
     """What a job shows of its `summary.json`."""
 
     model_config = ConfigDict(allow_inf_nan=False)

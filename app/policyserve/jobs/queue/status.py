@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from policyserve.errors import InputError, JobError, StorageError, summarize
-from policyserve.jobs.queue.schemas import Failure, Outcome, PinnedRequest, Progress, Status
+from policyserve.jobs.queue.schemas import Failure, JobResults, PinnedRequest, Progress, Status
 from policyserve.jobs.store import episode_table
 from policyserve.jobs.store.folder import CANCELLED, FAILURE, SPEC, SUMMARY, DamagedError, JobFolder
 
@@ -37,7 +37,7 @@ def job_fields(
         if status == "succeeded":
             name = SUMMARY
             version = files[SUMMARY].size, files[SUMMARY].mtime_ns
-            fields = _brief_outcome(folder, version) if brief else dict(_outcome(folder))
+            fields = _brief_results(folder, version) if brief else dict(_results(folder))
             # Not the summary's, which is out of date once the storage has moved.
             fields = fields | {"dataset": folder.dataset(request.record)}
             done = request.episodes * scenarios
@@ -73,13 +73,13 @@ def job_fields(
     }
 
 
-def _outcome(folder: JobFolder) -> Outcome:
-    outcome = Outcome.model_validate(folder.read_json(SUMMARY))
-    outcome.model_dump_json()  # raises here for what the answer could not carry
-    return outcome
+def _results(folder: JobFolder) -> JobResults:
+    results = JobResults.model_validate(folder.read_json(SUMMARY))
+    results.model_dump_json()  # raises here for what the answer could not carry
+    return results
 
 
 @lru_cache(maxsize=1024)
-def _brief_outcome(folder: JobFolder, _version: object) -> dict[str, Any]:
+def _brief_results(folder: JobFolder, _version: object) -> dict[str, Any]:
     """Kept, since the summary of a million episodes is tens of megabytes."""
-    return _outcome(folder).brief()
+    return _results(folder).brief()

@@ -86,7 +86,13 @@ def varying_sides(name: str, modules: list[str]) -> str:
     )
 
 
-def describe(value: Any) -> str:
+def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON can hold it."""
+    text = json.dumps(nests.to_plain(dict(config)), default=_describe)
+    return dict(json.loads(text, parse_constant=str))
+
+
+def _describe(value: Any) -> str:
     """For what JSON cannot hold. Most objects' own text would have an address in it."""
     if isinstance(value, PurePath | date | Enum | Decimal):
         return f"<{type(value).__name__} {value}>"
@@ -106,6 +112,5 @@ def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 
 def _show(config: Mapping[str, Any]) -> str:
-    plain = json.loads(json.dumps(nests.to_plain(dict(config)), default=describe))
-    text = json.dumps(redaction.redacted(plain))
+    text = json.dumps(redaction.redacted(plain_config(config)))
     return text if len(text) <= _LONGEST_CONFIG else f"{text[:_LONGEST_CONFIG]}..."

@@ -20,7 +20,7 @@ _BINS = 40
 
 
 @dataclass(frozen=True)
-class Clip:
+class VideoClip:
     label: str
     seed: int
     total_reward: float
@@ -31,7 +31,7 @@ class Clip:
         return f"data:image/webp;base64,{base64.b64encode(self.webp).decode()}"
 
 
-Clips = Mapping[int, list[Clip]]
+Clips = Mapping[int, list[VideoClip]]
 """By the result's place in the summary."""
 
 

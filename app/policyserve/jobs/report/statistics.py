@@ -14,7 +14,7 @@ Interval = list[float] | None
 """None where there are too few episodes for one."""
 
 
-class Difference(NamedTuple):
+class MeanDifference(NamedTuple):
     mean: float
     interval: Interval
     probability_of_improvement: float
@@ -36,27 +36,27 @@ def shared_confidence(comparisons: int) -> float:
     return 1 - (1 - CONFIDENCE) / max(comparisons, 1)
 
 
-def paired_difference(first: Array, second: Array, confidence: float) -> Difference:
+def paired_difference(first: Array, second: Array, confidence: float) -> MeanDifference:
     """Item `i` of both was played from the same seed."""
     gaps = first - second
     interval = mean_interval(gaps, confidence)
     improvement = float((np.sign(gaps).mean() + 1) / 2)
     believable = np.ptp(gaps) > 0 or 2 * 0.5 ** len(gaps) < 1 - confidence
-    return Difference(float(gaps.mean()), interval, improvement, _apart(interval, believable))
+    return MeanDifference(float(gaps.mean()), interval, improvement, _apart(interval, believable))
 
 
-def unpaired_difference(first: Array, second: Array, confidence: float) -> Difference:
+def unpaired_difference(first: Array, second: Array, confidence: float) -> MeanDifference:
     """Welch's interval, for samples of one size."""
     count, gap, ordered = len(first), float(first.mean() - second.mean()), np.sort(second)
     ranks = np.searchsorted(ordered, first, "left") + np.searchsorted(ordered, first, "right")
     improvement = float(ranks.mean() / (2 * count))
     if count < 2:
-        return Difference(gap, None, improvement, False)
+        return MeanDifference(gap, None, improvement, False)
     welch = scipy.stats.ttest_ind(first - first[0], second - second[0], equal_var=False)
     interval = _interval(welch, first[0] - second[0], confidence)
     varied = np.ptp(first) > 0 or np.ptp(second) > 0
     believable = varied or 2 / math.comb(2 * min(count, 50), min(count, 50)) < 1 - confidence
-    return Difference(gap, interval, improvement, _apart(interval, believable))
+    return MeanDifference(gap, interval, improvement, _apart(interval, believable))
 
 
 def _interval(test: Any, shift: float, confidence: float) -> list[float]:

@@ -21,7 +21,7 @@ from policyserve.jobs.report.results import (
 from policyserve.jobs.settings import Gate
 from policyserve.jobs.spec import JobSpec, PolicySpec
 from policyserve.jobs.store.checks import checked_of_results
-from policyserve.jobs.store.episode_table import Episodes, info_column
+from policyserve.jobs.store.episode_table import EpisodeTables, info_column
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.nests import Array
 from policyserve.policy.guards import KINDS
@@ -33,7 +33,7 @@ _MOST_ALIKE = 3
 
 
 def summarize_job(
-    spec: JobSpec, episodes: Episodes, folder: JobFolder, gate: Gate | None = None
+    spec: JobSpec, episodes: EpisodeTables, folder: JobFolder, gate: Gate | None = None
 ) -> Summary:
     played = zip(product(spec.scenario_names, spec.matches), episodes.tables, strict=True)
     results, measured = [], {}

@@ -6,7 +6,7 @@ from datetime import timedelta
 from policyserve.jobs.run.shards import ShardReport
 from policyserve.jobs.spec import JobSpec
 from policyserve.process.progress import Report
-from policyserve.rollouts.episodes import Episode
+from policyserve.rollouts.episodes import EpisodeResult
 
 
 class JobProgress:
@@ -25,7 +25,7 @@ class JobProgress:
         """In process, episodes are counted as they end; a shard that fails takes them back."""
         self._playing = self._playing_steps = 0
 
-    def on_episode(self, episode: Episode) -> None:
+    def on_episode(self, episode: EpisodeResult) -> None:
         self._playing += 1
         self._playing_steps += episode.length
         self._show()

@@ -16,10 +16,10 @@ from policyserve.errors import (
 from policyserve.jobs.checking import job_check
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.planning import plan
-from policyserve.jobs.report.filming import film_extremes
 from policyserve.jobs.report.results import Summary
 from policyserve.jobs.report.summary import summarize_job
 from policyserve.jobs.run import driver
+from policyserve.jobs.run.filming import film_extremes
 from policyserve.jobs.run.progress import JobProgress
 from policyserve.jobs.run.resuming import take_up
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport

@@ -21,9 +21,9 @@ from policyserve.rollouts.datasets.minari_episodes import DATASET_ID, write_mina
 from policyserve.rollouts.datasets.rllib_episodes import write_episodes
 from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.rollouts.envs.watchdog import watched
-from policyserve.rollouts.episodes import Episode, Play
+from policyserve.rollouts.episodes import EpisodeResult, Play
 from policyserve.rollouts.players.baselines import check_rules
-from policyserve.rollouts.players.lineup import Actor, Lineup
+from policyserve.rollouts.players.lineup import Lineup, PolicyActor
 from policyserve.rollouts.playing import make_alike, play_episodes
 from policyserve.rollouts.step_log import StepLog
 from policyserve.storage import Location
@@ -54,12 +54,12 @@ class ShardPlayer:
         self._job, self._spec, self._folder = job, spec, folder
         self._scenario = spec.scenario_of(0)
         self._pool = EnvPool(job.sampled(self._scenario))
-        self._actors: Mapping[str, Actor] = {}
+        self._actors: Mapping[str, PolicyActor] = {}
 
     def play(
         self,
         shard: int,
-        on_episode: Callable[[Episode], None] = lambda _: None,
+        on_episode: Callable[[EpisodeResult], None] = lambda _: None,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> ShardReport:
         if (scenario := self._spec.scenario_of(shard)) != self._scenario:
@@ -68,7 +68,7 @@ class ShardPlayer:
         spec, pool = self._spec, self._pool
         logs: dict[str, StepLog] = {}
 
-        def work() -> list[list[Episode]]:
+        def work() -> list[list[EpisodeResult]]:
             try:
                 (make_alike if spec.repeatable else EnvPool.grow)(pool, 1)
                 lineups = self._job.lineups(pool.envs[0])
@@ -116,13 +116,13 @@ class ShardPlayer:
         lineup: Lineup,
         shard: int,
         logs: dict[str, StepLog],
-        on_episode: Callable[[Episode], None],
-    ) -> list[Episode]:
+        on_episode: Callable[[EpisodeResult], None],
+    ) -> list[EpisodeResult]:
         spec, indices = self._spec, self._spec.episodes_of(shard)
-        episodes: list[Episode] = []
+        episodes: list[EpisodeResult] = []
         traced = indices[0] == 0 and len(spec.matches) * len(spec.scenario_names) <= _MOST_TRACES
 
-        def note(episode: Episode) -> None:
+        def note(episode: EpisodeResult) -> None:
             episodes.append(episode)
             on_episode(episode)
 

@@ -13,7 +13,7 @@ from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.folder import DATASET_FOLDERS, EPISODES, JobFolder, shard_file
 from policyserve.policy.guards import KINDS
 from policyserve.rollouts.datasets import VERSION_STAMP
-from policyserve.rollouts.episodes import Episode
+from policyserve.rollouts.episodes import EpisodeResult
 from policyserve.rollouts.traces import Trace
 
 _FILES_KEY = b"policyserve.files"
@@ -29,7 +29,7 @@ class DataFile(NamedTuple):
     checksum: int
 
 
-class Episodes(NamedTuple):
+class EpisodeTables(NamedTuple):
     tables: list[pa.Table]
     """One for each match of each scenario, with its rows in episode order."""
     traces: list[Trace | None]
@@ -41,7 +41,7 @@ class Episodes(NamedTuple):
 def encode_shard(
     spec: JobSpec,
     shard: int,
-    played: Sequence[list[Episode]],
+    played: Sequence[list[EpisodeResult]],
     files: Sequence[DataFile],
     env_code: str,
 ) -> bytes:
@@ -111,7 +111,7 @@ def is_stored(folder: JobFolder, spec: JobSpec, shard: int) -> bool:
     return bool(_sound(folder, spec, [shard]))
 
 
-def read_episodes(folder: JobFolder, spec: JobSpec) -> Episodes:
+def read_episodes(folder: JobFolder, spec: JobSpec) -> EpisodeTables:
     parts: dict[tuple[str | None, int], list[pa.Table]] = defaultdict(list)
     traces: dict[tuple[str | None, int], Trace | None] = {}
     codes: set[str] = set()
@@ -126,7 +126,7 @@ def read_episodes(folder: JobFolder, spec: JobSpec) -> Episodes:
         for match in range(len(table) // size):
             parts[scenario, match].append(table.slice(match * size, size))
     codes -= {code.partition("/")[0] for code in codes if "/" in code}  # an earlier release's
-    return Episodes(
+    return EpisodeTables(
         list(map(pa.concat_tables, parts.values())), list(map(traces.get, parts)), codes
     )
 

@@ -17,7 +17,7 @@ from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.rollouts.datasets.arrow import flat_lists, to_arrow
 from policyserve.rollouts.datasets.trajectories import trajectories
-from policyserve.rollouts.players.lineup import Actor
+from policyserve.rollouts.players.lineup import PolicyActor
 from policyserve.rollouts.step_log import StepLog
 from policyserve.spaces import Space
 
@@ -36,7 +36,7 @@ def check_minari_can_hold(multi_agent: bool, max_steps: int) -> None:
         )
 
 
-def write_minari(log: StepLog, folder: Path, actor: Actor) -> None:
+def write_minari(log: StepLog, folder: Path, actor: PolicyActor) -> None:
     for trajectory in trajectories(log):
         columns = trajectory.columns
         actions = nests.map_leaves(_padded, columns.get("actions_for_env", columns["actions"]))
@@ -56,7 +56,7 @@ def write_minari(log: StepLog, folder: Path, actor: Actor) -> None:
         (episode / "metadata.json").write_text(json.dumps(about))
 
 
-def describe_for_minari(actor: Actor) -> dict[str, Any]:
+def describe_for_minari(actor: PolicyActor) -> dict[str, Any]:
     """The dataset's metadata, less its totals."""
     import minari
     from minari.serialization import serialize_space

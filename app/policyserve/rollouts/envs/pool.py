@@ -95,8 +95,10 @@ class EnvPool:
         try:
             result = env.reset(seed=seed)
         except (Exception, SystemExit) as error:
-            if isinstance(error, TypeError) and "keyword argument 'seed'" in str(error):
-                raise EnvError(f"The env's reset takes no seed. {_OLD_GYM}") from error
+            if isinstance(error, TypeError) and not envs.takes_seed(env):
+                raise EnvError(
+                    f"The env's reset takes no seed ({summarize(error)}). {_OLD_GYM}"
+                ) from error
             raise EnvFault.raised(seed, None, error) from error
         finally:
             self._doing = None

@@ -23,7 +23,7 @@ from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.code_files import code_files, hash_file
 from policyserve.policy.fingerprint import fingerprint, names_in
 from policyserve.rollouts.envs.pool import blame
-from policyserve.rollouts.players.lineup import Actor, Lineup
+from policyserve.rollouts.players.lineup import Lineup, PolicyActor
 from policyserve.rollouts.players.rule_state import shared_state
 from policyserve.spaces import MASK_KEY, Space
 from policyserve.wire.observations import describe_value, read_observation
@@ -102,7 +102,7 @@ class Baseline:
         """Agents that have the same spaces are one module, which is named for the first of them."""
         if not envs.is_multi_agent(env):
             return Lineup.alone(DEFAULT_MODULE, self._actor(name, env, None))
-        actors: dict[str, Actor] = {}
+        actors: dict[str, PolicyActor] = {}
         modules: dict[str, str] = {}
         by_spaces: dict[str, str] = {}
         for agent in envs.declared_agents(env) or [DEFAULT_MODULE]:

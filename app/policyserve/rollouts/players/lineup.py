@@ -24,7 +24,7 @@ logger = logging.getLogger("policyserve")
 _HOW_TO_MAP = "Say which module plays each agent with --agent AGENT=MODULE."
 
 
-class Actor(Protocol):
+class PolicyActor(Protocol):
     """What playing needs of a PolicyFunction, so that a served policy can stand in for one."""
 
     observation_space: Space
@@ -47,7 +47,7 @@ class Actor(Protocol):
 
 @dataclass(frozen=True)
 class Lineup:
-    actors: Mapping[str, Actor]
+    actors: Mapping[str, PolicyActor]
     """By module ID."""
     mapping: AgentMapping | None = None
     assigned: Mapping[str, str] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Lineup:
     """By agent ID. What they earn is no part of the score, and their steps are not recorded."""
 
     @classmethod
-    def alone(cls, module_id: str, actor: Actor) -> "Lineup":
+    def alone(cls, module_id: str, actor: PolicyActor) -> "Lineup":
         return cls({module_id: actor}, _Always(module_id))
 
     @classmethod
@@ -91,7 +91,7 @@ class Lineup:
         except CheckpointError as error:
             why = f"{_not_saved(unsaved)}{error}"
             if not assigned:
-                raise type(error)(why if "--agent" in why else f"{why} {_HOW_TO_MAP}") from error
+                raise type(error)(f"{why} {_HOW_TO_MAP}") from error
             actors = {name: build(name) for name in set(assigned.values())}
             return cls(actors, None, assigned, why)
         with global_rng.preserved():

@@ -19,8 +19,8 @@ from policyserve.api.app import App
 from policyserve.api.metrics import JOB_BACKLOG, JOB_BYTES, JOB_STEPS
 from policyserve.api.v1.job_routes import job_routes
 from policyserve.errors import PolicyServeError, summarize
+from policyserve.jobs.queue.catalog import Catalog, Served
 from policyserve.jobs.queue.job_queue import JobQueue
-from policyserve.jobs.queue.offer import Offer, Served
 from policyserve.jobs.queue.scheduler import Scheduler
 from policyserve.jobs.queue.schemas import ServedSource
 from policyserve.jobs.queue.worker import JobWorker
@@ -70,7 +70,7 @@ class RolloutWorker:
         # Without a GPU, cuda fails each job with its cause, where it would fail the replica unseen.
         device = choose_device(args.device) if args.device == "auto" else args.device
         self._directory = Directory()
-        with_secrets = partial(Offer(scenarios=args.scenarios).with_secrets, self._served)
+        with_secrets = partial(Catalog(scenarios=args.scenarios).with_secrets, self._served)
         self._worker = JobWorker(Location.parse(args.storage), device, with_secrets)
 
     async def prepare(self, job_id: str) -> JobSpec | PolicyServeError:
@@ -110,9 +110,9 @@ class RolloutDriver:
         self._loop = asyncio.get_running_loop()
         self._meter = start_reporting()
         self._count(ShardReport(0, 0, None))
-        offer = Offer(args.envs, args.baselines, args.scenarios)
+        catalog = Catalog(args.envs, args.baselines, args.scenarios)
         served = partial(_served, Directory(), self._loop)
-        self._queue = JobQueue(Location.parse(args.storage), offer, served)
+        self._queue = JobQueue(Location.parse(args.storage), catalog, served)
         self._scheduler = Scheduler(
             self._queue,
             # Twice the workers, so that each has a shard waiting and the autoscaler sees a backlog.

@@ -8,18 +8,18 @@ from functools import partial
 from policyserve.envs import global_rng
 from policyserve.errors import PolicyServeError
 from policyserve.jobs.loaded import LoadedJob
-from policyserve.jobs.report.page import Clip, Clips
+from policyserve.jobs.report.page import Clips, VideoClip
 from policyserve.jobs.report.results import Result, Summary
 from policyserve.jobs.spec import JobSpec
 from policyserve.rollouts.clips import FilmingPool
 from policyserve.rollouts.envs.watchdog import watched
-from policyserve.rollouts.episodes import Episode, Play
+from policyserve.rollouts.episodes import EpisodeResult, Play
 from policyserve.rollouts.playing import make_alike, play_episodes
 
 
 def film_extremes(job: LoadedJob, spec: JobSpec, summary: Summary) -> Clips:
     """An env that cannot be filmed costs the job its clips, and adds a note to the summary."""
-    clips: dict[int, list[Clip]] = {}
+    clips: dict[int, list[VideoClip]] = {}
     try:
         for number, result in enumerate(summary["results"]):
             labels = {result["best_seeds"][0]: "Best"}
@@ -31,8 +31,10 @@ def film_extremes(job: LoadedJob, spec: JobSpec, summary: Summary) -> Clips:
     return clips
 
 
-def _film(job: LoadedJob, spec: JobSpec, match: int, result: Result, seed: int, label: str) -> Clip:
-    index, played = seed - spec.seed, list[Episode]()
+def _film(
+    job: LoadedJob, spec: JobSpec, match: int, result: Result, seed: int, label: str
+) -> VideoClip:
+    index, played = seed - spec.seed, list[EpisodeResult]()
     scenario = result.get("scenario")
     pool = FilmingPool(partial(job.sampled(scenario), rendering=True), result["lengths"][index])
 
@@ -57,7 +59,7 @@ def _film(job: LoadedJob, spec: JobSpec, match: int, result: Result, seed: int, 
 
     with global_rng.preserved(), _pygame_off_screen():
         webp = watched(work, pool, job.settings["step_timeout"])
-    return Clip(label, seed, played[0].total_reward, webp)
+    return VideoClip(label, seed, played[0].total_reward, webp)
 
 
 @contextmanager

@@ -24,7 +24,7 @@ _DEEPEST = 8
 
 
 @dataclass(frozen=True)
-class Offer:
+class Catalog:
     envs: Mapping[str, str] = field(default_factory=dict)
     baselines: Mapping[str, str] = field(default_factory=dict)
     scenarios: Mapping[str, dict[str, Any]] = field(default_factory=dict)
