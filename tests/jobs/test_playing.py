@@ -23,7 +23,7 @@ from jobs.toy_jobs import (
     run,
     walker,
 )
-from policyserve import EnvError
+from policyserve import EnvError, JobError
 from policyserve.envs import EnvSpec
 from policyserve.jobs import planning
 from policyserve.jobs.spec import plan_shards
@@ -135,6 +135,14 @@ def test_awkward_envs_play_like_the_plain_one(tmp_path, env):
     for name in (env, "Walk"):
         run(tmp_path / name, name, record="columns")
     assert rows_in(tmp_path / env / "steps") == rows_in(tmp_path / "Walk" / "steps")
+
+
+def test_only_a_reset_that_takes_no_seed_is_blamed_on_old_gym(tmp_path):
+    with pytest.raises(EnvError, match=r"takes no seed.*OldWrapper.*GymV21CompatibilityV0"):
+        run(tmp_path / "old", "behind_an_old_wrapper")
+    with pytest.raises(JobError, match="TypeError") as raised:
+        run(tmp_path / "mistyped", "Mistyped")
+    assert "Gym" not in str(raised.value)
 
 
 def test_a_half_ported_env_is_told_which_wrapper_to_use(tmp_path):

@@ -11,11 +11,12 @@ import pytest
 import policyserve
 from jobs.thread_server import jobs_server, served_demo
 from jobs.toy_jobs import data_of
+from policyserve.jobs.queue.worker import JobWorker
 from serving.servers import wait_until
 
 ENVS = {"walk": "jobs.toy_envs:Walk", "slow": "jobs.toy_envs:Slow", "swing": "Pendulum-v1"}
 ENVS |= {"shop": "jobs.toy_rules:Shop", "duel": "jobs.toy_rules:Duel"}
-OFFERED = {
+CATALOG = {
     "baselines": {"rule": "jobs.toy_rules:Alternate"},
     "scenarios": {"usual": {}, "dear": {"prices": {"press": -1, "fee": 0}}},
 }
@@ -34,7 +35,7 @@ def start(tmp_path, served):
     @contextmanager
     def server():
         with (
-            jobs_server(tmp_path / "jobs", ENVS, served, **OFFERED) as url,
+            jobs_server(tmp_path / "jobs", ENVS, served, **CATALOG) as url,
             httpx.Client(base_url=url, trust_env=False) as http,
         ):
             yield policyserve.Client(url, retries=0).jobs, http
@@ -58,10 +59,17 @@ def test_a_job_gives_what_the_command_gives(start, tmp_path):
         )
 
 
+def test_a_job_that_rllib_cannot_check_costs_no_check_task(start, monkeypatch):
+    monkeypatch.setattr(JobWorker, "check", lambda *_: 1 / 0)
+    with start() as (jobs, _):
+        (result,) = jobs.wait(jobs.submit("a", episodes=1), timeout=60)["results"]
+    assert "It is a bundle" in result["checked_reason"]
+
+
 def test_a_gate_gives_what_the_command_gives(start):
     options = {"episodes": 9, "info": ["cost"], "baseline": "rule", "max_regression": 1}
-    sources = {"a": "demo", "rule": OFFERED["baselines"]["rule"], "random": "random"}
-    scenarios = OFFERED["scenarios"]
+    sources = {"a": "demo", "rule": CATALOG["baselines"]["rule"], "random": "random"}
+    scenarios = CATALOG["scenarios"]
     local = policyserve.evaluate(sources, env=ENVS["shop"], scenarios=scenarios, **options)
     with start() as (jobs, _):
         for given in (list(scenarios), scenarios):

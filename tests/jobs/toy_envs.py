@@ -207,6 +207,20 @@ class OldGym:
         return observation, reward, ended or cut, {"TimeLimit.truncated": cut}
 
 
+class OldWrapper(gym.Wrapper):
+    def reset(self):
+        return self.env.reset()
+
+
+def behind_an_old_wrapper():
+    return gym.Wrapper(OldWrapper(Walk()))
+
+
+class Mistyped(Walk):
+    def reset(self, *, seed=None, options=None):
+        return int(seed=seed)
+
+
 class HalfPorted(Walk):
     def step(self, action):
         return super().step(action)[:4]

@@ -28,10 +28,11 @@ def test_a_bundle_with_arrays_and_a_secret_in_its_env_config():
     assert repr(open_checkpoint(bundle).env.config) == repr(expected)
 
 
-def test_a_job_with_a_rule_scenarios_and_a_measure_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_job_with_a_rule_scenarios_and_a_measure_resumes(tmp_path, monkeypatch, version):
     inventory = TESTS.parent / "examples" / "inventory"
     monkeypatch.syspath_prepend(inventory)
-    out = shutil.copytree(TESTS / "jobs" / "stored_job_v2", tmp_path / "stored")
+    out = shutil.copytree(TESTS / "jobs" / f"stored_job_v{version}", tmp_path / "stored")
     (out / "episodes" / "00003.parquet").unlink()
     kept = (out / "episodes" / "00000.parquet").stat().st_mtime_ns
 

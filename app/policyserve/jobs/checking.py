@@ -24,6 +24,12 @@ _Key = tuple[str | None, int]
 """A scenario, and a place among the policies and then the opponents."""
 
 
+def needs_rllib(job: LoadedJob) -> bool:
+    """Otherwise the check only says why there is none, and takes no time."""
+    sources = (*job.policies, *job.opponents.values())
+    return job.settings["check"] and any(policy.origin for policy in sources)
+
+
 class JobCheck:
     def __init__(self, job: LoadedJob, spec: JobSpec, files: ExitStack) -> None:
         self._job, self._spec = job, spec

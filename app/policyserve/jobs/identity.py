@@ -26,7 +26,7 @@ CONFIG_HASHES = (hash_config, fingerprint, former_fingerprint)
 def env_code(maker: EnvMaker, scenarios: Mapping[str, Any]) -> str:
     """`named/all`: hashes of the file that the env's name gives, and of all its files.
 
-    Earlier releases stored only the first. It is empty for an env with no code of the user's.
+    It is empty for an env with no code of the user's.
     """
     files = env_modules(maker, scenarios)
     return hash_file(_named_module(maker)) + f"/{fingerprint(files)}" * bool(files)
@@ -39,10 +39,6 @@ def env_modules(maker: EnvMaker, scenarios: Mapping[str, Any]) -> dict[str, str]
     points += [wrapper.entry_point for wrapper in getattr(entry, "additional_wrappers", ())]
     own = [it.partition(":")[0] if isinstance(it, str) else _module_of(it) for it in points]
     return code_files([_named_module(maker), *own], [maker.factory, maker.spec.config, scenarios])
-
-
-def is_same_code(stored: str, code: str) -> bool:
-    return stored in (code, code.partition("/")[0])
 
 
 def _named_module(maker: EnvMaker) -> str:

@@ -142,9 +142,8 @@ class JobSpec(RequestedSpec):
     """
     minari: dict[str, Any] | None = None
     notes: Annotated[list[str] | None, Redacted] = None
-    """What planning found that the user should know. None in a job of the first release."""
     rules: SamplerRules | None = None
-    """None in a job of a release that played every checkpoint by the new API stack's."""
+    """Only an earlier release's spec lacks these two: see `run/migrations.py`."""
 
     def episodes_of(self, shard: int) -> range:
         return range(*self.shards[shard])

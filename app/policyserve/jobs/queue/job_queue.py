@@ -168,7 +168,7 @@ class JobQueue:
         if self.root.lists_folders:
             names = set(self.root.listing())
         else:
-            if self._unindexed is None:  # copied in, or submitted to an earlier release
+            if self._unindexed is None:  # folders that were copied in
                 self._unindexed = {folder.name for folder in self.root.folders()}
             names = self._unindexed | set((self.root / _INDEX).listing())
         return [name for name in names if _ID.fullmatch(name)]

@@ -15,7 +15,7 @@ from policyserve.errors import PolicyServeError, StorageError, summarize
 from policyserve.jobs.queue.job_queue import JobQueue
 from policyserve.jobs.queue.lease import Lease
 from policyserve.jobs.queue.schemas import PinnedRequest
-from policyserve.jobs.run import driver
+from policyserve.jobs.run import driver, migrations
 from policyserve.jobs.run.shards import ShardReport
 from policyserve.jobs.spec import MOST_SIDE_BY_SIDE, JobSpec, plan_shards
 from policyserve.jobs.store.checks import Checks, read_checks
@@ -127,7 +127,7 @@ class Scheduler:
         self._backlog[job_id] = len(missing)
         self._on_backlog(sum(self._backlog.values()))
         checking: AbstractContextManager[Callable[[], None]] = nullcontext(lambda: None)
-        if spec.rules is not None and read_checks(folder) is None:
+        if migrations.can_be_checked(spec) and read_checks(folder) is None:
             checking = driver.checking(folder, spec, workers.check, should_stop)
         with checking as poll_check:
             driver.play_shards(folder, spec, missing, workers, on_shard, should_stop)

@@ -7,14 +7,14 @@ from functools import cache
 
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.errors import CheckpointError, JobError
-from policyserve.jobs.checking import job_check
+from policyserve.jobs.checking import job_check, needs_rllib
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.planning import plan
 from policyserve.jobs.queue.job_queue import read_request
 from policyserve.jobs.queue.schemas import PinnedRequest, ServedSource
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
 from policyserve.jobs.spec import JobSpec
-from policyserve.jobs.store.checks import Checks
+from policyserve.jobs.store.checks import Checks, write_checks
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.rollouts.players.baselines import Baseline
 from policyserve.rollouts.players.lineup import Lineup
@@ -40,7 +40,12 @@ class JobWorker:
 
     def prepare(self, job_id: str, should_stop: Callable[[], bool]) -> JobSpec:
         with self._busy:
-            return self._folder(job_id).claim(plan(self._job(job_id), should_stop))
+            job, folder = self._job(job_id), self._folder(job_id)
+            spec = folder.claim(plan(job, should_stop))
+            if not needs_rllib(job):  # so that the scheduler sends no task for it
+                with job_check(job, spec) as check:
+                    write_checks(folder, check.run(should_stop))
+            return spec
 
     def check(self, job_id: str, should_stop: Callable[[], bool]) -> Checks:
         with self._busy:

@@ -20,7 +20,7 @@ from policyserve.jobs.report.results import (
 )
 from policyserve.jobs.settings import Gate
 from policyserve.jobs.spec import JobSpec, PolicySpec
-from policyserve.jobs.store.checks import checked_of_results
+from policyserve.jobs.store.checks import Checks, checked_of_results
 from policyserve.jobs.store.episode_table import EpisodeTables, info_column
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.nests import Array
@@ -33,14 +33,15 @@ _MOST_ALIKE = 3
 
 
 def summarize_job(
-    spec: JobSpec, episodes: EpisodeTables, folder: JobFolder, gate: Gate | None = None
+    spec: JobSpec, episodes: EpisodeTables, checks: Checks, folder: JobFolder, gate: Gate | None
 ) -> Summary:
     played = zip(product(spec.scenario_names, spec.matches), episodes.tables, strict=True)
     results, measured = [], {}
-    checked = checked_of_results(folder, spec, episodes.env_codes)
+    checked = checked_of_results(checks, spec, episodes.env_codes)
     for (scenario, match), table in played:
         result = _score(spec, match[0], table)
-        result["checked"], result["checked_reason"] = next(checked)
+        found = next(checked)
+        result["checked"], result["checked_reason"] = found.checked, found.reason
         if scenario is not None:
             result["scenario"] = scenario
         if spec.has_sides:

@@ -9,6 +9,7 @@ from policyserve.errors import CheckError, EnvError, JobError, PolicyServeError,
 from policyserve.jobs.report.page import Clips, render_report
 from policyserve.jobs.report.results import Summary
 from policyserve.jobs.report.summary import summarize_job
+from policyserve.jobs.run import migrations
 from policyserve.jobs.run.shards import MINARI_DATA, STORED_BY_ANOTHER, ShardReport
 from policyserve.jobs.run.tasks import Tries, WorkerLost, run_tasks
 from policyserve.jobs.settings import Gate
@@ -17,6 +18,7 @@ from policyserve.jobs.store import episode_table
 from policyserve.jobs.store.checks import Checks, write_checks
 from policyserve.jobs.store.folder import FAILURE, REPORT, SUMMARY, DamagedError, JobFolder
 from policyserve.rollouts.envs.pool import EnvFault
+from policyserve.rollouts.traces import Trace
 
 _MINARI_TOTALS = f"{MINARI_DATA}/metadata.json"
 
@@ -118,6 +120,15 @@ def missing_shards(folder: JobFolder, spec: JobSpec) -> list[int]:
     return missing
 
 
+def conclude(
+    folder: JobFolder, spec: JobSpec, gate: Gate | None
+) -> tuple[Summary, list[Trace | None]]:
+    episodes = episode_table.read_episodes(folder, spec)
+    episodes = episodes._replace(env_codes=migrations.distinct_env_codes(episodes.env_codes))
+    checks = migrations.checks_of(folder, spec)
+    return summarize_job(spec, episodes, checks, folder, gate), episodes.traces
+
+
 def finish(
     folder: JobFolder,
     spec: JobSpec,
@@ -125,15 +136,12 @@ def finish(
     film: Callable[[Summary], Clips] | None = None,
 ) -> Summary:
     """The summary is written last, since it marks the job as succeeded."""
-    episodes = episode_table.read_episodes(folder, spec)
-    summary = summarize_job(spec, episodes, folder, gate)
+    summary, traces = conclude(folder, spec, gate)
     if spec.minari is not None:
         totals = {"total_episodes": spec.episodes, "total_steps": summary["results"][0]["steps"]}
         folder.write_json(_MINARI_TOTALS, spec.minari | totals)
     clips = film(summary) if film else {}
-    folder.write(
-        REPORT, render_report(spec, summary, episodes.traces, clips).encode(errors="replace")
-    )
+    folder.write(REPORT, render_report(spec, summary, traces, clips).encode(errors="replace"))
     folder.write_json(SUMMARY, summary)
     folder.sweep()
     return summary

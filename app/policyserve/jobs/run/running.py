@@ -17,8 +17,7 @@ from policyserve.jobs.checking import job_check
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.planning import plan
 from policyserve.jobs.report.results import Summary
-from policyserve.jobs.report.summary import summarize_job
-from policyserve.jobs.run import driver
+from policyserve.jobs.run import driver, migrations
 from policyserve.jobs.run.filming import film_extremes
 from policyserve.jobs.run.progress import JobProgress
 from policyserve.jobs.run.resuming import take_up
@@ -26,7 +25,6 @@ from policyserve.jobs.run.shards import ShardPlayer, ShardReport
 from policyserve.jobs.run.tasks import run_here
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.checks import read_checks
-from policyserve.jobs.store.episode_table import read_episodes
 from policyserve.jobs.store.folder import (
     CANCELLED,
     REPORT,
@@ -55,7 +53,7 @@ def run_job(job: LoadedJob, folder: JobFolder, *, progress: bool, kept: bool) ->
             _play(job, spec, folder.patient(), progress, poll_check)
         spec, gate, video = spec.renamed(job.requested), job.settings["gate"], job.settings["video"]
         if not video and {SUMMARY, REPORT} <= folder.names():  # its report may have clips
-            summary = summarize_job(spec, read_episodes(folder, spec), folder, gate)
+            summary, _ = driver.conclude(folder, spec, gate)
             if _conclusions(summary) == _conclusions(folder.read_json(SUMMARY)):
                 return summary
         film = partial(film_extremes, job, spec) if video else None
@@ -77,10 +75,9 @@ def _conclusions(summary: Summary) -> object:
 
 @contextmanager
 def _checking(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> Iterator[Callable[[], None]]:
-    """A job of an earlier release is not checked, since another loop played its episodes."""
     held = read_checks(folder)
     holds = held and held.env_code == job.env_code and (held.final or not job.settings["check"])
-    if holds or spec.rules is None:
+    if holds or not migrations.can_be_checked(spec):
         yield lambda: None
         return
     ended = threading.Event()

@@ -2,10 +2,15 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from policyserve import envs
 from policyserve.envs import global_rng
@@ -14,7 +19,7 @@ from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.planning import naming_scenario
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store import episode_table
-from policyserve.jobs.store.folder import DATASET_FOLDERS, JobFolder, shard_file
+from policyserve.jobs.store.folder import DATASET_FOLDERS, EPISODES, JobFolder, shard_file
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.rollouts.datasets.columns import write_columns
 from policyserve.rollouts.datasets.minari_episodes import DATASET_ID, write_minari
@@ -85,9 +90,8 @@ class ShardPlayer:
                 played = watched(work, pool, self._job.settings["step_timeout"], should_stop)
             files = self._store(shard, logs) if spec.record else []
         except BaseException as error:
-            self._pool = EnvPool(
-                self._job.sampled(scenario)
-            )  # a thread that hangs may hold the old one
+            # A thread that hangs may hold the old one.
+            self._pool = EnvPool(self._job.sampled(scenario))
             if isinstance(error, OSError):
                 raise JobError(
                     f"Cannot keep steps in the temporary folder {tempfile.tempdir or ''} "
@@ -213,3 +217,20 @@ class ShardPlayer:
             )
         if held.differences(self._spec) or held.shards != self._spec.shards:
             raise JobError(f"Another job has taken {self._folder}. Choose another --out.")
+
+
+def plays_the_same(job: LoadedJob, spec: JobSpec, folder: JobFolder, shards: Iterable[int]) -> bool:
+    """It stores nothing, and stops at the first shard that differs."""
+    unrecorded = replace(job, settings={**job.settings, "record": None})
+    columns = ["return", "length", *(episode_table.info_column(it.name) for it in spec.measures)]
+    with closing(
+        ShardPlayer(unrecorded, spec.model_copy(update={"record": None}), folder)
+    ) as player:
+        for shard in shards:
+            both = player.play(shard).uncommitted, folder.read(f"{EPISODES}/{shard_file(shard)}")
+            now, then = (pq.read_table(pa.BufferReader(it), columns=columns) for it in both)
+            for name in columns:
+                pair = now[name].to_numpy(), then[name].to_numpy()
+                if not np.allclose(*pair, rtol=1e-6, atol=1e-12, equal_nan=True):
+                    return False
+    return True

@@ -3,24 +3,20 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from policyserve.errors import InputError, JobError
 from policyserve.jobs import identity
 from policyserve.jobs.loaded import LoadedJob
-from policyserve.jobs.run.shards import ShardPlayer
+from policyserve.jobs.run import migrations
+from policyserve.jobs.run.shards import plays_the_same
 from policyserve.jobs.spec import JobSpec
-from policyserve.jobs.store.episode_table import info_column, read_episodes
-from policyserve.jobs.store.folder import EPISODES, SUMMARY, JobFolder, shard_file
+from policyserve.jobs.store.episode_table import read_episodes
+from policyserve.jobs.store.folder import SUMMARY, JobFolder
 from policyserve.policy.code_files import is_installed, module_file, texts_in
 from policyserve.rollouts.players.baselines import Baseline
 
@@ -36,7 +32,7 @@ def refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> No
         played_with = read_episodes(folder, spec).env_codes
     except JobError:  # it has lost a shard, and is unfinished again
         return
-    if played_with and not any(identity.is_same_code(it, job.env_code) for it in played_with):
+    if played_with and not any(migrations.is_same_env_code(it, job.env_code) for it in played_with):
         raise _stale(folder, f"the source of {spec.env.name} has changed since")
     if (summary := (folder.location / SUMMARY).entry()) is None:
         return
@@ -95,20 +91,3 @@ def _changed_at(file: Path) -> int:
     with suppress(OSError):
         return max((found := file.stat()).st_mtime_ns, found.st_ctime_ns)
     return 0
-
-
-def plays_the_same(job: LoadedJob, spec: JobSpec, folder: JobFolder, shards: Iterable[int]) -> bool:
-    """It stores nothing, and stops at the first shard that differs."""
-    unrecorded = replace(job, settings={**job.settings, "record": None})
-    columns = ["return", "length", *(info_column(it.name) for it in spec.measures)]
-    with closing(
-        ShardPlayer(unrecorded, spec.model_copy(update={"record": None}), folder)
-    ) as player:
-        for shard in shards:
-            both = player.play(shard).uncommitted, folder.read(f"{EPISODES}/{shard_file(shard)}")
-            now, then = (pq.read_table(pa.BufferReader(it), columns=columns) for it in both)
-            for name in columns:
-                pair = now[name].to_numpy(), then[name].to_numpy()
-                if not np.allclose(*pair, rtol=1e-6, atol=1e-12, equal_nan=True):
-                    return False
-    return True

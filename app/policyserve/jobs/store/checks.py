@@ -1,6 +1,6 @@
 """`check.json`: how far each result of a job was checked against RLlib's sampler."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import ValidationError
@@ -14,6 +14,11 @@ Level = Literal["episodes", "actions"] | None
 class Checked(Stored):
     checked: Level
     reason: str | None
+
+
+_EDITED = Checked(
+    checked=None, reason="Some episodes were played before the env's source was edited."
+)
 
 
 class Checks(Stored):
@@ -33,20 +38,12 @@ def read_checks(folder: JobFolder) -> Checks | None:
         return None
 
 
-def checked_of_results(
-    folder: JobFolder, spec: JobSpec, env_codes: Collection[str]
-) -> Iterator[tuple[Level, str | None]]:
+def checked_of_results(checks: Checks, spec: JobSpec, env_codes: set[str]) -> Iterator[Checked]:
     """In the order of a summary's results."""
-    checks = read_checks(folder)
-    for scenario in range(len(spec.scenario_names)):
+    for of_policies in checks.results:
         for match in range(len(spec.matches)):
-            if checks is None:
-                yield None, "An earlier release, which had no check, began this job."
-            elif set(env_codes) - {checks.env_code}:
-                yield None, "Some episodes were played before the env's source was edited."
-            else:
-                found = checks.results[scenario][match % len(spec.policies)]
-                yield found.checked, found.reason
+            found = of_policies[match % len(spec.policies)]
+            yield _EDITED if found.checked and env_codes - {checks.env_code} else found
 
 
 def write_checks(folder: JobFolder, checks: Checks) -> None:

@@ -125,7 +125,6 @@ def read_episodes(folder: JobFolder, spec: JobSpec) -> EpisodeTables:
         table, size = table.replace_schema_metadata(), len(spec.episodes_of(shard))
         for match in range(len(table) // size):
             parts[scenario, match].append(table.slice(match * size, size))
-    codes -= {code.partition("/")[0] for code in codes if "/" in code}  # an earlier release's
     return EpisodeTables(
         list(map(pa.concat_tables, parts.values())), list(map(traces.get, parts)), codes
     )
