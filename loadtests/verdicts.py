@@ -1,8 +1,7 @@
 """How often `log compare` is wrong in seeded worlds that drift, and how many episodes it needs.
 
 By default the episodes go straight to the comparison. With --files they are written as a log, with
-pyarrow alone, and read by `log_compare`. That is slower and gives the same verdicts, and with
-another release on PYTHONPATH it measures that release.
+pyarrow alone, and read by `log_compare`. That is slower and gives the same verdicts.
 """
 
 import argparse
@@ -17,6 +16,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import policyserve
+from policyserve.decisions.comparing.timeline import PLAY
+from policyserve.decisions.comparing.verdicts import Comparison
 
 DAY_US, FIRST_DAY = 86_400 * 10**6, 20_000
 POLICIES = "old", "new"
@@ -150,9 +151,6 @@ def by_files(world: World, episodes: dict[str, np.ndarray], version: int) -> dic
 
 
 def in_memory(world: World, episodes: dict[str, np.ndarray], version: int) -> dict:
-    from policyserve.decisions.comparing.timeline import PLAY
-    from policyserve.decisions.comparing.verdicts import Trial
-
     share, is_new = episodes["share"], episodes["is_new"]
     plays = np.zeros(len(share), PLAY)
     plays["start"], plays["end"] = episodes["start"], episodes["start"] + 10**6
@@ -161,9 +159,9 @@ def in_memory(world: World, episodes: dict[str, np.ndarray], version: int) -> di
     if version > 1:
         plays["stratum"] = np.unique(share, return_inverse=True)[1]
         plays["probability"] = np.where(is_new, share, 1 - share)
-    trial = Trial("new", "old")
-    trial.add(plays, is_new)
-    return trial.verdict(0.95, 0.0)
+    comparison = Comparison("new", "old")
+    comparison.add(plays, is_new)
+    return comparison.verdict(0.95, 0.0)
 
 
 def verdicts(

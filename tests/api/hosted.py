@@ -1,4 +1,4 @@
-"""Toy policies behind the real batcher, door and fast lane, and callers on bare sockets."""
+"""Toy policies behind the real batcher, buffering and fast lane, and callers on bare sockets."""
 
 import http.client
 import json
@@ -12,7 +12,7 @@ from policyserve.api.front.install import put_in_front
 from policyserve.api.metrics import Meter
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.hosting import HostedPolicy
-from policyserve.serving.site import Seat, Site
+from policyserve.serving.local_fleet import LocalFleet
 
 
 def host(name, function, other_agents=(), meter=None, **args):
@@ -22,17 +22,19 @@ def host(name, function, other_agents=(), meter=None, **args):
 
 
 @contextmanager
-def hosting(policies, *, lane=True, slots=1024, **options):
+def hosting(policies, *, lane=True, slots=None, **options):
     """Yields the URL, and a list of the paths that took the ordinary path."""
-    site, ordinary = Site(), []
-    site._seats = {name: Seat(policy, slots) for name, policy in policies.items()}
+    fleet, ordinary = LocalFleet(), []
+    fleet._hosted = policies
+    for policy in policies.values() if slots is not None else ():
+        policy.batcher.most_waiting = slots
 
     async def app(scope, receive, send):
         ordinary.append(scope["path"])
-        await site(scope, receive, send)
+        await fleet(scope, receive, send)
 
     def prepare(config):
-        put_in_front(config, site.lane if lane else None, site.app)
+        put_in_front(config, fleet.lane if lane else None, fleet.app)
 
     with serving(app, prepare=prepare, **options) as url:
         yield url, ordinary

@@ -11,7 +11,7 @@ import pytest
 
 from api.toy_policies import Site, linear
 from policyserve import PolicyServeError
-from policyserve.api.front.door import StalledError
+from policyserve.api.front.buffering import StalledError
 from policyserve.api.limits import Limits
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -1,4 +1,4 @@
-"""Which web pages get in, on the fast lane, on the ordinary path, and with no door at all."""
+"""Which web pages get in, on the fast lane, on the ordinary path, and with no middleware."""
 
 import json
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ def allowed(monkeypatch):
 
 @contextmanager
 def calling(way, slots=9):
-    if way == "no door":
+    if way == "bare":
         with (
             serving(Site({"plain": linear()})) as url,
             httpx.Client(base_url=url, trust_env=False) as http,
@@ -85,7 +85,7 @@ def test_a_public_name_can_read_only_a_server_that_was_opened_to_it(monkeypatch)
     assert not passes(OriginCheck(has_keys=False), rebound)
 
 
-@pytest.mark.parametrize("way", ["lane", "ordinary", "no door"])
+@pytest.mark.parametrize("way", ["lane", "ordinary", "bare"])
 def test_an_allowed_page_can_read_every_answer_and_a_foreign_one_gets_none(way):
     with calling(way) as (http, ordinary):
         for body, status in [(GOOD, 200), ({}, 422)]:

@@ -14,7 +14,7 @@ from policyserve import log_compare
 from policyserve.decisions.comparing import timeline
 from policyserve.decisions.comparing.evidence import FEWEST_EPISODES
 from policyserve.decisions.comparing.timeline import PLAY
-from policyserve.decisions.comparing.verdicts import Trial
+from policyserve.decisions.comparing.verdicts import Comparison
 from policyserve.decisions.reading import partition
 
 simulation = SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "loadtests/verdicts.py"))
@@ -33,9 +33,9 @@ def judge(is_new, returns, **columns):
     columns = {"start": order, "episode": order, "length": 1, "whole": True} | columns
     for name, values in ({"total": returns, "end": columns["start"]} | columns).items():
         plays[name] = values
-    trial = Trial("new", "old")
-    trial.add(plays, np.asarray(is_new, bool))
-    return trial.verdict(0.95, 0.0)
+    comparison = Comparison("new", "old")
+    comparison.add(plays, np.asarray(is_new, bool))
+    return comparison.verdict(0.95, 0.0)
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from api.hosted import host
 from api.toy_policies import linear
 from policyserve.api import metrics
+from policyserve.serving.local_fleet import LocalFleet
 from policyserve.serving.metrics.totals import Ledger
-from policyserve.serving.site import Seat, Site
 from serving.servers import total
 
 
@@ -87,24 +87,24 @@ def test_prometheus_own_parser_reads_back_any_label_and_value(label, value):
     assert [(it.labels, it.value) for it in family.samples] == [({"policy": label}, value)]
 
 
-def seat(name, requests):
+def policy(name, requests):
     meter = metrics.Meter(policy=name)
     meter.count(metrics.REQUESTS, requests, outcome="ok")
-    return Seat(host(name, linear(), meter=meter))
+    return host(name, linear(), meter=meter)
 
 
 def test_a_scrape_lets_other_work_in_and_an_update_meanwhile_changes_no_count():
-    seats = {f"p{i:02}": seat(f"p{i:02}", 5) for i in range(40)}
+    hosted = {f"p{i:02}": policy(f"p{i:02}", 5) for i in range(40)}
 
     async def scenario():
-        site, turns = Site(), 0
-        await site.switch(seats, {})
-        scrape = asyncio.create_task(site.metrics())
+        fleet, turns = LocalFleet(), 0
+        await fleet.switch(hosted, {})
+        scrape = asyncio.create_task(fleet.metrics())
         while not scrape.done():
             await asyncio.sleep(0)
-            await site.switch(seats | {"p39": seat("p39", 0)}, {})
+            await fleet.switch(hosted | {"p39": policy("p39", 0)}, {})
             turns += 1
-        await site.close()
+        await fleet.close()
         return scrape.result(), turns
 
     text, turns = asyncio.run(scenario())

@@ -18,6 +18,8 @@ from policyserve.wire.assignment import assign
 from policyserve.wire.observations import mismatch
 from policyserve.wire.splits import write_split
 
+Aliases = Mapping[str, Mapping[str, float]]
+
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _chance = random.SystemRandom()
 

@@ -59,8 +59,8 @@ def run(args: argparse.Namespace) -> int:
     from policyserve.api.origins import ORIGINS_VARIABLE, read_origin
     from policyserve.serving.launcher import config as configs
     from policyserve.serving.launcher.console import run_server
+    from policyserve.serving.launcher.decision_logs import check_logs
     from policyserve.serving.launcher.following import ConfigFollower
-    from policyserve.serving.logs import check_logs
 
     if bool(args.sources) == bool(args.config):
         raise InputError("Give either checkpoints, as [ID=]SOURCE, or --config FILE.")

@@ -11,8 +11,8 @@ from policyserve import nests, spaces
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.decisions.columns import array_sizes, from_column
-from policyserve.decisions.files import Origin
-from policyserve.decisions.reading.join import Episodes
+from policyserve.decisions.files import LoggedPolicy
+from policyserve.decisions.reading.join import JoinedEpisodes
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, PolicyOutput
@@ -36,7 +36,7 @@ class Answers(NamedTuple):
 Candidate = PolicyFunction | BaselineActor
 
 
-def open_rule(source: Any, logged: Origin) -> BaselineActor:
+def open_rule(source: Any, logged: LoggedPolicy) -> BaselineActor:
     """A rule has no spaces of its own, so it takes those of the logged policy."""
     rule = Baseline.of(source)
     if rule.target is None:
@@ -53,7 +53,7 @@ def open_candidate(source: Any, module_id: str | None, options: SourceOptions) -
     return function
 
 
-def answer(candidate: Candidate, episodes: Episodes, taken: Array) -> Answers | None:
+def answer(candidate: Candidate, episodes: JoinedEpisodes, taken: Array) -> Answers | None:
     """`taken` is true at the table's rows that are wanted.
 
     A sampled decision is sampled again from its seed, so that the logged policy agrees with itself.
@@ -89,7 +89,7 @@ def answer(candidate: Candidate, episodes: Episodes, taken: Array) -> Answers | 
     return _play(candidate, table, rows, memories)
 
 
-def _unbroken(episodes: Episodes, usable: Array) -> Array:
+def _unbroken(episodes: JoinedEpisodes, usable: Array) -> Array:
     """The decisions whose episode is there, and usable, from step 0 up to them."""
     before = usable.cumsum() - usable
     first = np.searchsorted(episodes.episode, episodes.episode)

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from policyserve.decisions import files
-from policyserve.decisions.files import COLUMNS, MERGED_FROM, LogFile, Origin
+from policyserve.decisions.files import COLUMNS, MERGED_FROM, LogFile, LoggedPolicy
 from policyserve.decisions.reading.listing import fetch_each
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import StorageError
@@ -46,10 +46,10 @@ def log_compact(uri: Uri, *, since: Since = None, progress: bool = False) -> dic
 
 
 @dataclass
-class _Group:
+class _FilesToMerge:
     """Files of one origin and one schema, newest first."""
 
-    origin: Origin
+    origin: LoggedPolicy
     names: list[str] = field(default_factory=list)
     tables: list[pa.Table] = field(default_factory=list)
     replaces: set[str] = field(default_factory=set)
@@ -73,7 +73,7 @@ class _Compaction:
         self._log, self._total = log, sum(map(len, log.folders.values()))
 
     def merge_folder(self, names: list[str]) -> None:
-        groups: dict[tuple[Origin, pa.Schema], _Group] = {}
+        groups: dict[tuple[LoggedPolicy, pa.Schema], _FilesToMerge] = {}
         taken: set[str] = set()
         needless = []
         for name, content in fetch_each(self._log.root, reversed(names)):
@@ -89,12 +89,12 @@ class _Compaction:
             key = file.origin, table.schema
             if key in groups and groups[key].size + table.nbytes > MERGED_BYTES:
                 self._merge(groups.pop(key))
-            groups.setdefault(key, _Group(file.origin)).add(name, file, table)
+            groups.setdefault(key, _FilesToMerge(file.origin)).add(name, file, table)
         for group in groups.values():
             self._merge(group)
         self._remove(needless)
 
-    def _merge(self, group: _Group) -> None:
+    def _merge(self, group: _FilesToMerge) -> None:
         if len(group.names) == 1:
             return
         merged = self._log.root / files.merged_name(group.names[0])

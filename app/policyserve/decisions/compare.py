@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from policyserve.decisions.comparing.timeline import PLAY, UNKNOWN, Timeline
-from policyserve.decisions.comparing.verdicts import Trial
-from policyserve.decisions.files import Origin
-from policyserve.decisions.reading.join import FAULTS, WHOLE, Episodes, changes, joined_parts
+from policyserve.decisions.comparing.verdicts import Comparison
+from policyserve.decisions.files import LoggedPolicy
+from policyserve.decisions.reading.join import FAULTS, WHOLE, JoinedEpisodes, changes, joined_parts
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError
 from policyserve.jobs.report.statistics import shared_confidence
@@ -48,22 +48,22 @@ def log_compare(
         )
     with reporting(progress) as report, closing(Timeline()) as timeline:
         log = LogReader(uri, report, since)
-        tally = _Tally(log.newest(baseline, "baseline"))
+        totals = _Totals(log.newest(baseline, "baseline"))
         for episodes in joined_parts(log, lambda file: ("split", "probability")):
-            timeline.add(tally.add(episodes))
-        trials = {
-            name: Trial(name, baseline) for name in sorted(tally.policies.keys() - {baseline})
+            timeline.add(totals.add(episodes))
+        others = {
+            name: Comparison(name, baseline) for name in sorted(totals.policies.keys() - {baseline})
         }
         for plays in timeline.stretches():
-            for name, trial in trials.items():
-                pair = plays[np.isin(plays["policy"], (_BASELINE, tally.policies[name].number))]
-                trial.add(pair, pair["policy"] != _BASELINE)
-    confidence = shared_confidence(len(trials))
-    verdicts = [trial.verdict(confidence, max_regression) for trial in trials.values()]
+            for name, other in others.items():
+                pair = plays[np.isin(plays["policy"], (_BASELINE, totals.policies[name].number))]
+                other.add(pair, pair["policy"] != _BASELINE)
+    confidence = shared_confidence(len(others))
+    verdicts = [other.verdict(confidence, max_regression) for other in others.values()]
     return {
-        "results": [{"policy": it} | tally.policies[it].result() for it in (baseline, *trials)],
+        "results": [{"policy": it} | totals.policies[it].result() for it in (baseline, *others)],
         "verdicts": verdicts,
-        "notes": tally.notes()
+        "notes": totals.notes()
         + [
             f"The log names no alias that chose {it['policy']}, so its verdict assumes that it "
             f"and {baseline} had the same kind of callers."
@@ -75,7 +75,7 @@ def log_compare(
 
 
 @dataclass
-class _Policy:
+class _PolicyTotals:
     """Of all its episodes, whoever else was playing."""
 
     number: int
@@ -106,15 +106,15 @@ class _Policy:
         }
 
 
-class _Tally:
-    def __init__(self, baseline: Origin) -> None:
-        self.policies = {baseline.policy: _Policy(_BASELINE)}
+class _Totals:
+    def __init__(self, baseline: LoggedPolicy) -> None:
+        self.policies = {baseline.policy: _PolicyTotals(_BASELINE)}
         self._baseline = baseline
         self._strata: dict[str | None, int] = {None: 0}
-        self._strangers: set[Origin] = set()
+        self._other_spaces: set[LoggedPolicy] = set()
         self._unnamed = self._episodes = 0
 
-    def add(self, episodes: Episodes) -> Array:
+    def add(self, episodes: JoinedEpisodes) -> Array:
         """Gives a play for each episode and policy: the mean over the agents that it played."""
         self._unnamed += len(episodes.unnamed)
         numbers = np.full(len(episodes.origins), -1)
@@ -158,22 +158,22 @@ class _Tally:
         ]
         if any(it.left_out for it in self.policies.values()):
             notes.append("Episodes that are left out are in no mean, but widen the intervals.")
-        if self._strangers:
-            names = ", ".join(sorted(f"{it.policy} ({it.version})" for it in self._strangers))
+        if self._other_spaces:
+            names = ", ".join(sorted(f"{it.policy} ({it.version})" for it in self._other_spaces))
             notes.append(f"Left out, for having other spaces than the baseline: {names}.")
         if self._unnamed:
             notes.append(f"{self._unnamed:,} decisions lack an episode_id or a step.")
         return notes
 
-    def _number(self, origin: Origin) -> int:
+    def _number(self, origin: LoggedPolicy) -> int:
         if not origin.fits(self._baseline):
-            self._strangers.add(origin)
+            self._other_spaces.add(origin)
             return -1
-        policy = self.policies.setdefault(origin.policy, _Policy(len(self.policies)))
+        policy = self.policies.setdefault(origin.policy, _PolicyTotals(len(self.policies)))
         policy.versions.add(origin.version)
         return policy.number
 
-    def _choices(self, episodes: Episodes) -> tuple[Array, Array]:
+    def _choices(self, episodes: JoinedEpisodes) -> tuple[Array, Array]:
         """Each agent's stratum and probability, from its step 0."""
         strata, chances = np.full(len(episodes.fault), UNKNOWN), np.zeros(len(episodes.fault))
         if len(rows := episodes.first[begun := episodes.first >= 0]):

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from policyserve.decisions.columns import from_column
-from policyserve.decisions.files import DECISIONS, LogFile, Origin
+from policyserve.decisions.files import DECISIONS, LogFile, LoggedPolicy
 from policyserve.decisions.reading.join import (
     FAULTS,
     WHOLE,
-    Episodes,
+    JoinedEpisodes,
     describe_faults,
     joined_parts,
 )
@@ -75,7 +75,7 @@ def log_dataset(
 class _Writer:
     """Where the ID has served several envs in turn, it takes the latest."""
 
-    def __init__(self, root: Location, format: str, latest: Origin) -> None:
+    def __init__(self, root: Location, format: str, latest: LoggedPolicy) -> None:
         self._root, self._format, self._latest = root, format, latest
         self._folder = root / DATASET_FOLDERS[format]
         self._id = uuid.uuid4().hex
@@ -89,7 +89,7 @@ class _Writer:
         fits = same_layout(file.origin.observation_space, self._latest.observation_space)
         return ("observation",) if fits else ()
 
-    def add(self, episodes: Episodes) -> None:
+    def add(self, episodes: JoinedEpisodes) -> None:
         named = episodes.of(lambda origin: origin.policy == self._latest.policy)
         own = episodes.of(self._takes)
         whole = own & (episodes.fault == WHOLE)
@@ -138,10 +138,10 @@ class _Writer:
             with suppress(OSError):
                 Path(folder.path).rmdir()
 
-    def _takes(self, origin: Origin) -> bool:
+    def _takes(self, origin: LoggedPolicy) -> bool:
         return origin.policy == self._latest.policy and origin.fits(self._latest)
 
-    def _write(self, episodes: Episodes, whole: Array, taken: Array, last: Array) -> None:
+    def _write(self, episodes: JoinedEpisodes, whole: Array, taken: Array, last: Array) -> None:
         table = episodes.table
         decided, rewarded = episodes.decisions[taken], episodes.rewards[taken]
         numbers = self._episodes + np.arange(whole.sum())

@@ -66,7 +66,7 @@ _NUMBERS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
-class Origin:
+class LoggedPolicy:
     """The policy whose replica wrote a file."""
 
     policy: str
@@ -75,7 +75,7 @@ class Origin:
     action_space: Space = field(compare=False)
 
     def fits(self, other: Any) -> bool:
-        """Whether a policy, or another origin, could have played the same env."""
+        """Whether a policy, logged or not, could have played the same env."""
         return spaces.same_layout(
             self.observation_space, other.observation_space
         ) and spaces.same_layout(self.action_space, other.action_space)
@@ -121,7 +121,7 @@ def identity(name: str) -> str:
     return name.rpartition("/")[2].removesuffix(".parquet").removesuffix(_SECOND)
 
 
-def encode(kind: str, origin: Origin, columns: dict[str, Any]) -> bytes:
+def encode(kind: str, origin: LoggedPolicy, columns: dict[str, Any]) -> bytes:
     """`columns` has all but the origin's own, as Arrow arrays or what they can be made from."""
     count = len(columns["time"])
     columns = dict.fromkeys(_SINCE_FORMAT_2, pa.nulls(count)) | columns
@@ -138,7 +138,7 @@ def encode(kind: str, origin: Origin, columns: dict[str, Any]) -> bytes:
     return encode_table(origin, table)
 
 
-def encode_table(origin: Origin, table: pa.Table, replaces: Iterable[str] = ()) -> bytes:
+def encode_table(origin: LoggedPolicy, table: pa.Table, replaces: Iterable[str] = ()) -> bytes:
     """`replaces` has the identities of merged files that this one is made of."""
     about = {
         "policy": origin.policy,
@@ -242,7 +242,7 @@ class LogFile:
 
 
 @lru_cache(1024)
-def _read_origin(text: bytes) -> Origin:
+def _read_origin(text: bytes) -> LoggedPolicy:
     about = json.loads(text)
     both = (spaces.from_json(about[name]) for name in ("observation_space", "action_space"))
-    return Origin(about["policy"], about["version"], *both)
+    return LoggedPolicy(about["policy"], about["version"], *both)

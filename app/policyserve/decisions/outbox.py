@@ -19,12 +19,12 @@ _RENAMED_AT, _GIVEN_UP_AT = 3, 10
 
 
 @dataclass(eq=False)
-class Letter:
+class PendingFile:
     name: str
     content: bytes
     kind: str
     rows: int
-    refusals: int = 0
+    rejections: int = 0
     """How often it has failed although storage took another file since its last try."""
     others_stored: int | None = None
 
@@ -32,21 +32,21 @@ class Letter:
 class Outbox:
     """Stores files in a thread. One that fails goes to the back, so it holds up no other."""
 
-    def __init__(self, uri: str, on_done: Callable[[Letter, bool], None]) -> None:
+    def __init__(self, uri: str, on_done: Callable[[PendingFile, bool], None]) -> None:
         """`on_done` is told of each file that leaves, and whether it is in the log."""
         self._uri, self._on_done = uri, on_done
         self._root: Location | None = None
-        self._new: deque[Letter] = deque()
-        self._failed: deque[Letter] = deque()
+        self._new: deque[PendingFile] = deque()
+        self._failed: deque[PendingFile] = deque()
         self._stored = 0
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="log outbox", daemon=True)
         self._thread.start()
 
-    def put(self, letter: Letter) -> None:
+    def put(self, file: PendingFile) -> None:
         with self._changed:
-            self._new.append(letter)
+            self._new.append(file)
             self._changed.notify_all()
 
     def is_behind(self) -> bool:
@@ -74,24 +74,24 @@ class Outbox:
                 if self._closed:
                     return
                 queue = self._new or self._failed
-            letter, refusals = queue[0], queue[0].refusals
-            failed_before, error = error is not None, self._store(letter)
+            file, rejections = queue[0], queue[0].rejections
+            failed_before, error = error is not None, self._store(file)
             if error and not is_out:
                 logger.warning(f"The decision log waits in memory. {summarize(error)}")
             is_out |= error is not None
             # Storage works while files are refused one by one, so those earn no pause.
-            is_down = error and failed_before and letter.refusals == refusals
+            is_down = error and failed_before and file.rejections == rejections
             if not pause:
                 pauses = backoff(0.1, 2.0)
             pause = next(pauses) if is_down else 0.0
-            if error and letter.refusals < _GIVEN_UP_AT:
+            if error and file.rejections < _GIVEN_UP_AT:
                 with self._changed:
                     self._failed.append(queue.popleft())
                 continue
             if error:
                 logger.warning(f"Storage takes other files, but not this one. {summarize(error)}")
-                self._rescue([letter])
-            self._on_done(letter, not error)
+                self._rescue([file])
+            self._on_done(file, not error)
             with self._changed:
                 queue.popleft()
                 self._changed.notify_all()
@@ -99,28 +99,28 @@ class Outbox:
                 is_out = False
                 logger.warning("The decision log is being stored again.")
 
-    def _store(self, letter: Letter) -> Exception | None:
+    def _store(self, file: PendingFile) -> Exception | None:
         """A try whose answer was lost may have stored the file, and a store may refuse to
         overwrite it. Then it is looked for, and a writer that may not look uses another name.
         """
-        is_renamed = letter.refusals >= _RENAMED_AT
-        name = files.second_name(letter.name) if is_renamed else letter.name
+        is_renamed = file.rejections >= _RENAMED_AT
+        name = files.second_name(file.name) if is_renamed else file.name
         try:
             self._root = self._root or Location.parse(self._uri)  # which may itself need the store
             try:
-                (self._root / name).write_bytes(letter.content)
+                (self._root / name).write_bytes(file.content)
             except StorageError:
-                if letter.others_stored is None or not _holds(self._root / name, letter.content):
+                if file.others_stored is None or not _holds(self._root / name, file.content):
                     raise
         except Exception as error:  # whatever it is, later files must get their turn
-            letter.refusals += letter.others_stored not in (None, self._stored)
-            letter.others_stored = self._stored
+            file.rejections += file.others_stored not in (None, self._stored)
+            file.others_stored = self._stored
             return error
         self._stored += 1
         return None
 
-    def _rescue(self, letters: list[Letter]) -> None:
-        rescue(self._uri, {it.name: it.content for it in letters}, sum(it.rows for it in letters))
+    def _rescue(self, unstored: list[PendingFile]) -> None:
+        rescue(self._uri, {it.name: it.content for it in unstored}, sum(it.rows for it in unstored))
 
 
 def _holds(file: Location, content: bytes) -> bool:

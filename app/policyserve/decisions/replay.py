@@ -17,8 +17,8 @@ from policyserve.checkpoints.source_options import (
 )
 from policyserve.decisions.candidates import Answers, Candidate, answer, open_candidate, open_rule
 from policyserve.decisions.columns import from_column, plain, plain_rows
-from policyserve.decisions.files import DECISIONS, LogFile, Origin
-from policyserve.decisions.reading.join import Episodes, joined_parts
+from policyserve.decisions.files import DECISIONS, LogFile, LoggedPolicy
+from policyserve.decisions.reading.join import JoinedEpisodes, joined_parts
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError
 from policyserve.nests import Array
@@ -67,25 +67,25 @@ def log_replay(
         if logged and not logged.fits(candidate):
             raise _misfit(candidate, logged)
 
-        def takes(origin: Origin) -> bool:
+        def takes(origin: LoggedPolicy) -> bool:
             return policy in (None, origin.policy) and origin.fits(candidate)
 
         def columns(file: LogFile) -> tuple[str, ...]:
             return _COLUMNS if file.kind == DECISIONS and takes(file.origin) else ()
 
-        tally, origins = _Tally(candidate, tolerance), []
+        totals, origins = _Agreement(candidate, tolerance), []
         for episodes in joined_parts(log, columns):
             origins = episodes.origins
             taken = np.array([takes(origin) for origin in origins])[episodes.numbers("origin", 0)]
-            tally.offered += int(taken[episodes.decisions].sum() + taken[episodes.unnamed].sum())
+            totals.offered += int(taken[episodes.decisions].sum() + taken[episodes.unnamed].sum())
             if answers := answer(candidate, episodes, taken):
-                tally.add(episodes, answers)
+                totals.add(episodes, answers)
     if origins and not any(map(takes, origins)):
         raise _misfit(candidate, origins[0])
-    return tally.summary() | {"skipped_files": log.skipped}
+    return totals.summary() | {"skipped_files": log.skipped}
 
 
-def _only_kind(log: LogReader) -> Origin:
+def _only_kind(log: LogReader) -> LoggedPolicy:
     origins = [log.newest(policy, "policy") for policy in log.policies()]
     if not origins or not all(origin.fits(origins[0]) for origin in origins):
         raise InputError(
@@ -95,7 +95,7 @@ def _only_kind(log: LogReader) -> Origin:
     return origins[0]
 
 
-class _Tally:
+class _Agreement:
     def __init__(self, candidate: Any, tolerance: float) -> None:
         self.offered = 0
         self._candidate, self._tolerance = candidate, tolerance
@@ -104,7 +104,7 @@ class _Tally:
         self._differences: list[dict[str, Any]] = []
         self._episodes: list[dict[str, Any]] = []
 
-    def add(self, episodes: Episodes, answers: Answers) -> None:
+    def add(self, episodes: JoinedEpisodes, answers: Answers) -> None:
         space = self._candidate.action_space
         done = from_column(episodes.table["action"].take(answers.rows), space)
         differs, sizes = self._compare(done, answers)
@@ -159,7 +159,9 @@ class _Tally:
             sizes = own - logged
         return differs, sizes
 
-    def _describe(self, episodes: Episodes, answers: Answers, i: int, size: Any) -> dict[str, Any]:
+    def _describe(
+        self, episodes: JoinedEpisodes, answers: Answers, i: int, size: Any
+    ) -> dict[str, Any]:
         row = episodes.table.slice(answers.rows[i], 1)
         origin = episodes.origins[row["origin"][0].as_py()]
         return {
@@ -173,7 +175,7 @@ class _Tally:
         }
 
     def _worst_episodes(
-        self, episodes: Episodes, answers: Answers, differs: Array
+        self, episodes: JoinedEpisodes, answers: Answers, differs: Array
     ) -> Iterator[dict[str, Any]]:
         ids = episodes.table["episode_id"].take(answers.rows).combine_chunks().dictionary_encode()
         named, codes = np.asarray(ids.is_valid()), np.asarray(ids.indices.drop_null())
@@ -193,7 +195,7 @@ def _top(found: list[dict[str, Any]], by: str) -> list[dict[str, Any]]:
     return heapq.nlargest(_MOST_SHOWN, found, key=lambda item: item[by])
 
 
-def _misfit(candidate: Any, origin: Origin) -> InputError:
+def _misfit(candidate: Any, origin: LoggedPolicy) -> InputError:
     def described(policy: Any) -> str:
         both = policy.observation_space, policy.action_space
         return " to ".join(map(spaces.shorthand, both))

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from policyserve.decisions.columns import plain_rows
-from policyserve.decisions.files import COLUMNS, DECISIONS, OUTCOME, REWARDS, LogFile, Origin
-from policyserve.decisions.reading.join import FAULTS, JOIN_COLUMNS, WHOLE, Episodes, Events
+from policyserve.decisions.files import COLUMNS, DECISIONS, OUTCOME, REWARDS, LogFile, LoggedPolicy
+from policyserve.decisions.reading.join import FAULTS, JOIN_COLUMNS, WHOLE, Events, JoinedEpisodes
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.errors import InputError
 from policyserve.process.progress import reporting
@@ -30,7 +30,7 @@ def log_show(uri: Uri, episode: str, *, since: Since = None, progress: bool = Fa
     events, tables = Events(), []
     rows: list[Row] = []
 
-    def read(file: LogFile) -> tuple[Origin, pa.Table, list[Row]] | None:
+    def read(file: LogFile) -> tuple[LoggedPolicy, pa.Table, list[Row]] | None:
         ours = pc.equal(file.read(["episode_id"])["episode_id"], episode)
         if not pc.any(ours).as_py():
             return None
@@ -47,7 +47,7 @@ def log_show(uri: Uri, episode: str, *, since: Since = None, progress: bool = Fa
             rows += found
     if not rows:
         raise InputError(f"episode: {log.root} has no step of an episode with the ID {episode!r}.")
-    joined = Episodes(pa.concat_tables(tables, promote_options="default"), events.origins)
+    joined = JoinedEpisodes(pa.concat_tables(tables, promote_options="default"), events.origins)
     faults = [list(FAULTS)[fault] for fault in joined.fault if fault != WHOLE]
     return {
         "episode_id": episode,

@@ -10,8 +10,8 @@ import numpy as np
 
 from policyserve import nests, spaces
 from policyserve.decisions import files, rows
-from policyserve.decisions.files import COLUMNS, DECISIONS, REFUSALS, REWARDS, Origin
-from policyserve.decisions.outbox import Letter, Outbox
+from policyserve.decisions.files import COLUMNS, DECISIONS, REFUSALS, REWARDS, LoggedPolicy
+from policyserve.decisions.outbox import Outbox, PendingFile
 from policyserve.decisions.rescue import logger
 from policyserve.errors import summarize
 from policyserve.nests import Nest
@@ -50,7 +50,7 @@ class DecisionLog:
         self.written, self.dropped = dict.fromkeys(COLUMNS, 0), dict.fromkeys(COLUMNS, 0)
         self.queued_bytes = 0
         self._function = function
-        self._origin = Origin(
+        self._origin = LoggedPolicy(
             policy_id, function.version, function.observation_space, function.action_space
         )
         self._flush_s, self._queue_bytes, self._on_change = flush_s, queue_bytes, on_change
@@ -176,17 +176,17 @@ class DecisionLog:
                 self._due.clear()
                 held, self._held = self._held, {kind: [] for kind in COLUMNS}
                 size, self._held_bytes, closed = self._held_bytes, 0, self._closed
-            letters = [self._seal(kind, held.pop(kind)) for kind in list(held) if held[kind]]
+            encoded = [self._encode(kind, held.pop(kind)) for kind in list(held) if held[kind]]
             with self._lock:
-                self.queued_bytes += sum(len(letter.content) for letter in letters if letter) - size
+                self.queued_bytes += sum(len(file.content) for file in encoded if file) - size
                 self._on_change(self)
-            for letter in filter(None, letters):
-                self._outbox.put(letter)
+            for file in filter(None, encoded):
+                self._outbox.put(file)
             if (dropped := sum(self.dropped.values())) > 10 * told:  # ever more rarely
                 logger.warning(f"The decision log has dropped {dropped:,} rows so far.")
                 told = dropped
 
-    def _seal(self, kind: str, entries: list[Any]) -> Letter | None:
+    def _encode(self, kind: str, entries: list[Any]) -> PendingFile | None:
         count = sum(entry.size for entry in entries) if kind == DECISIONS else len(entries)
         try:
             if kind == DECISIONS:
@@ -203,12 +203,12 @@ class DecisionLog:
             return None
         latest = _EPOCH + timedelta(microseconds=max(entry.time_us for entry in entries))
         name = files.file_name(kind, self._origin.policy, latest)
-        return Letter(name, content, kind, count)
+        return PendingFile(name, content, kind, count)
 
-    def _count_done(self, letter: Letter, is_stored: bool) -> None:
+    def _count_done(self, file: PendingFile, is_stored: bool) -> None:
         with self._lock:
-            self.queued_bytes -= len(letter.content)
-            (self.written if is_stored else self.dropped)[letter.kind] += letter.rows
+            self.queued_bytes -= len(file.content)
+            (self.written if is_stored else self.dropped)[file.kind] += file.rows
             self._on_change(self)
 
 

@@ -26,7 +26,7 @@ _WAKE_TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
-class Introduction:
+class ReplicaInfo:
     replica: str
     description: dict[str, Any]
     source: PinnedSource
@@ -40,8 +40,8 @@ class PolicyEntry:
         self.source: PinnedSource | None = None
         self._app_name = app_name
         self._handle: Any = None
-        self._introduced_by = ""
-        self._introduced_at: str | None = None
+        self._described_by = ""
+        self._described_at: str | None = None
         self._asking: asyncio.Task[None] | None = None
 
     @property
@@ -65,9 +65,9 @@ class PolicyEntry:
     def catch_up(self) -> "asyncio.Task[None] | None":
         """Start asking for the description, if the replica that gave it has been replaced."""
         if self.state.replicas:
-            current = self._introduced_by in self.state.replicas
+            current = self._described_by in self.state.replicas
         else:  # asking wakes a policy that has scaled to zero
-            current = self._introduced_at == self.state.target_version
+            current = self._described_at == self.state.target_version
         if current or not self.state.serving or (self._asking and not self._asking.done()):
             return None
         self._asking = start_task(self._ask())
@@ -76,12 +76,12 @@ class PolicyEntry:
     async def _ask(self) -> None:
         target_version = self.state.target_version
         try:
-            answer = await asyncio.wait_for(self.call("introduce"), _WAKE_TIMEOUT_S)
+            answer = await asyncio.wait_for(self.call("describe"), _WAKE_TIMEOUT_S)
         except Exception as error:
             logger.warning("%s did not describe itself: %s", self._app_name, summarize(error))
             return
         self.description, self.source = answer.description, answer.source
-        self._introduced_by, self._introduced_at = answer.replica, target_version
+        self._described_by, self._described_at = answer.replica, target_version
 
 
 class Directory:

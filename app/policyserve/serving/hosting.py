@@ -40,7 +40,9 @@ class HostedPolicy:
         for note in function.notes:
             if note not in pinned.notes:  # those were told when it was pinned
                 logger.warning(note)
-        self.meter = meter
+        self.id, self.meter = policy_id, meter
+        self.requests = 0
+        """Those under way outside the fast lane. With Ray, Serve counts them instead."""
         self.hung_after_s = max(_HUNG_AFTER_S, 2 * args.deadline_s)
         self._latency = meter.histogram(metrics.LATENCY)
         self._log = log = open_log(policy_id, function, args, meter)

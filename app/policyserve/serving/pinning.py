@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from policyserve.checkpoints.base import Checkpoint
     from policyserve.policy.function import PolicyFunction
 
-HANDOVER_VARIABLE = "POLICYSERVE_PINNED_FOLDER"
+CACHE_VARIABLE = "POLICYSERVE_PINNED_FOLDER"
 """Where the launcher leaves what it has loaded, so that no builder loads it a second time."""
 
 # Serve's controller copies what a replica starts from into the head's store.
@@ -61,7 +61,7 @@ class PinnedPolicy:
 
 
 def pin(args: PolicyArgs) -> PinnedPolicy:
-    if (path := _handover_path(args)) and path.exists():
+    if (path := _cache_path(args)) and path.exists():
         pinned: PinnedPolicy = pickle.loads(path.read_bytes())
         return pinned
     options = args.source_options().given()
@@ -82,31 +82,31 @@ def pin(args: PolicyArgs) -> PinnedPolicy:
     )
 
 
-def hand_over(args: PolicyArgs, pinned: PinnedPolicy) -> None:
+def cache_pin(args: PolicyArgs, pinned: PinnedPolicy) -> None:
     """Make `pin` return `pinned` for these arguments, with their version filled in."""
     _pinned_path(args, pinned).write_bytes(pickle.dumps(pinned))
 
 
-def is_handed_over(args: PolicyArgs) -> bool:
-    path = _handover_path(args)
+def is_cached(args: PolicyArgs) -> bool:
+    path = _cache_path(args)
     return path is not None and path.exists()
 
 
-def take_back_all_but(kept: Iterable[tuple[PolicyArgs, PinnedPolicy]]) -> None:
+def evict_all_but(kept: Iterable[tuple[PolicyArgs, PinnedPolicy]]) -> None:
     """Each file holds a network, and the folder may be in memory."""
     needed = {_pinned_path(args, pinned) for args, pinned in kept}
-    for path in set(Path(os.environ[HANDOVER_VARIABLE]).glob(f"*{_SUFFIX}")) - needed:
+    for path in set(Path(os.environ[CACHE_VARIABLE]).glob(f"*{_SUFFIX}")) - needed:
         path.unlink()
 
 
 def _pinned_path(args: PolicyArgs, pinned: PinnedPolicy) -> Path:
-    path = _handover_path(args.model_copy(update={"version": pinned.source.version}))
+    path = _cache_path(args.model_copy(update={"version": pinned.source.version}))
     assert path is not None
     return path
 
 
-def _handover_path(args: PolicyArgs) -> Path | None:
-    folder = os.environ.get(HANDOVER_VARIABLE)
+def _cache_path(args: PolicyArgs) -> Path | None:
+    folder = os.environ.get(CACHE_VARIABLE)
     if not folder or args.version is None:
         return None
     return Path(folder, hashlib.sha256(args.model_dump_json().encode()).hexdigest() + _SUFFIX)

@@ -18,7 +18,7 @@ from policyserve.storage.disk import Disk
 from policyserve.storage.store import Entry, Store
 
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
-_MISTYPED_URI = re.compile(r"(s3|gs|gcs):[/\\]*(.*)", re.IGNORECASE)
+_BUCKET_SCHEME = re.compile(r"(s3|gs|gcs):[/\\]*(.*)", re.IGNORECASE)
 _SCHEME_OF_FILESYSTEM = {"local": "", "gcs": "gs"}
 _REMEDIES = {
     "": "Check the path, its permissions and the free space.",
@@ -31,6 +31,10 @@ _ANONYMOUS = "anonymous@"
 
 def is_uri(text: str) -> bool:
     return _URI.match(text) is not None
+
+
+def is_bucket(text: str) -> bool:
+    return is_uri(text) and _BUCKET_SCHEME.match(text) is not None
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Location:
     @classmethod
     def parse(cls, where: str | os.PathLike[str]) -> "Location":
         text = os.fspath(where)
-        if (slip := _MISTYPED_URI.match(text)) and not is_uri(text):
+        if (slip := _BUCKET_SCHEME.match(text)) and not is_uri(text):
             raise StorageError(
                 f"{text} is no URI. Did you mean {slip[1]}://{slip[2]}? pathlib drops the second "
                 "slash, so keep a URI in a str."

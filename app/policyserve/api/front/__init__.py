@@ -1,1 +1,1 @@
-"""What stands between a socket and the applications: the fast lane, and the door to the rest."""
+"""What stands between a socket and the applications: the fast lane, and buffering for the rest."""

@@ -21,7 +21,7 @@ from policyserve.api.front.heads import Heads, status_line
 from policyserve.api.front.lane import Head
 from policyserve.api.front.listener import Evictable
 
-_PATIENCE_S = 0.25  # for the rest of a body; after that the door looks after the upload
+_PATIENCE_S = 0.25  # for the rest of a body; after that BufferingMiddleware waits for it
 _NEEDED = (
     "cycle flow loop server_state timeout_keep_alive timeout_keep_alive_task "
     "timeout_keep_alive_handler on_message_begin on_message_complete shutdown "

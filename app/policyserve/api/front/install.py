@@ -1,4 +1,4 @@
-"""Put the door and the fast lane in front of a uvicorn server's application."""
+"""Put buffering and the fast lane in front of a uvicorn server's application."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from typing import Any
 import uvicorn
 from starlette.responses import Response
 
-from policyserve.api.front.door import Door
+from policyserve.api.front.buffering import BufferingMiddleware
 from policyserve.api.front.heads import Heads
 from policyserve.api.front.lane import FindLane
 from policyserve.api.v1.policy_routes import FindApp
@@ -23,7 +23,7 @@ def put_in_front(config: uvicorn.Config, find_lane: FindLane | None, find_app: F
     """Call it before the server runs."""
     if not config.loaded:
         config.load()
-    config.loaded_app = Door(config.loaded_app, find_app)
+    config.loaded_app = BufferingMiddleware(config.loaded_app, find_app)
     # A few kilobytes could inflate to megabytes, and an idle stream would hold zlib's buffers.
     config.ws_per_message_deflate = False
     if connections := _connections(config):

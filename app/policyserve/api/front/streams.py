@@ -9,13 +9,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from policyserve.api import bodies, problems
 from policyserve.api.app import close_with
-from policyserve.api.front.waiting_room import WaitingRoom
+from policyserve.api.front.idle import IdleConnections
 from policyserve.errors import UnavailableError
 
 _LINGER_S = 0.1  # a stream's next message within this time finds its slot still there
 _TURN_S = 1.0  # after that even a busy stream queues again
 _UNREAD_S = 5.0
-# The door watches the connection, so Ray Serve need not.
+# A Stream watches the connection, so Ray Serve need not.
 _UNWATCHED = {b"x-request-timeout-seconds": b"0", b"x-request-disconnect-disabled": b"?1"}
 _STREAM_MESSAGES = frozenset(("websocket.accept", "websocket.send", "websocket.close"))
 
@@ -26,7 +26,7 @@ class Stream:
     def __init__(
         self,
         app: ASGIApp,
-        room: WaitingRoom,
+        idle: IdleConnections,
         on_shed: Callable[[bytes, bool], None],
         scope: Scope,
         receive: Receive,
@@ -34,7 +34,7 @@ class Stream:
     ) -> None:
         """`on_shed` is given each message that found no slot, and whether it is msgpack."""
         self._on_shed = on_shed
-        self._app, self._room, self._receive, self._send = app, room, receive, send
+        self._app, self._idle, self._receive, self._send = app, idle, receive, send
         self._scope = {**scope, "headers": list((dict(scope["headers"]) | _UNWATCHED).items())}
         self._unanswered: Message | None = None
         self._accepted = self._closed = False
@@ -47,7 +47,7 @@ class Stream:
                 if self._closed:
                     return
                 try:
-                    self._unanswered = await self._room.wait(self._receive, None)
+                    self._unanswered = await self._idle.wait(self._receive, None)
                 except TimeoutError:
                     reason = "Too many idle streams. Reconnect."
                     await self._send({"type": "websocket.close", "code": 1013, "reason": reason})

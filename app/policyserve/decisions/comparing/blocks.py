@@ -14,7 +14,7 @@ from policyserve.nests import Array
 BLOCK = 12
 """How many starting times a block has, on average. Blocks of n cost 1/n of the episodes."""
 
-_HANDOVER = 10
+_LONG_RUN = 10
 _APART = 10
 _MIXED = 2
 
@@ -47,7 +47,7 @@ def find_blocks(plays: Array, is_candidate: Array, *, at_random: bool) -> Blocks
         size = np.diff(first, append=len(plays))
         candidates = np.add.reduceat(is_candidate.astype(int), first)
         who = np.where((candidates > 0) & (candidates < size), _MIXED, candidates > 0)
-        begins |= _handovers(who)
+        begins |= _switches(who)
         is_second = _second_halves(who, size, pause, time, np.maximum.reduceat(plays["end"], first))
         together = is_second | np.roll(is_second, -1) | (who == _MIXED) & (size >= BLOCK)
         begins = (begins | together | np.roll(together, 1)) & ~is_second
@@ -56,10 +56,10 @@ def find_blocks(plays: Array, is_candidate: Array, *, at_random: bool) -> Blocks
     return Blocks((begins.cumsum() - 1)[batch], new_cluster.cumsum() - 1)
 
 
-def _handovers(who: Array) -> Array:
+def _switches(who: Array) -> Array:
     """Where one policy stops and the other starts. No share gives two long runs in a row."""
     starts = np.flatnonzero(changes(who))
-    is_long = (np.diff(starts, append=len(who)) >= _HANDOVER) & (who[starts] != _MIXED)
+    is_long = (np.diff(starts, append=len(who)) >= _LONG_RUN) & (who[starts] != _MIXED)
     found = np.zeros(len(who), bool)
     found[starts[1:]] = is_long[1:] & is_long[:-1]
     return found

@@ -115,13 +115,11 @@ class Evidence:
         unseen = sum((reach * side.xx / xx) ** 2 for side in self.sides)
         return critical * math.sqrt(max(apart, self._clusters.at(slope)) + unseen) / xx
 
-    def interval(self, confidence: float) -> list[float] | None:
+    def interval(self, margin: float) -> list[float]:
         """Short episodes end first, and bad ones may be lost, so the whole ones are no fair sample.
 
         This covers all that a policy was given: each of the others may have any return seen.
         """
-        if (margin := self.margin(confidence)) is None:
-            return None
         low, high = self._lowest, self._highest
         return [self._difference_if(low, high) - margin, self._difference_if(high, low) + margin]
 

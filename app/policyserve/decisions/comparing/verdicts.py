@@ -8,7 +8,7 @@ from policyserve.jobs.report.wording import number
 from policyserve.nests import Array
 
 
-class Trial:
+class Comparison:
     """A candidate against the baseline."""
 
     def __init__(self, candidate: str, baseline: str) -> None:
@@ -22,17 +22,18 @@ class Trial:
 
     def verdict(self, confidence: float, max_regression: float) -> dict[str, Any]:
         evidence, line = self._evidence(), -max_regression
-        interval = evidence.interval(confidence)
+        margin = evidence.margin(confidence)
+        interval = None if margin is None else evidence.interval(margin)
         low, high = interval or (-math.inf, math.inf)
-        margin = f" by more than {number(max_regression)}" if max_regression else ""
+        by = f" by more than {number(max_regression)}" if max_regression else ""
         if low > line:
             verdict = "pass"
-            reason = f"It is not behind {self._baseline}{margin}."
+            reason = f"It is not behind {self._baseline}{by}."
             reason = f"It earns more than {self._baseline}." if low > 0 else reason
         elif high < line:
-            verdict, reason = "fail", f"It earns less than {self._baseline}{margin}."
+            verdict, reason = "fail", f"It earns less than {self._baseline}{by}."
         else:
-            verdict, reason = "inconclusive", self._doubt(evidence, confidence, line)
+            verdict, reason = "inconclusive", self._doubt(evidence, margin, high - low, line)
         return {
             "policy": self._candidate,
             "baseline": self._baseline,
@@ -54,7 +55,7 @@ class Trial:
             return by_alias
         return by_id
 
-    def _doubt(self, evidence: Evidence, confidence: float, line: float) -> str:
+    def _doubt(self, evidence: Evidence, margin: float | None, width: float, line: float) -> str:
         sides = dict(zip(self._names, evidence.sides, strict=True))
         if not evidence.candidate.begun:
             return (
@@ -72,12 +73,10 @@ class Trial:
                     f"Many episodes of {name} are longer than any that is whole, so its mean "
                     "return favours short ones."
                 )
-        margin, difference = evidence.margin(confidence), evidence.difference()
-        if margin is None or difference is None:
+        if margin is None or (difference := evidence.difference()) is None:
             return "Too few episodes began apart: a batch that is sent to one ID counts as one."
-        low, high = evidence.interval(confidence) or (0.0, 0.0)
         holds = f"The interval still holds {number(line + 0.0)}."
-        if abs(difference - line) <= margin and high - low <= 4 * margin:
+        if abs(difference - line) <= margin and width <= 4 * margin:
             return f"{holds} More episodes will narrow it."
         losses = [
             f"{count:,} of {name} that are not whole"

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from policyserve import nests
 from policyserve.decisions.columns import from_column
-from policyserve.decisions.files import OUTCOME, LogFile, Origin
+from policyserve.decisions.files import OUTCOME, LogFile, LoggedPolicy
 from policyserve.decisions.reading.partition import parts
 from policyserve.decisions.reading.reader import LogReader
 from policyserve.nests import Array
@@ -34,10 +34,10 @@ class Events:
     """Every kind of row in one kind of table. A decision has no `reward` and no `refusal`."""
 
     def __init__(self) -> None:
-        self.origins: list[Origin] = []
+        self.origins: list[LoggedPolicy] = []
         """A row's `origin` is a place in this list."""
 
-    def table(self, origin: Origin, rows: pa.Table) -> pa.Table:
+    def table(self, origin: LoggedPolicy, rows: pa.Table) -> pa.Table:
         if origin not in self.origins:
             self.origins.append(origin)
         for name, of_type in _OUTCOME_TYPES.items():
@@ -49,11 +49,11 @@ class Events:
 
 def joined_parts(
     log: LogReader, more_columns: Callable[[LogFile], Sequence[str]] = lambda file: ()
-) -> Iterator["Episodes"]:
+) -> Iterator["JoinedEpisodes"]:
     """Every episode that began in the log's span of time is in exactly one of these."""
     events, total, done = Events(), 0, 0
 
-    def read(file: LogFile) -> tuple[Origin, pa.Table]:
+    def read(file: LogFile) -> tuple[LoggedPolicy, pa.Table]:
         return file.origin, log.recent(file.read([*JOIN_COLUMNS, *more_columns(file)]))
 
     def tables() -> Iterator[pa.Table]:
@@ -63,12 +63,12 @@ def joined_parts(
             yield events.table(origin, rows)
 
     for part in parts(tables()):
-        yield Episodes(part, events.origins, from_their_start=log.since is not None)
+        yield JoinedEpisodes(part, events.origins, from_their_start=log.since is not None)
         done += len(part)
         log.report("rows joined", done, total)
 
 
-class Episodes:
+class JoinedEpisodes:
     """With several agents, each agent's part of an episode is one of these episodes.
 
     Attributes:
@@ -83,7 +83,9 @@ class Episodes:
         id_number: For each episode, a count from 0 that the agents of one `episode_id` share.
     """
 
-    def __init__(self, table: pa.Table, origins: list[Origin], from_their_start: bool = False):
+    def __init__(
+        self, table: pa.Table, origins: list[LoggedPolicy], from_their_start: bool = False
+    ):
         self.table, self.origins = table, origins
         steps = self.numbers("step", -1)
         is_reward, is_refusal = (np.asarray(table[it].is_valid()) for it in ("reward", "refusal"))
@@ -154,7 +156,7 @@ class Episodes:
     def numbers(self, column: str, null: Any) -> Array:
         return np.asarray(self.table[column].fill_null(null))
 
-    def of(self, accept: Callable[[Origin], bool]) -> Array:
+    def of(self, accept: Callable[[LoggedPolicy], bool]) -> Array:
         """For each episode, whether the policy that began it is accepted."""
         return np.array([accept(origin) for origin in self.origins], bool)[self.origin]
 

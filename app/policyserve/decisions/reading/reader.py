@@ -10,7 +10,7 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from policyserve.decisions.files import DECISIONS, LogFile, Origin, identity, is_merged, stamp
+from policyserve.decisions.files import DECISIONS, LogFile, LoggedPolicy, identity, is_merged, stamp
 from policyserve.decisions.reading.listing import fetch_each, list_files, list_log
 from policyserve.errors import InputError, summarize
 from policyserve.process.progress import Report
@@ -45,7 +45,7 @@ class LogReader:
         filled = (folder for folder, names in self.folders.items() if names)
         return sorted({it.split("/")[1] for it in filled if it.startswith(f"{DECISIONS}/")})
 
-    def newest(self, policy: str, argument: str) -> Origin:
+    def newest(self, policy: str, argument: str) -> LoggedPolicy:
         """Of the last decisions that were logged under an ID."""
         for folder, names in reversed(self.folders.items()):
             if f"{folder}/".startswith(f"{DECISIONS}/{policy}/"):

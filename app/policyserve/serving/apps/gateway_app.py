@@ -10,19 +10,17 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from policyserve.api import metrics
-from policyserve.api.aliases import mixes_spaces
+from policyserve.api.aliases import Aliases, mixes_spaces
 from policyserve.api.gateway import build_gateway
 from policyserve.errors import InputError, UnavailableError, summarize
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
 from policyserve.serving.arguments import POLICIES_PREFIX, GatewaySettings, parse
 from policyserve.serving.directory import Directory, start_task
-from policyserve.serving.metrics.reporting import start_reporting
+from policyserve.serving.metrics.reporting import ReportingMeter
 from policyserve.serving.metrics.totals import Ledger
 from policyserve.serving.ray_private import ClusterStore
 
 logger = logging.getLogger("policyserve")
-
-Aliases = Mapping[str, Mapping[str, float]]
 
 _WATCH_PERIOD_S = 10
 _RELAY_TIMEOUT_S = 60
@@ -40,7 +38,7 @@ class Gateway:
         start_replica()
         self._directory = Directory()
         self._ledger = Ledger(ClusterStore())
-        self._meter = start_reporting(ledger=False)
+        self._meter = ReportingMeter(ledger=False)
         self._wanted_aliases: Aliases | None = None
         self._aliases: Aliases = {}
         self._settings_refused = False

@@ -32,7 +32,7 @@ from policyserve.serving.apps.gpu_share import choose_device
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
 from policyserve.serving.arguments import JobsArgs
 from policyserve.serving.directory import Directory
-from policyserve.serving.metrics.reporting import start_reporting
+from policyserve.serving.metrics.reporting import ReportingMeter
 from policyserve.storage import Location
 
 _LOWEST_PRIORITY = 19
@@ -108,7 +108,7 @@ class RolloutDriver:
     async def __init__(self, args: JobsArgs, workers: Any, most_workers: int) -> None:  # type: ignore[misc]
         start_replica()
         self._loop = asyncio.get_running_loop()
-        self._meter = start_reporting()
+        self._meter = ReportingMeter()
         self._count(ShardReport(0, 0, None))
         catalog = Catalog(args.envs, args.baselines, args.scenarios)
         served = partial(_served, Directory(), self._loop)

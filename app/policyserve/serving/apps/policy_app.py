@@ -14,11 +14,11 @@ from policyserve.serving.apps.gpu_share import choose_device
 from policyserve.serving.apps.replica_lane import ReplicaLane
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
 from policyserve.serving.arguments import POLICIES_PREFIX, PolicyArgs
-from policyserve.serving.directory import Introduction
+from policyserve.serving.directory import ReplicaInfo
 from policyserve.serving.hosting import HostedPolicy
 from policyserve.serving.logs import check_log
-from policyserve.serving.metrics.reporting import start_reporting
-from policyserve.serving.pinning import PinnedPolicy, is_handed_over, pin
+from policyserve.serving.metrics.reporting import ReportingMeter
+from policyserve.serving.pinning import PinnedPolicy, is_cached, pin
 
 logger = logging.getLogger("policyserve")
 
@@ -34,7 +34,7 @@ def build(args: PolicyArgs) -> serve.Application:
         options["graceful_shutdown_timeout_s"] = _STOP_WITH_A_LOG_S
     deployment = serve.deployment(serve.ingress()(Policy), name="Policy", **options)
     # What the launcher has left on this machine need not be copied through Serve's controller.
-    return deployment.bind(args, None if is_handed_over(args) else pin(args))
+    return deployment.bind(args, None if is_cached(args) else pin(args))
 
 
 def _check_log_once(uri: str) -> None:
@@ -57,21 +57,21 @@ class Policy:
         start_replica(self._lane.find, lambda _: self._policy.app)
         for note in pinned.notes:
             logger.warning(note)
-        self._meter = start_reporting(policy=context.app_name)
+        self._meter = ReportingMeter(policy=context.app_name)
         cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
         self._policy = HostedPolicy(
             context.app_name, args, pinned, self._meter, choose_device(args.device), cpus
         )
         self._lane.follow_settings(self._policy)
-        self._introduction = Introduction(
+        self._info = ReplicaInfo(
             context.replica_tag, self._policy.app.policy_description, pinned.source
         )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return without_routes(self._policy.app)
 
-    async def introduce(self) -> Introduction:
-        return self._introduction
+    async def describe(self) -> ReplicaInfo:
+        return self._info
 
     async def relay(self, body: bytes) -> bytes:
         return await self._policy.app.relay(body)

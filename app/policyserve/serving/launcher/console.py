@@ -10,9 +10,9 @@ from functools import partial
 
 from policyserve.process.signals import stopping_on
 from policyserve.serving.launcher.config import Config
+from policyserve.serving.launcher.decision_logs import noting_unstored_rows
 from policyserve.serving.launcher.following import ConfigFollower
 from policyserve.serving.launcher.local_server import LocalServer
-from policyserve.serving.logs import noting_unstored_rows
 
 logger = logging.getLogger("policyserve")
 

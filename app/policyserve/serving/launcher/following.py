@@ -12,7 +12,7 @@ import psutil
 
 from policyserve.errors import InputError, ServerError, summarize
 from policyserve.serving.launcher.config import Config, as_config
-from policyserve.serving.logs import logging_to
+from policyserve.serving.launcher.decision_logs import logging_to
 from policyserve.storage.yaml_file import Document, parse_yaml, read_bytes
 
 logger = logging.getLogger("policyserve")

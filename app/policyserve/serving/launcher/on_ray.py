@@ -26,12 +26,12 @@ from policyserve.serving.launcher.config import (
     check_jobs,
     policy_applications,
 )
+from policyserve.serving.launcher.decision_logs import keeps_a_log
 from policyserve.serving.launcher.following import PartlyUpdatedError, SupersededError
 from policyserve.serving.launcher.local_server import LocalServer, refuse_no_capacity
 from policyserve.serving.launcher.ray_logs import LogFollower
-from policyserve.serving.logs import keeps_a_log
 from policyserve.serving.memory import give_back_memory
-from policyserve.serving.pinning import HANDOVER_VARIABLE, hand_over, take_back_all_but
+from policyserve.serving.pinning import CACHE_VARIABLE, cache_pin, evict_all_but
 
 logger = logging.getLogger("policyserve")
 
@@ -70,7 +70,7 @@ class RayServer(LocalServer):
         wanted = {name: PolicyArgs(**app["args"]) for name, app in apps.items()}
         self.policies = self._load(wanted, lambda: meanwhile(config))
         for name, it in self.policies.items():
-            hand_over(it.args, it.pinned)
+            cache_pin(it.args, it.pinned)
             apps[name]["args"] = apps[name]["args"] | {"version": it.pinned.source.version}
         return config
 
@@ -92,7 +92,7 @@ class RayServer(LocalServer):
             self._restore(running, error, superseded)
             raise
         self._running = prepared
-        take_back_all_but((it.args, it.pinned) for it in self.policies.values())
+        evict_all_but((it.args, it.pinned) for it in self.policies.values())
         give_back_memory()
 
     def start(self, config: Config, node_address: str | None) -> None:
@@ -211,7 +211,7 @@ def launch(config: Config) -> Iterator[RayServer]:
     earlier_children = set(psutil.Process().children(recursive=True))
     try:
         modes.set_local_flags(scratch, loopback_node=node_address is None)
-        os.environ[HANDOVER_VARIABLE] = str(scratch)
+        os.environ[CACHE_VARIABLE] = str(scratch)
         server.start(config, node_address)
         yield server
     finally:

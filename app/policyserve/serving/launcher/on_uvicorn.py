@@ -13,7 +13,7 @@ from typing import Any
 
 import uvicorn
 
-from policyserve.api.aliases import mixes_spaces
+from policyserve.api.aliases import Aliases, mixes_spaces
 from policyserve.api.front.install import put_in_front
 from policyserve.api.front.listener import BoundedServer, raise_file_limit
 from policyserve.api.metrics import Meter
@@ -31,8 +31,8 @@ from policyserve.serving.launcher.config import (
     policy_applications,
 )
 from policyserve.serving.launcher.local_server import LocalServer, refuse_no_capacity
+from policyserve.serving.local_fleet import LocalFleet
 from policyserve.serving.memory import give_back_memory
-from policyserve.serving.site import Aliases, Seat, Site
 
 logger = logging.getLogger("policyserve")
 
@@ -49,11 +49,11 @@ class UvicornServer(LocalServer):
         super().__init__(config)
         check_config(config, on_ray=False)
         options = config["http_options"]
-        self._site = Site()
-        self._seats: dict[str, Seat] = {}
+        self._fleet = LocalFleet()
+        self._hosted: dict[str, HostedPolicy] = {}
         self._placements: dict[str, tuple[str, float]] = {}
         settings = uvicorn.Config(
-            self._site,
+            self._fleet,
             root_path=options.get("root_path") or "",
             timeout_keep_alive=options.get("keep_alive_timeout_s") or _KEEP_ALIVE_S,
             timeout_graceful_shutdown=_STOP_S,
@@ -70,7 +70,7 @@ class UvicornServer(LocalServer):
         except OSError as error:
             problem = f"http_options: cannot use the TLS key and certificate ({summarize(error)})."
             raise InputError(problem) from None
-        put_in_front(settings, self._site.lane, self._site.app)
+        put_in_front(settings, self._fleet.lane, self._fleet.app)
         if settings.is_ssl:
             self.url = self.url.replace("http", "https", 1)
         self._uvicorn = BoundedServer(settings, int(_SHARE_OF_FILES * raise_file_limit()))
@@ -85,25 +85,23 @@ class UvicornServer(LocalServer):
         apps = {app["name"]: app for app in policy_applications(config)}
         policies = self._load({name: PolicyArgs(**app["args"]) for name, app in apps.items()})
         placements = {name: _placement(policies[name].args, app) for name, app in apps.items()}
-        seats: dict[str, Seat] = {}
+        hosted: dict[str, HostedPolicy] = {}
         aliases = aliases_of(config)
         try:
             for name, it in policies.items():
                 if it is self.policies.get(name) and placements[name] == self._placements[name]:
-                    seats[name] = self._seats[name]
+                    hosted[name] = self._hosted[name]
                 else:
                     meter, placement = Meter(policy=name), placements[name]
-                    seats[name] = Seat(HostedPolicy(name, it.args, it.pinned, meter, *placement))
-            _check_splits(aliases, seats)
+                    hosted[name] = HostedPolicy(name, it.args, it.pinned, meter, *placement)
+            _check_splits(aliases, hosted)
         except BaseException:
-            self._call(self._site.retire(set(seats.values()) - set(self._seats.values())))
+            self._call(self._fleet.retire(set(hosted.values()) - set(self._hosted.values())))
             raise
         for name, app in apps.items():
-            seats[name].most_requests = seats[name].policy.batcher.most_waiting = _most_requests(
-                app
-            )
-        self._call(self._site.switch(seats, aliases))
-        self.policies, self._seats, self._placements = policies, seats, placements
+            hosted[name].batcher.most_waiting = _most_requests(app)
+        self._call(self._fleet.switch(hosted, aliases))
+        self.policies, self._hosted, self._placements = policies, hosted, placements
         # A long queue sets off full collections, and with torch loaded each takes 300 ms.
         gc.freeze()
 
@@ -117,8 +115,8 @@ class UvicornServer(LocalServer):
     def watch(self) -> None:
         if not self._thread.is_alive():
             raise ServerError(f"The server at {self.url} has stopped.")
-        if self._site.has_garbage:
-            self._site.has_garbage = False
+        if self._fleet.has_garbage:
+            self._fleet.has_garbage = False
             gc.unfreeze()
             give_back_memory()
             gc.freeze()
@@ -129,7 +127,7 @@ class UvicornServer(LocalServer):
         self._uvicorn.should_exit = True
         if self._thread.ident is not None:
             self._thread.join()
-        self._call(self._site.close())
+        self._call(self._fleet.close())
         self._loop.close()
 
     def _run(self) -> None:
@@ -154,10 +152,10 @@ def launch(config: Config) -> Iterator[UvicornServer]:
         server.stop()
 
 
-def _check_splits(aliases: Aliases, seats: dict[str, Seat]) -> None:
+def _check_splits(aliases: Aliases, hosted: dict[str, HostedPolicy]) -> None:
     for alias, weights in aliases.items():
         sharing = [name for name, weight in weights.items() if weight]
-        if mixes_spaces(seats[name].policy.app.policy_description for name in sharing):
+        if mixes_spaces(hosted[name].app.policy_description for name in sharing):
             raise InputError(
                 f"aliases.{alias}: the spaces of {sharing} differ. Give weight only to "
                 "policies of one env."

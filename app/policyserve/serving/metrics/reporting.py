@@ -20,7 +20,9 @@ _NODE_PERIOD_S = 2.0
 
 
 class ReportingMeter(Meter):
-    def __init__(self, ledger: bool, **labels: str) -> None:
+    """Make it on a replica's event loop. `ledger=False` is for numbers that must not be summed."""
+
+    def __init__(self, *, ledger: bool = True, **labels: str) -> None:
         super().__init__(**labels)
         self._replica = serve.get_replica_context().replica_tag
         self._ledger = Ledger(ClusterStore())
@@ -58,11 +60,3 @@ class ReportingMeter(Meter):
                     self._gauges[name] = Gauge(name, FAMILIES[name].help, tuple(dict(labels)))
                 self._gauges[name].set(value, dict(labels))
             await asyncio.sleep(_NODE_PERIOD_S)
-
-
-def start_reporting(*, ledger: bool = True, **labels: str) -> ReportingMeter:
-    """Call it in a replica, on its event loop. `labels` go on every sample.
-
-    `ledger=False` is for numbers that must not be summed over replicas.
-    """
-    return ReportingMeter(ledger, **labels)

@@ -3,11 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
 from policyserve.api.metrics import FAMILIES, Samples
+
+if TYPE_CHECKING:
+    from policyserve.serving.ray_private import ClusterStore
 
 # The keys name the format: replicas of two releases share a cluster during an upgrade.
 _REPORTS = "metrics/1/replica/"
@@ -15,17 +18,10 @@ _RETIRED = "metrics/1/retired"
 _RETIRE_AFTER_S = 900  # far longer than a replica drains
 
 
-class Store(Protocol):
-    def put(self, key: str, value: bytes) -> None: ...
-    def get(self, key: str) -> bytes | None: ...
-    def delete(self, key: str) -> None: ...
-    def list(self, prefix: str) -> list[str]: ...
-
-
 class Ledger:
     """Each replica overwrites its own report, so a write that is lost or repeated does no harm."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: "ClusterStore") -> None:
         self._store = store
 
     def report(self, replica: str, samples: Samples) -> None:

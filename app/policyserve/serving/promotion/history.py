@@ -35,7 +35,7 @@ def pop(text: str, alias: str) -> tuple[str, Any]:
 
 
 def as_json(text: str) -> str:
-    """Mend a JSON config to which the first release added its comments. Other text stays."""
+    """Mend a JSON config that has the history as comments, as YAML would. Other text stays."""
     comments, rest = list(_COMMENT.finditer(text)), _COMMENT.sub("", text)
     if not comments or "#" in rest:
         return text

@@ -10,8 +10,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from policyserve.api import bodies, problems
+from policyserve.api.front.idle import IdleConnections
 from policyserve.api.front.streams import Stream
-from policyserve.api.front.waiting_room import WaitingRoom
 from policyserve.api.keys import KeyCheck, keys_from_environment
 from policyserve.api.limits import Limits
 from policyserve.api.origins import OriginCheck
@@ -29,13 +29,13 @@ class StalledError(UnavailableError):
     http_status = 408
 
 
-class Door:
+class BufferingMiddleware:
     def __init__(self, app: ASGIApp, find_app: FindApp = lambda policy_id: None) -> None:
         self._app, self._find_app = app, find_app
         self._limits = Limits()
         self._check_key = KeyCheck(keys_from_environment())
         self._check_origin = OriginCheck(has_keys=self._check_key.has_keys)
-        self._room = WaitingRoom(MOST_IDLE, MOST_BUFFERED_BYTES)
+        self._idle = IdleConnections(MOST_IDLE, MOST_BUFFERED_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -58,7 +58,7 @@ class Door:
             return None
         if scope["type"] == "websocket":
             on_shed = partial(self._note_shed, scope)
-            return await Stream(self._app, self._room, on_shed, scope, receive, send).run()
+            return await Stream(self._app, self._idle, on_shed, scope, receive, send).run()
         if scope["method"] == "POST":
             return await self._upload(scope, headers, receive, admitted)
         return await self._app(scope, receive, admitted)
@@ -71,7 +71,7 @@ class Door:
 
         async def listen() -> Message:
             nonlocal size
-            message = await self._room.wait(receive, _STALL_S, size)
+            message = await self._idle.wait(receive, _STALL_S, size)
             size += len(message.get("body", b""))
             return message
 

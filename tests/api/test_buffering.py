@@ -9,7 +9,7 @@ from websockets.sync.client import connect
 
 from api.hosted import Caller, host, hosting, post
 from api.toy_policies import linear
-from policyserve.api.front import door
+from policyserve.api.front import buffering
 from serving.servers import wait_until
 
 GOOD = {"observation": [1, 2, 3, 4]}
@@ -54,7 +54,7 @@ def test_idle_streams_lock_nobody_out_and_can_still_act():
 
 
 def test_an_upload_that_stalls_for_long_gets_a_408(monkeypatch):
-    monkeypatch.setattr(door, "_STALL_S", 0.05)
+    monkeypatch.setattr(buffering, "_STALL_S", 0.05)
     with one_slot() as (url, _), Caller(url, REQUEST[:-5]) as caller:
         status, _, body = caller.answer()
         assert (status, caller.is_closed()) == (408, True)
@@ -62,7 +62,7 @@ def test_an_upload_that_stalls_for_long_gets_a_408(monkeypatch):
 
 
 def test_past_the_places_the_quietest_stream_is_told_to_reconnect(monkeypatch):
-    monkeypatch.setattr(door, "MOST_IDLE", 1)
+    monkeypatch.setattr(buffering, "MOST_IDLE", 1)
     hosted = hosting({"plain": host("plain", linear())})
     with hosted as (url, _), stream(url) as old, stream(url) as new:
         with pytest.raises(ConnectionClosed, match="1013"):
@@ -71,7 +71,7 @@ def test_past_the_places_the_quietest_stream_is_told_to_reconnect(monkeypatch):
 
 
 def test_past_the_bytes_an_upload_is_turned_away(monkeypatch):
-    monkeypatch.setattr(door, "MOST_BUFFERED_BYTES", 10)
+    monkeypatch.setattr(buffering, "MOST_BUFFERED_BYTES", 10)
     with one_slot() as (url, _), Caller(url, REQUEST[:-5]) as caller:
         assert caller.answer()[0] == 408
 
