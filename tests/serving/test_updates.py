@@ -12,7 +12,11 @@ import pytest
 import policyserve
 from policyserve.cli.main import main
 from policyserve.serving.arguments import PolicyArgs
-from policyserve.serving.launcher.config import policy_application
+from policyserve.serving.launcher import on_ray as ray_launcher
+from policyserve.serving.launcher.config import build_config, policy_application
+from policyserve.serving.launcher.following import SupersededError
+from policyserve.serving.launcher.modes import free_port
+from policyserve.serving.pinning import CACHE_VARIABLE
 from policyserve.wire.assignment import assign
 from serving.servers import application, wait_until
 
@@ -167,6 +171,24 @@ def test_an_update_that_can_never_finish_gives_way_to_the_next_save(server):
         server.wait_for("The config has changed.", start=start)
         server.apply(good)
         assert "changed again" in server.output[start:]
+
+
+def test_a_save_while_the_old_policy_drains_does_not_bring_it_back(tmp_path, monkeypatch):
+    def release(name):
+        return build_config({name: PolicyArgs(source="demo")}, port=free_port())
+
+    def deploy(config, superseded):
+        deployed.append([app["name"] for app in config["applications"][1:]])
+        if len(deployed[-1]) == 1:
+            raise SupersededError
+
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(ray_launcher, "_shortage", lambda config: None)
+    server, deployed = ray_launcher.RayServer(first := release("v0")), []
+    server._running, server._deploy = first, deploy
+    for name in ("v1", "v2"):
+        server.update(release(name))
+    assert deployed == [["v1", "v0"], ["v1"], ["v2", "v1"], ["v2"]]
 
 
 @on_ray

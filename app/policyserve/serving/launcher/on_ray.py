@@ -83,7 +83,11 @@ class RayServer(LocalServer):
             both = _with_dropped(prepared, running)
             if both != prepared and not _shortage(both):
                 self._deploy(both, superseded)
-            self._deploy(prepared, superseded)
+                # It works now, so a newer save must start from it, and not revive the old one.
+                with suppress(SupersededError):
+                    self._deploy(prepared, superseded)
+            else:
+                self._deploy(prepared, superseded)
         except SupersededError:
             self.policies = policies
             raise
