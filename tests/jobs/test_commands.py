@@ -13,6 +13,8 @@ import policyserve
 from api.toy_policies import Site, serving
 from jobs import toy_envs
 from jobs.toy_jobs import data_of, return_by_hand, returns, run, walker
+from policyserve.cli.terminal import guard_output
+from policyserve.process.progress import reporting
 from serving.servers import wait_until
 
 WALK = "jobs.toy_envs:Walk"
@@ -126,3 +128,14 @@ def test_a_served_policy_scores_as_it_does_in_process(tmp_path, explore):
         with pytest.raises(policyserve.InputError, match="not recorded"):
             policyserve.rollout(source, env=WALK, out=tmp_path)
     assert returns(served) == returns(run(tmp_path, explore=explore))
+
+
+def test_a_terminal_gets_the_bar_with_its_control_codes(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stdout", sys.stdout)  # so that the guards go afterwards
+    monkeypatch.setattr(sys, "stderr", sys.stderr)
+    guard_output()
+    with reporting(True) as report:
+        report("episodes", 1, 2)
+        wait_until(lambda: "\x1b[2K" in capsys.readouterr().err, timeout=10)

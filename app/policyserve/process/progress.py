@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -21,9 +22,9 @@ def reporting(shown: bool, *, keep_last: bool = False) -> Iterator[Report]:
         yield lambda what, done, total: None
     elif (console := Console(stderr=True)).is_terminal:
         columns = BarColumn(), TextColumn("{task.description}")
-        with Progress(
-            *columns, console=console, transient=not keep_last, redirect_stdout=sys.stdout.isatty()
-        ) as bar:
+        # If rich redirected the streams, it would draw through the guard that escapes its codes.
+        apart: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False}
+        with Progress(*columns, console=console, transient=not keep_last, **apart) as bar:
             task = bar.add_task("", total=None)
             yield lambda what, done, total: bar.update(
                 task, description=_describe(what, done, total), completed=done, total=total
