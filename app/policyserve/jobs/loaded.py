@@ -20,9 +20,12 @@ from policyserve.jobs.report import caveats
 from policyserve.jobs.settings import JobSettings, check_sources
 from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
 from policyserve.policy.fingerprint import fingerprint
+from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.rollouts.envs.sub_envs import make_as_sampled
+from policyserve.rollouts.episodes import Play
 from policyserve.rollouts.players.baselines import Baseline
 from policyserve.rollouts.players.lineup import Lineup
+from policyserve.rollouts.playing import play_episodes
 from policyserve.verification.references import has_release, why_no_release
 from policyserve.wire.job_options import SPEC_OPTIONS
 
@@ -156,6 +159,12 @@ class LoadedJob:
             return [ours.against(dict.fromkeys(rest, theirs or ours)) for ours, theirs in pairs]
         theirs = {agent: policy.seated(env) for agent, policy in self.opponents.items()}
         return [lineup.against(theirs) for lineup in own] if theirs else own
+
+    def play(self, lineup: Lineup, pool: EnvPool, **how: Any) -> None:
+        """`how` has the fields of a `Play` that are not the same for the whole job."""
+        job = self.requested
+        how |= {"first_seed": job.seed, "explore": job.explore, "measures": job.measures}
+        play_episodes(Play(lineup=lineup, pool=pool, rules=self.rules, **how))
 
     def notes(self, multi_agent: bool) -> list[str]:
         notes: list[str] = []

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,10 +17,9 @@ from policyserve.jobs.spec import DEFAULT_MAX_STEPS, MOST_SIDE_BY_SIDE, JobSpec,
 from policyserve.rollouts.datasets import minari_episodes
 from policyserve.rollouts.env_probe import Findings, TapingPool, probe
 from policyserve.rollouts.envs.watchdog import watched
-from policyserve.rollouts.episodes import Play
 from policyserve.rollouts.measures import InfoKeys
 from policyserve.rollouts.players.lineup import Lineup
-from policyserve.rollouts.playing import make_alike, play_episodes
+from policyserve.rollouts.playing import make_alike
 
 T = TypeVar("T")
 
@@ -103,16 +102,6 @@ def _on_env(
         return watched(run, pool, job.settings["step_timeout"], should_stop)
 
 
-def _play(job: LoadedJob, keys: InfoKeys, pool: TapingPool, lineup: Lineup, **how: Any) -> None:
-    settings = job.settings
-    how |= {
-        "first_seed": settings["seed"],
-        "explore": settings["explore"],
-        "measures": settings["measures"],
-    }
-    play_episodes(Play(lineup=lineup, pool=pool, info_keys=keys, rules=job.rules, **how))
-
-
 def _probe(
     job: LoadedJob, keys: InfoKeys, pool: TapingPool, lineups: list[Lineup]
 ) -> tuple[Findings, Lineup]:
@@ -120,7 +109,7 @@ def _probe(
     findings = probe(
         lineups,
         pool,
-        partial(_play, job, keys, pool),
+        partial(job.play, pool=pool, info_keys=keys),
         range(settings["seed"], settings["seed"] + settings["episodes"]),
         max_steps=settings["max_steps"],
         only_one_env=settings["envs_per_worker"] == 1,
@@ -141,7 +130,7 @@ def _search(
         for lineup in lineups:
             if not keys.missing:
                 return
-            _play(job, keys, pool, lineup, indices=indices, max_steps=cap, width=count)
+            job.play(lineup, pool, info_keys=keys, indices=indices, max_steps=cap, width=count)
         keys.episodes = max(keys.episodes, start)
 
 

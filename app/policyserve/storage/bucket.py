@@ -82,7 +82,10 @@ def _entry(info: fs.FileInfo) -> Entry:
 
 
 def _upload_in_parts(path: str, content: pa.Buffer, options: dict[str, Any]) -> None:
-    """boto3 aborts an upload that fails. pyarrow cannot, and its parts would be billed for ever."""
+    """boto3 aborts an upload that fails. pyarrow cannot, and its parts would be billed for ever.
+
+    Everything else stays with pyarrow, which takes half the CPU for a request.
+    """
     import boto3
     from boto3.s3.transfer import TransferConfig
     from botocore import UNSIGNED, config, exceptions, session

@@ -42,124 +42,58 @@ _CONDITIONS = "conditions and measures"
 _GATE = "a gate, which exits with 1 unless all pass"
 
 
+# fmt: off
 class JobOptions(TypedDict, total=False):
     """What every job takes, here or on a server."""
 
-    episodes: Annotated[
-        int,
-        Option(
-            100, "How many each policy plays", "N", (1, 10**9), MOST_SERVED_EPISODES, in_spec=True
-        ),
-    ]
-    seed: Annotated[
-        int, Option(0, "Episode i starts from seed + i", "S", (0, 2**63 - 1), 2**53, in_spec=True)
-    ]
-    max_steps: Annotated[
-        int | None,
-        Option(
-            None,
-            "Cut episodes here (default: the env's own limit, or 10000)",
-            "N",
-            (1, 2**62),
-            10_000_000,
-            in_spec=True,
-        ),
-    ]
+    episodes: Annotated[int, Option(
+        100, "How many each policy plays",
+        "N", within=(1, 10**9), most_served=MOST_SERVED_EPISODES, in_spec=True)]
+    seed: Annotated[int, Option(
+        0, "Episode i starts from seed + i",
+        "S", within=(0, 2**63 - 1), most_served=2**53, in_spec=True)]
+    max_steps: Annotated[int | None, Option(
+        None, "Cut episodes here (default: the env's own limit, or 10000)",
+        "N", within=(1, 2**62), most_served=10_000_000, in_spec=True)]
     explore: Annotated[bool, Option(False, "Sample actions as in training", in_spec=True)]
-    scenarios: Annotated[
-        Mapping[str, Mapping[str, Any]] | Sequence[str] | None,
-        Option(
-            None,
-            "Play with each named config laid over the env's",
-            "NAME=JSON",
-            flag="--scenario",
-            group=_CONDITIONS,
-        ),
-    ]
-    info: Annotated[
-        str | Sequence[str] | Mapping[str, str] | None,
-        Option(
-            None,
-            "Measure these keys of each step's info (default: a key's sum in an episode)",
-            "KEY[:sum|mean|last|max]",
-            group=_CONDITIONS,
-        ),
-    ]
-    opponents: Annotated[
-        Mapping[Any, Any] | None,
-        Option(
-            None,
-            "Sources by the agent that each plays; a return is then that of the other agents",
-            "AGENT=SOURCE",
-            flag="--opponent",
-            group=_CONDITIONS,
-        ),
-    ]
-    cross_play: Annotated[
-        bool, Option(False, "Play each source against each", in_spec=True, compares=True)
-    ]
-    baseline: Annotated[
-        str | None,
-        Option(
-            None, "Judge every other source against this one", "NAME", group=_GATE, compares=True
-        ),
-    ]
-    max_regression: Annotated[
-        float | None,
-        Option(
-            None,
-            "How far below the baseline's a mean return may be (default: 0)",
-            "X",
-            group=_GATE,
-            compares=True,
-        ),
-    ]
-    check: Annotated[
-        bool,
-        Option(
-            True, "Compare with RLlib's own sampler, which needs a simulator that can run twice"
-        ),
-    ]
+    scenarios: Annotated[Mapping[str, Mapping[str, Any]] | Sequence[str] | None, Option(
+        None, "Play with each named config laid over the env's",
+        "NAME=JSON", flag="--scenario", group=_CONDITIONS)]
+    info: Annotated[str | Sequence[str] | Mapping[str, str] | None, Option(
+        None, "Measure these keys of each step's info (default: a key's sum in an episode)",
+        "KEY[:sum|mean|last|max]", group=_CONDITIONS)]
+    opponents: Annotated[Mapping[Any, Any] | None, Option(
+        None, "Sources by the agent that each plays; a return is then that of the other agents",
+        "AGENT=SOURCE", flag="--opponent", group=_CONDITIONS)]
+    cross_play: Annotated[bool, Option(
+        False, "Play each source against each", in_spec=True, compares=True)]
+    baseline: Annotated[str | None, Option(
+        None, "Judge every other source against this one", "NAME", group=_GATE, compares=True)]
+    max_regression: Annotated[float | None, Option(
+        None, "How far below the baseline's a mean return may be (default: 0)",
+        "X", group=_GATE, compares=True)]
+    check: Annotated[bool, Option(
+        True, "Compare with RLlib's own sampler, which needs a simulator that can run twice")]
 
 
 class LocalOptions(JobOptions, total=False):
     """With those that only a job in the caller's own process takes."""
 
-    agents: Annotated[
-        Mapping[Any, str] | None,
-        Option(
-            None,
-            "Modules by the agent that each plays, in place of the checkpoint's mapping",
-            "AGENT=MODULE",
-            flag="--agent",
-        ),
-    ]
-    workers: Annotated[
-        int,
-        Option(
-            1,
-            "1 plays in this process; more play on Ray, at RAY_ADDRESS if it is set",
-            "N",
-            (1, 100_000),
-        ),
-    ]
-    device: Annotated[
-        str,
-        Option("auto", "Where networks run: auto (CUDA if there is a GPU), cpu, cuda or cuda:N"),
-    ]
-    envs_per_worker: Annotated[
-        int | None,
-        Option(
-            None,
-            "Most envs stepped side by side (default: 64, or fewer for large observations)",
-            "N",
-            (1, 2**62),
-        ),
-    ]
-    step_timeout: Annotated[
-        float, Option(30, "Seconds until an env call counts as hung; 0 waits for ever", "SECONDS")
-    ]
+    agents: Annotated[Mapping[Any, str] | None, Option(
+        None, "Modules by the agent that each plays, in place of the checkpoint's mapping",
+        "AGENT=MODULE", flag="--agent")]
+    workers: Annotated[int, Option(
+        1, "1 plays in this process; more play on Ray, at RAY_ADDRESS if it is set",
+        "N", within=(1, 100_000))]
+    device: Annotated[str, Option(
+        "auto", "Where networks run: auto (CUDA if there is a GPU), cpu, cuda or cuda:N")]
+    envs_per_worker: Annotated[int | None, Option(
+        None, "Most envs stepped side by side (default: 64, or fewer for large observations)",
+        "N", within=(1, 2**62))]
+    step_timeout: Annotated[float, Option(
+        30, "Seconds until an env call counts as hung; 0 waits for ever", "SECONDS")]
     video: Annotated[bool, Option(False, "Put clips of the best and worst episodes in the report")]
+# fmt: on
 
 
 def _declared(options: type) -> dict[str, Option]:

@@ -56,7 +56,7 @@ class Scheduler:
         self._thread.start()
 
     def close(self) -> None:
-        """The job in hand is left for the next scheduler."""
+        """The running job is left for the next scheduler."""
         self._closing = True
         self._queue.changed.set()
         self._thread.join(5)

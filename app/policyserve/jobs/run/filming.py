@@ -13,8 +13,8 @@ from policyserve.jobs.report.results import Result, Summary
 from policyserve.jobs.spec import JobSpec
 from policyserve.rollouts.clips import FilmingPool
 from policyserve.rollouts.envs.watchdog import watched
-from policyserve.rollouts.episodes import EpisodeResult, Play
-from policyserve.rollouts.playing import make_alike, play_episodes
+from policyserve.rollouts.episodes import EpisodeResult
+from policyserve.rollouts.playing import make_alike
 
 
 def film_extremes(job: LoadedJob, spec: JobSpec, summary: Summary) -> Clips:
@@ -41,18 +41,14 @@ def _film(
     def work() -> bytes:
         try:
             make_alike(pool, 1)
-            play = Play(
-                lineup=job.lineups(pool.envs[0])[match],
-                pool=pool,
+            job.play(
+                job.lineups(pool.envs[0])[match],
+                pool,
                 indices=range(index, index + 1),
-                first_seed=spec.seed,
                 max_steps=spec.step_cap_in(scenario),
-                explore=spec.explore,
                 width=1,
-                rules=job.rules,
                 on_episode=played.append,
             )
-            play_episodes(play)
             return pool.clip()
         finally:
             pool.close()

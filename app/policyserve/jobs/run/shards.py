@@ -26,10 +26,10 @@ from policyserve.rollouts.datasets.minari_episodes import DATASET_ID, write_mina
 from policyserve.rollouts.datasets.rllib_episodes import write_episodes
 from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.rollouts.envs.watchdog import watched
-from policyserve.rollouts.episodes import EpisodeResult, Play
+from policyserve.rollouts.episodes import EpisodeResult
 from policyserve.rollouts.players.baselines import check_rules
 from policyserve.rollouts.players.lineup import Lineup, PolicyActor
-from policyserve.rollouts.playing import make_alike, play_episodes
+from policyserve.rollouts.playing import make_alike
 from policyserve.rollouts.step_log import StepLog
 from policyserve.storage import Location
 
@@ -131,21 +131,15 @@ class ShardPlayer:
             on_episode(episode)
 
         def play(width: int) -> None:
-            play_episodes(
-                Play(
-                    lineup=lineup,
-                    pool=pool,
-                    indices=indices,
-                    first_seed=spec.seed,
-                    max_steps=spec.step_cap_in(self._scenario),
-                    explore=spec.explore,
-                    width=width,
-                    on_episode=note,
-                    logs=logs if spec.record else None,
-                    measures=spec.measures,
-                    traced=traced,
-                    rules=self._job.rules,
-                )
+            self._job.play(
+                lineup,
+                pool,
+                indices=indices,
+                max_steps=spec.step_cap_in(self._scenario),
+                width=width,
+                on_episode=note,
+                logs=logs if spec.record else None,
+                traced=traced,
             )
 
         if not spec.repeatable:

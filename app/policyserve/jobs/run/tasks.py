@@ -1,4 +1,4 @@
-"""The one loop that hands out a job's tasks and tries them again, wherever the workers are."""
+"""The one loop that sends out a job's tasks and tries them again, wherever the workers are."""
 
 import logging
 from collections import Counter, deque
