@@ -18,7 +18,7 @@ from parity.training import algorithm_of
 from policyserve import CheckError
 from policyserve.checkpoints.readers.old_stack import reader
 from policyserve.cli.main import main
-from policyserve.verification.helper.env_changes import find_change
+from policyserve.verification.helper.envs.changes import find_change
 
 pytestmark = pytest.mark.usefixtures("checked_jobs")
 

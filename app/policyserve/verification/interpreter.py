@@ -1,4 +1,4 @@
-"""Run the helper in another interpreter, the owner's or ours, and leave no trace there."""
+"""Run the helper in another interpreter, the owner's or ours, and leave nothing behind there."""
 
 import os
 import re
@@ -18,10 +18,10 @@ import psutil
 from policyserve.errors import CheckpointError, InputError, PolicyServeError, summarize
 from policyserve.rollouts.envs.pool import Stopped
 from policyserve.verification import helper
-from policyserve.verification.helper import plain
+from policyserve.verification.helper import plain, script
 
-PATIENCE_VARIABLE = "POLICYSERVE_PYTHON_TIMEOUT"
-_PATIENCE_S, _START_S = 300, 30
+TIMEOUT_VARIABLE = "POLICYSERVE_PYTHON_TIMEOUT"
+_TIMEOUT_S, _START_S = 300, 30
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.M)
 
 # The helper gets a package name of its own. Its folder stays off sys.path, where its files would
@@ -56,11 +56,11 @@ def run_python(
     should_stop: Callable[[], bool] = lambda: False,
 ) -> bytes:
     """The program is given the files of the request and of its answer."""
-    patience = _patience()
+    timeout = _timeout()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         asked, answered, log = (Path(scratch, name) for name in ("request", "answer", "log"))
         asked.write_bytes(request)
-        os.utime(asked, (0, 0))  # the helper touches it as a sign of life
+        os.utime(asked, (0, 0))  # the helper touches it as its heartbeat
         with log.open("wb") as output:
             try:
                 process = subprocess.Popen(
@@ -75,7 +75,7 @@ def run_python(
                 why = summarize(error)
                 raise InputError(f"python (--python): {program} cannot run: {why}.") from error
         try:
-            code = _wait(process, asked, patience, should_stop)
+            code = _wait(process, asked, timeout, should_stop)
         finally:
             _end(process)
         printed = log.read_text(errors="replace")
@@ -83,21 +83,24 @@ def run_python(
             sys.stderr.write(printed)
         if code == 0 and answered.is_file():
             return answered.read_bytes()
-        began = asked.stat().st_mtime > 0 and "RLlib cannot be imported" not in printed
-        raise _no_answer(program, code, printed, patience, began=began)
+        began = asked.stat().st_mtime > 0 and code != script.NO_RLLIB
+        raise _no_answer(program, code, printed, timeout, began=began)
 
 
 def _wait(
-    process: subprocess.Popen[bytes], sign: Path, patience: float, should_stop: Callable[[], bool]
+    process: subprocess.Popen[bytes],
+    heartbeat: Path,
+    timeout: float,
+    should_stop: Callable[[], bool],
 ) -> int | None:
-    """The exit code, or None if it gave no sign of life for too long."""
+    """The exit code, or None if its heartbeat stopped for too long."""
     last, since = 0.0, time.monotonic()
-    while time.monotonic() - since < (patience if last else min(patience, _START_S)):
+    while time.monotonic() - since < (timeout if last else min(timeout, _START_S)):
         if should_stop():
             raise Stopped
         with suppress(subprocess.TimeoutExpired):
             return process.wait(0.2)
-        if (touched := sign.stat().st_mtime) != last:
+        if (touched := heartbeat.stat().st_mtime) != last:
             last, since = touched, time.monotonic()
     return None
 
@@ -122,7 +125,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def _no_answer(
-    program: str, code: int | None, printed: str, patience: float, *, began: bool
+    program: str, code: int | None, printed: str, timeout: float, *, began: bool
 ) -> PolicyServeError:
     last = printed.strip().rpartition("\n")[2][-400:] or "it printed nothing"
     if not began:
@@ -136,18 +139,18 @@ def _no_answer(
     own = [frame for frame in frames if not re.search(libraries, frame[0])]
     place = "".join(f" at {os.path.basename(file)} line {n}" for file, n in (own or frames)[:1])
     if code is None:
-        what = f"made no progress for {patience:g} s{place}, and was stopped"
-        what += f". If it is only slow, set {PATIENCE_VARIABLE} to more seconds"
+        what = f"made no progress for {timeout:g} s{place}, and was stopped"
+        what += f". If it is only slow, set {TIMEOUT_VARIABLE} to more seconds"
     else:
         what = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
         what += f"{place} before it gave an answer" + ("" if place else f" ({last})")
     return CheckpointError(f"{program} {what}. POLICYSERVE_DEBUG=1 shows all of its output.")
 
 
-def _patience() -> float:
-    given = os.environ.get(PATIENCE_VARIABLE, "").strip() or str(_PATIENCE_S)
+def _timeout() -> float:
+    given = os.environ.get(TIMEOUT_VARIABLE, "").strip() or str(_TIMEOUT_S)
     if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", given) or not float(given):
-        raise InputError(f"{PATIENCE_VARIABLE}: expected seconds above 0, received {given!r}.")
+        raise InputError(f"{TIMEOUT_VARIABLE}: expected seconds above 0, received {given!r}.")
     return float(given)
 
 

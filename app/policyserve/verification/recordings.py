@@ -112,6 +112,6 @@ class Recording:
                 f"The env gave {', '.join(sorted(drawn))} no turn, so observations were drawn "
                 "from the space."
             ]
-        why = f": {self.no_env.removeprefix('EnvError: ').rstrip('.')}" if self.no_env else ""
+        why = f": {self.no_env.rstrip('.')}" if self.no_env else ""
         why += ". --import or --env can supply it" if why and "--env" not in why else ""
         return [f"Observations were drawn from the space, since no env was played{why}."]

@@ -119,7 +119,7 @@ def play_there(
         if name.endswith(".py") and not os.path.isfile(name):
             raise InputError(f"imports (--import): there is no file {name}.")
     with _request(folder, options, wish) as request:
-        answer = ask(program, request | {"imports": options.imports, "hand_over": True})
+        answer = ask(program, request | {"imports": options.imports, "trace": True})
     if "refusal" in answer:
         raise _refused(folder, f"The RLlib of {program}", answer["refusal"], answer["of_env"])
     return _recording(folder, answer, wish.module_id), answer

@@ -12,8 +12,10 @@ import re
 import sys
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from .patching import replaced
 
 _HERE = sys.version_info[1]
 _MINORS_OF_RESUME = {151: [11, 12], 149: [13], 128: [14]}
@@ -34,18 +36,11 @@ def checking_code() -> Iterator[None]:
     """In every pickle that is opened meanwhile, also by RLlib itself. Ray must be imported."""
     original = sys.modules["ray.cloudpickle.cloudpickle"]._builtin_type
     checked = functools.wraps(original)(lambda n: checked_code if n == "CodeType" else original(n))
-    holders = [
-        vars(module)
-        for name, module in list(sys.modules.items())
-        if name.startswith("ray.cloudpickle.") and hasattr(module, "_builtin_type")
-    ]
-    for names in holders:
-        names["_builtin_type"] = checked
-    try:
+    with ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("ray.cloudpickle.") and hasattr(module, "_builtin_type"):
+                stack.enter_context(replaced(module, _builtin_type=checked))
         yield
-    finally:
-        for names in holders:
-            names["_builtin_type"] = original
 
 
 def checked_code(*fields: Any) -> types.CodeType:

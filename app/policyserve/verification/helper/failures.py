@@ -26,8 +26,10 @@ def explain(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     if frames and (not text or isinstance(error, KeyError)):  # which says nothing by itself
         text = f"{text} in {frames[-1].name}, from `{frames[-1].line}`".lstrip()
+    if type(error).__module__ != "policyserve.errors":  # the caller's own need no such label
+        text = f"{type(error).__name__}: {text}"
     place = owners_line(frames)
-    return f"{type(error).__name__}: {text}" + (f", at {place}" if place else "")
+    return f"{text}, at {place}" if place else text
 
 
 def owners_line(frames: traceback.StackSummary) -> str | None:

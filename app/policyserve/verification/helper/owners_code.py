@@ -1,21 +1,18 @@
-"""Import the owner's modules, open their pickles, and make their env."""
+"""Import the owner's modules, and open their pickles."""
 
 from __future__ import annotations
 
 import importlib
-import inspect
 import io
 import pickle
 import re
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import generators
-from .failures import EnvFailure, Refusal, explain
+from .failures import Refusal, explain
 
 _EAGER = re.compile(rb"\x8c\x03tf[2e]\x94")
 """The name of an eager framework, as a pickle holds it."""
@@ -107,84 +104,6 @@ def prepare_tensorflow(framework: str | None) -> None:
     if framework in ("tf", "tf2", "tfe"):
         tf1 = importlib.import_module("tensorflow").compat.v1
         if framework == "tf":
-            tf1.disable_control_flow_v2()  # a tf.cond then lies open, and can be handed over
+            tf1.disable_control_flow_v2()  # a tf.cond then lies open, and can be traced
         elif not tf1.executing_eagerly():
             tf1.enable_eager_execution()
-
-
-def gym_module() -> Any:
-    """Gym or Gymnasium, whichever this RLlib is written for."""
-    from ray.rllib.env import multi_agent_env
-
-    return multi_agent_env.gym
-
-
-def make_env(
-    env: Any, config: Any, by_name: Callable[[str, Any], Any] | None, sub_env: dict[str, int]
-) -> Any:
-    """`by_name` replaces our own way with names that Tune's registry lacks."""
-    from ray.rllib.env.env_context import EnvContext
-    from ray.tune.registry import ENV_CREATOR, _global_registry
-
-    if env is None:
-        raise EnvFailure("the checkpoint names no env")
-    context = EnvContext(dict(config or {}), worker_index=0)
-    vars(context).update({"num_workers": 0, **sub_env})
-    generators.seed(0)
-    try:
-        if not isinstance(env, str):
-            made = env(context)
-        elif _global_registry.contains(ENV_CREATOR, env):
-            made = _global_registry.get(ENV_CREATOR, env)(context)
-        else:
-            made = (by_name or _by_name)(env, context)
-    except Exception as error:
-        raise EnvFailure(explain(error)) from error
-    if not (hasattr(made, "reset") and hasattr(made, "step")):
-        raise EnvFailure(f"a {type(made).__name__} has no reset and step")
-    if hasattr(made, "possible_agents") and callable(getattr(made, "action_space", None)):
-        from ray.rllib.env.wrappers import pettingzoo_env
-
-        in_turns = hasattr(made, "agent_iter")
-        return getattr(pettingzoo_env, f"{'' if in_turns else 'Parallel'}PettingZooEnv")(made)
-    return made
-
-
-def blank_env(spaces: dict[Any, tuple[Any, Any]], multi_agent: bool) -> Any:
-    """Has the spaces and nothing else. The stage gives it its observations."""
-    from ray.rllib.env.multi_agent_env import MultiAgentEnv
-
-    gym = gym_module()
-    env = type("DrawnObservations", (MultiAgentEnv if multi_agent else gym.Env,), {})()
-    for side, name in enumerate(("observation_space", "action_space")):
-        by_agent = {agent: pair[side] for agent, pair in spaces.items()}
-        setattr(env, name, gym.spaces.Dict(by_agent) if multi_agent else by_agent.popitem()[1])
-        setattr(env, f"{name}s", by_agent)
-    if multi_agent:
-        env.agents, env.possible_agents, env._agent_ids = list(spaces), list(spaces), set(spaces)
-    return env
-
-
-def _by_name(name: str, context: Any) -> Any:
-    module, _, attribute = name.rpartition(":" if ":" in name else ".")
-    if module and "/" not in module:
-        target: Any = importlib.import_module(module)
-        for part in attribute.split("."):
-            target = getattr(target, part, None)
-        if callable(target):
-            return _call(target, context)
-        name = attribute
-    return gym_module().make(name, **context)
-
-
-def _call(factory: Callable[..., Any], context: Any) -> Any:
-    """RLlib passes the config as one dict; a class written for Gym takes keywords, or nothing."""
-    parameters = inspect.signature(factory).parameters
-    first = next(iter(parameters.values()), None)
-    if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
-        return factory(**context)
-    wants_dict = first.default is first.empty or any(
-        word in first.name
-        for word in ("conf", "cfg", "ctx", "context", "params", "settings", "options")
-    )
-    return factory(context) if wants_dict and first.name not in context else factory(**context)

@@ -1,4 +1,4 @@
-"""Plain data as JSON: what the helper hands back, and what a proof holds. Never a pickle.
+"""Plain data as JSON: the helper's answer, and what a proof holds. Never a pickle.
 
 What JSON lacks is an object with a `$` key: an array, a tuple, bytes, or a dict with other keys.
 """

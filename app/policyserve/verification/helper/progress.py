@@ -1,4 +1,4 @@
-"""Signs of life, by which the caller tells a slow helper from one that hangs."""
+"""A heartbeat, by which the caller tells a slow helper from one that hangs."""
 
 from __future__ import annotations
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,14 +14,17 @@ from typing import Any
 import numpy as np
 
 from .bytecode import checking_code
-from .callbacks import Callbacks
-from .env_runner import EARLY_MODULES, MODULES, EnvRunnerRun
+from .envs.callbacks import Callbacks
+from .envs.making import make_env, spaces_only_env
+from .envs.recorder import EnvRecorder, EpisodePlan
 from .failures import EnvFailure, Refusal, explain
-from .owners_code import Pickles, blank_env, gym_module, make_env
-from .policy_files import read_folders, read_single_file
-from .rollout_worker import RolloutWorkerRun
-from .runs import Run
-from .stage import Scene, Stage
+from .owners_code import Pickles
+from .restoring.env_runner import EnvRunnerRun
+from .restoring.layouts import open_run
+from .restoring.rollout_worker import RolloutWorkerRun
+from .restoring.run import Run
+from .tracing.model_v2 import trace_policy
+from .tracing.rl_module import trace_module
 
 _MOST_SUB_ENVS = 4
 
@@ -41,7 +43,8 @@ class Request:
     needs_env: bool = False
     """Fail if the env does, rather than draw observations."""
     training_config: str | None = None
-    hand_over: bool = False
+    trace: bool = False
+    """Also report the network of each module that acted, as a graph."""
     whole_episodes: bool = False
     """Play in training's sub-envs, and report each transition and RLlib's own returns."""
     most_actions: float = float("inf")
@@ -66,24 +69,13 @@ def record(request: Request, access: EnvAccess | None = None) -> Any:
     """Raises a Refusal, whatever went wrong."""
     pickles = Pickles()
     try:
-        return _record(request, _open_run(request, pickles), access or EnvAccess())
+        run = open_run(Path(request.folder), request.training_config, pickles)
+        return _record(request, run, access or EnvAccess())
     except Exception as error:
         why = explain(error).rstrip(".")
         if pickles.missing and not isinstance(error, EnvFailure):
             why += f". It names {', '.join(sorted(set(pickles.missing))[:3])}, not found here"
         raise (type(error) if isinstance(error, Refusal) else Refusal)(why) from error
-
-
-def _open_run(request: Request, pickles: Pickles) -> Run:
-    root = Path(request.folder)
-    if (root / "policies").is_dir() or any(root.glob("policy_state.*")):
-        return RolloutWorkerRun(read_folders(root, pickles))
-    if (root / MODULES).is_dir() or (root / EARLY_MODULES).is_dir():
-        return EnvRunnerRun(root, pickles)
-    for file in sorted(root.iterdir()):
-        if re.fullmatch(r"checkpoint-\d+", file.name):
-            return RolloutWorkerRun(read_single_file(file, request.training_config, pickles))
-    raise Refusal("it is not a whole checkpoint, and RLlib needs the config of one to play it")
 
 
 def _record(request: Request, run: Run, access: EnvAccess) -> dict[str, Any]:
@@ -97,13 +89,13 @@ def _record(request: Request, run: Run, access: EnvAccess) -> dict[str, Any]:
         run.callbacks = Callbacks(run.settings)
     try:
         report: dict[str, Any] = {"episodes": []}
-        shares = _shares(request, run)
+        shares = _seeds_by_sub_env(request, run)
         for number, (sub_env, seeds) in enumerate(shares):
             left = request.most_actions - sum(len(e["steps"]) for e in report["episodes"])
             if left <= 0 or report.get("full"):
                 break
             env = access.call(partial(make_env, env_name, env_config, access.by_name, sub_env))
-            run.meet(env)
+            run.learn_from(env)
             agents = list(getattr(env, "possible_agents", None) or getattr(env, "_agent_ids", ()))
             try:
                 share = replace(request, seeds=seeds, most_actions=left)
@@ -116,16 +108,16 @@ def _record(request: Request, run: Run, access: EnvAccess) -> dict[str, Any]:
     except EnvFailure as failure:
         if request.needs_env:
             raise
-        run.meet(None)
+        run.learn_from(None)
         try:
-            env = blank_env(run.saved_spaces(), run.multi_agent)
+            env = spaces_only_env(run.saved_spaces(), run.multi_agent)
         except Refusal as refusal:
             raise EnvFailure(f"{failure}, and {refusal}") from failure
-        report = {**_play(request, run, env, access, blank=True), "no_env": str(failure)}
+        report = {**_play(request, run, env, access, spaces_only=True), "no_env": str(failure)}
     if run.callbacks is not None:
         report["callbacks"] = run.callbacks.report()
     report.update(ray_version=ray.__version__, algorithm=run.algorithm, module_ids=run.module_ids)
-    if request.hand_over:
+    if request.trace:
         steps = [{**s, "drawn": e["drawn"]} for e in report["episodes"] for s in e["steps"]]
         real = [step["agent"] for step in steps if not step["drawn"]]
         acted = sorted({step["module_id"] for step in steps})
@@ -135,12 +127,12 @@ def _record(request: Request, run: Run, access: EnvAccess) -> dict[str, Any]:
             sampling=_plain_sampling(run.settings),
             env=_plain_env(env_name, env_config),
             agents=_fixed_agents(run, {*agents, *real, *run.agents_of(None)}),
-            modules={name: _hand_over(run, name, steps) for name in acted},
+            modules={name: _trace(run, name, steps) for name in acted},
         )
     return report
 
 
-def _shares(request: Request, run: Run) -> list[tuple[dict[str, int], list[int]]]:
+def _seeds_by_sub_env(request: Request, run: Run) -> list[tuple[dict[str, int], list[int]]]:
     """Each sub-env that plays, with its seeds. They take turns."""
     sub_envs = run.sub_envs() if request.whole_episodes else [{}]
     seeds: dict[int, list[int]] = {}
@@ -160,13 +152,12 @@ def _play(
     env: Any,
     access: EnvAccess,
     *,
-    blank: bool = False,
+    spaces_only: bool = False,
     enough: float = float("inf"),
 ) -> dict[str, Any]:
     """No episode begins once there are `enough` actions."""
-    stage = Stage(
+    recorder = EnvRecorder(
         multi_agent=run.multi_agent,
-        old_gym=gym_module().__name__ == "gym",
         sums_rewards=run.sums_rewards,
         max_steps=request.max_steps,
         most_actions=request.most_actions,
@@ -176,58 +167,61 @@ def _play(
     wanted = run.module_ids if request.module_id is None else [request.module_id]
     idle = {}
 
-    def scenes() -> Iterator[Scene]:
-        everyone = run.agents_of(None) if blank else None
-        if everyone or not blank:
+    def plans() -> Iterator[EpisodePlan]:
+        everyone = run.agents_of(None) if spaces_only else None
+        if everyone or not spaces_only:
             for seed in request.seeds:
-                if stage.actions < enough and not stage.is_full:
-                    yield Scene(seed, everyone)
-        acted = {step["module_id"] for episode in stage.episodes for step in episode["steps"]}
+                if recorder.actions < enough and not recorder.is_full:
+                    yield EpisodePlan(seed, everyone)
+        acted = recorder.acted
         if request.every_module or not acted.intersection(wanted):
             for name in sorted(set(wanted).intersection(run.module_ids) - acted):
                 agents = run.agents_of(name)
                 idle[name] = "no agent has its spaces"
-                yield from (Scene(seed, agents, name) for seed in request.seeds if agents)
+                yield from (EpisodePlan(seed, agents, name) for seed in request.seeds if agents)
 
     if run.callbacks is not None:
         run.callbacks.env = env
-    run.restore(env, stage, blank=blank)
-    stage.begin(scenes())
-    while stage.scene is not None:
-        scene, before = stage.scene, len(stage.episodes)
+    run.restore(env, recorder, spaces_only=spaces_only)
+    recorder.begin(plans())
+    while recorder.plan is not None:
+        plan, before = recorder.plan, len(recorder.episodes)
         try:
             run.sample()
-            if stage.scene is scene:  # all its agents are done, though the env did not say so
-                stage.finish()
-            if stage.scene is scene:
+            if recorder.plan is plan:  # all its agents are done, though the env did not say so
+                recorder.finish()
+            if recorder.plan is plan:
                 raise Refusal("its sampler returned without finishing an episode")
             returns = run.returns() if request.whole_episodes else []
-            if len(returns) == len(stage.episodes) - before == 1:
-                stage.episodes[-1]["reported_return"] = float(returns[0])
+            if len(returns) == len(recorder.episodes) - before == 1:
+                recorder.episodes[-1]["reported_return"] = float(returns[0])
         except Exception as error:
-            failed = stage.scene
-            if stage.env_failure is not None:
-                raise stage.env_failure from error
-            if failed is not None and failed.module_id is None:
-                raise
-            if failed is not None and failed.module_id is not None:  # a critic cannot act
+            failed = recorder.plan
+            if recorder.env_failure is not None:
+                raise recorder.env_failure from error
+            if failed is not None:
+                if failed.module_id is None:  # only a forced one may fail, such as a critic
+                    raise
                 # A sampler that has failed gives only StopIteration from then on.
-                if not isinstance(error, StopIteration) or scene.seed == request.seeds[0]:
+                if not isinstance(error, StopIteration) or plan.seed == request.seeds[0]:
                     idle[failed.module_id] = explain(error)
-                stage.skip()
-    for episode in stage.episodes:
+                recorder.skip()
+    for episode in recorder.episodes:
         episode["steps"] = [step for step in episode["steps"] if step["module_id"] in wanted]
         if episode["drawn"] or not request.whole_episodes:
             del episode["transitions"]
-    acted = {step["module_id"] for episode in stage.episodes for step in episode["steps"]}
-    idle = {module: why for module, why in idle.items() if module not in acted}
-    return {"episodes": stage.episodes, "idle": idle, "full": stage.is_full}
+    idle = {module: why for module, why in idle.items() if module not in recorder.acted}
+    return {"episodes": recorder.episodes, "idle": idle, "full": recorder.is_full}
 
 
-def _hand_over(run: Run, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
+def _trace(run: Run, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
     """A failure is only reported: policyserve may be able to read this module itself."""
+    steps = [step for step in steps if step["module_id"] == module_id]
     try:
-        return run.hand_over(module_id, [step for step in steps if step["module_id"] == module_id])
+        if isinstance(run, EnvRunnerRun):
+            return trace_module(run, module_id, steps)
+        assert isinstance(run, RolloutWorkerRun)
+        return trace_policy(run, module_id, steps)
     except Exception as error:
         traceback.print_exc()
         return {"refusal": explain(error)}

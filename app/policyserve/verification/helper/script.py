@@ -14,12 +14,18 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from . import progress
+from .failures import EnvFailure, Refusal, explain
+from .owners_code import forbid_training, import_module
+
+NO_RLLIB = 97
+"""The exit code of an interpreter that lacks it."""
+
 
 def main(request_file: str, answer_file: str) -> None:
     begin(request_file)
-    from . import plain, progress
-    from .failures import EnvFailure, Refusal, explain
-    from .owners_code import import_module
+    # These need NumPy and RLlib, which `begin` has found.
+    from . import plain
     from .recording import Request, record
 
     try:
@@ -34,8 +40,6 @@ def main(request_file: str, answer_file: str) -> None:
 
 
 def begin(request_file: str) -> None:
-    from . import progress
-
     progress.file = request_file
     progress.tick()
     threading.Thread(
@@ -47,9 +51,8 @@ def begin(request_file: str) -> None:
     try:
         import ray.rllib  # noqa: F401
     except ImportError as error:
-        sys.exit(f"RLlib cannot be imported ({error})")
-    from .owners_code import forbid_training
-
+        print(f"RLlib cannot be imported ({error})", file=sys.stderr)
+        sys.exit(NO_RLLIB)
     _load_gpu_tensors_on_cpu()
     forbid_training()
     progress.tick()

@@ -1,21 +1,19 @@
-"""Hand over a policy of the old API stack."""
+"""Trace a policy of the old API stack."""
 
 from __future__ import annotations
 
 import re
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ..envs.spaces import is_a, to_plain
 from ..failures import Refusal
-from ..gym_spaces import is_a, to_plain
+from ..restoring.rollout_worker import RolloutWorkerRun
 from .filters import describe_filter, is_rllibs
 from .passes import LOGITS, action_rule, has_stock_rule, named, rows_of, state_name
 from .policy_passes import PolicyPasses, shifts
-
-if TYPE_CHECKING:
-    from ..rollout_worker import RolloutWorkerRun
 
 _CONNECTORS = re.compile(
     r"(ClipRewardAgent|ObsPreprocessor|StateBuffer|ViewRequirementAgent|ConvertToNumpy"
@@ -24,7 +22,9 @@ _CONNECTORS = re.compile(
 _FLATTENERS = ("NoPreprocessor", "OneHotPreprocessor", "MultiBinaryPreprocessor")
 
 
-def hand_over(run: RolloutWorkerRun, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
+def trace_policy(
+    run: RolloutWorkerRun, module_id: str, steps: list[dict[str, Any]]
+) -> dict[str, Any]:
     policy, calls = run.policies[module_id], run.calls[module_id].kept
     config = policy.config
     if config.get("observation_fn") or (config.get("multiagent") or {}).get("observation_fn"):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tree
 
-from ..gym_spaces import is_a
+from ..envs.spaces import is_a
 
 LOGITS, VALUE = "action_dist_inputs", "value"
 _STOCK_RULES = ("Categorical", "DiagGaussian", "MultiCategorical")
@@ -18,7 +17,7 @@ _STOCK_JOINS = ("MultiActionDistribution", "MultiDistribution")
 
 
 @dataclass
-class Pass:
+class ForwardPass:
     rows: dict[str, Any]
     """Inputs of real calls, by the names that the graph gives them. The first began an episode."""
     compute: Callable[[dict[str, Any]], dict[str, Any]]
@@ -75,15 +74,3 @@ def action_rule(stock: bool, logits: Any, actions: Any) -> dict[str, Any]:
     leaves = tree.flatten(actions)
     joined = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], 1).astype("f4")
     return {"expected": joined, "leaves": [(leaf.shape[1:], leaf.dtype.name) for leaf in leaves]}
-
-
-@contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    for name, value in attributes.items():
-        setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            setattr(owner, name, before[name]) if name in before else delattr(owner, name)

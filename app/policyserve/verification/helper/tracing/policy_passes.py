@@ -10,7 +10,8 @@ from typing import Any
 import tree
 
 from ..failures import Refusal
-from .passes import LOGITS, VALUE, Pass, renested, replaced, state_name
+from ..patching import replaced
+from .passes import LOGITS, VALUE, ForwardPass, renested, state_name
 
 
 def shifts(view: Any) -> Any:
@@ -42,7 +43,7 @@ class PolicyPasses:
                 from . import torch_graphs
 
                 self._ops: Any = torch_graphs
-                return torch_graphs.graphs(Pass(self._rows, self._in_torch))
+                return torch_graphs.graphs(ForwardPass(self._rows, self._in_torch))
             from . import tf_graphs
 
             self._ops = tf_graphs
@@ -52,9 +53,9 @@ class PolicyPasses:
         return {k: {size: each[k] for size, each in found.items() if k in each} for k in kinds}
 
     def _of_eager(self) -> dict[str, Any]:
-        found = {"row": self._ops.from_function(Pass(self._rows, self._in_eager), 1)}
+        found = {"row": self._ops.from_function(ForwardPass(self._rows, self._in_eager), 1)}
         with suppress(Exception):  # RLlib's own step needs to know the size of the batch
-            found["batch"] = self._ops.from_function(Pass(self._rows, self._in_keras), None)
+            found["batch"] = self._ops.from_function(ForwardPass(self._rows, self._in_keras), None)
         return found
 
     def _of_session(self) -> dict[str, Any]:

@@ -1,18 +1,20 @@
-"""Hand over an RLModule, with RLlib's own connectors around it."""
+"""Trace an RLModule, with RLlib's own connectors around it."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tree
 
+from ..envs.spaces import to_plain
 from ..failures import Refusal
-from ..gym_spaces import to_plain
+from ..restoring.env_runner import EnvRunnerRun
+from ..restoring.random_modules import unwatch
 from .filters import describe_filter, is_rllibs
 from .passes import (
     LOGITS,
-    Pass,
+    ForwardPass,
     action_rule,
     has_stock_rule,
     named,
@@ -21,10 +23,7 @@ from .passes import (
     state_name,
 )
 
-if TYPE_CHECKING:
-    from ..env_runner import EnvRunnerRun
-
-_PLUMBING = (
+_NEED_NO_TRANSFORM = (
     *("AddTimeDimToBatchAndZeroPad", "AddStatesFromEpisodesToBatch", "AgentToModuleMapping"),
     *("BatchIndividualItems", "NumpyToTensor", "GetActions", "TensorToNumpy"),
     *("UnBatchToIndividualItems", "ModuleToAgentUnmapping", "RemoveSingleTsTimeRankFromBatch"),
@@ -32,8 +31,9 @@ _PLUMBING = (
 )
 
 
-def hand_over(run: EnvRunnerRun, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
+def trace_module(run: EnvRunnerRun, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
     module, calls = run.modules[module_id], run.calls[module_id].kept
+    unwatch(module)
     if getattr(module, "framework", None) != "torch":
         raise Refusal(f"{type(module).__name__} is not a torch module")
     if any(step["seed"] is not None for step in steps):
@@ -58,7 +58,7 @@ def hand_over(run: EnvRunnerRun, module_id: str, steps: list[dict[str, Any]]) ->
 
 def _steps(connector: Any, agent: Any) -> list[dict[str, Any]]:
     name = type(connector).__name__.lstrip("_") if is_rllibs(connector) else None
-    if name in _PLUMBING:
+    if name in _NEED_NO_TRANSFORM:
         return []
     if name == "AddObservationsFromEpisodesToBatch":
         return [{"name": "fix_input"}]
@@ -135,7 +135,7 @@ def _network(module: Any, calls: list[tuple[Any, Any]]) -> dict[str, Any]:
             )
     return {
         **action_rule(stock, seen, seen),
-        **torch_graphs.graphs(Pass(rows, compute)),
+        **torch_graphs.graphs(ForwardPass(rows, compute)),
         "rows": rows,
         "cannot_explore": None if same else "This module explores in a way of its own.",
     }

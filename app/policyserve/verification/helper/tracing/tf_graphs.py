@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from ..failures import Refusal
-from .passes import VALUE, Pass, replaced
+from ..patching import replaced
+from .passes import VALUE, ForwardPass
 
 tf1 = tf.compat.v1
 
@@ -29,7 +30,7 @@ def joined(leaves: list[Any]) -> Any:
     return concatenate([tf.cast(tf.reshape(leaf, [rows, -1]), tf.float32) for leaf in leaves])
 
 
-def from_function(forward: Pass, rows: int | None) -> dict[str, Any]:
+def from_function(forward: ForwardPass, rows: int | None) -> dict[str, Any]:
     """For an eager policy."""
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 

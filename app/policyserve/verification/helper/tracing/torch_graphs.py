@@ -19,12 +19,19 @@ from typing import Any
 import torch
 
 from ..failures import Refusal, owners_line
+from ..patching import replaced
 from ..progress import tick
-from .passes import VALUE, Pass, replaced
+from .passes import VALUE, ForwardPass
 
 _ROWS, _MOST_PATHS = 5, 8
-_ESCAPES = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy")
-_BLIND = ("aten::size", "aten::numel", "aten::ones_like", "aten::zeros_like", "aten::new_zeros")
+_TO_PYTHON = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy")
+_OF_SHAPES = (
+    "aten::size",
+    "aten::numel",
+    "aten::ones_like",
+    "aten::zeros_like",
+    "aten::new_zeros",
+)
 
 
 def concatenate(tensors: list[Any]) -> Any:
@@ -35,7 +42,7 @@ def joined(leaves: list[Any]) -> Any:
     return concatenate([leaf.reshape(leaf.shape[0], -1).float() for leaf in leaves])
 
 
-def graphs(forward: Pass) -> dict[str, Any]:
+def graphs(forward: ForwardPass) -> dict[str, Any]:
     """For one row, and for a batch where that can be traced. The caller compares the two."""
     for value in gc.get_objects():
         if issubclass(type(value), torch.nn.Parameter):
@@ -50,12 +57,12 @@ def graphs(forward: Pass) -> dict[str, Any]:
     return found
 
 
-def _tensors(forward: Pass, rows: list[int]) -> tuple[Any, ...]:
+def _tensors(forward: ForwardPass, rows: list[int]) -> tuple[Any, ...]:
     return tuple(torch.from_numpy(a[[row % len(a) for row in rows]]) for a in forward.rows.values())
 
 
 class _Traced(torch.nn.Module):
-    def __init__(self, forward: Pass, outputs: list[str]) -> None:
+    def __init__(self, forward: ForwardPass, outputs: list[str]) -> None:
         super().__init__()
         self._pass, self._outputs = forward, outputs
         self._paths: list[list[Any]] = []
@@ -93,7 +100,7 @@ class _Traced(torch.nn.Module):
         taken: list[Any] = []
         conditions = [torch.tensor(True)]
 
-        def escape(method: Callable[..., Any]) -> Callable[..., Any]:
+        def watch(method: Callable[..., Any]) -> Callable[..., Any]:
             def watched(tensor: Any, *arguments: Any, **keywords: Any) -> Any:
                 value = method(tensor, *arguments, **keywords)
                 if not _depends_on_inputs(tensor):
@@ -113,9 +120,9 @@ class _Traced(torch.nn.Module):
             return watched
 
         inputs = {name: tensor.clone() for name, tensor in zip(self._pass.rows, tensors)}
-        escapes = {name: escape(getattr(torch.Tensor, name)) for name in _ESCAPES}
+        watched = {name: watch(getattr(torch.Tensor, name)) for name in _TO_PYTHON}
         mute = dict.fromkeys(("__repr__", "__format__"), lambda *_, **__: "")
-        with replaced(torch.Tensor, **escapes, **mute):
+        with replaced(torch.Tensor, **watched, **mute):
             outputs = self._pass.compute(inputs)
         self._taken, holds = taken, conditions[0]
         for condition in conditions[1:]:
@@ -155,7 +162,7 @@ def _depends_on_inputs(tensor: Any) -> bool:
         kind = value.node().kind()
         if kind == "prim::Param":
             return True
-        if value.unique() not in seen and kind not in _BLIND:
+        if value.unique() not in seen and kind not in _OF_SHAPES:
             seen.add(value.unique())
             pending += value.node().inputs()
     return False

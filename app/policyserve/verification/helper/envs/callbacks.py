@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .env_changes import find_change, layers
-from .failures import Refusal, explain
+from ..failures import Refusal, explain
+from .changes import find_change, layers
 
 _BEFORE_PLAY = (
     *("on_environment_created", "on_sub_environment_created"),

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import tree
 
-from .runs import Calls
-from .stage import Stage
+from ..envs.recorder import EnvRecorder
+from .run import Calls
 
 # In some releases a MultiRLModule calls the second directly.
 _METHODS = ("forward_inference", "_forward_inference")
 
 
-def seed_when_random(module_id: str, module: Any, stage: Stage, calls: Calls) -> None:
-    """Once the module is seen to draw, it runs row by row under the stage's seed for the step."""
+def seed_when_random(module_id: str, module: Any, recorder: EnvRecorder, calls: Calls) -> None:
+    """Once the module is seen to draw, it runs row by row under the recorded seed of the step."""
     inside: Any = []
 
     def outermost(forward: Any, batch: Any, **keywords: Any) -> Any:
@@ -30,17 +30,17 @@ def seed_when_random(module_id: str, module: Any, stage: Stage, calls: Calls) ->
             inside.pop()
 
     def watched(forward: Any, batch: Any, **keywords: Any) -> Any:
-        if module_id not in stage.random_modules:
+        if module_id not in recorder.random_modules:
             before, inputs = _generators(module), _copy(batch) if calls.wanted() else None
             outputs = forward(tree.map_structure(lambda leaf: leaf, batch), **keywords)
             if _generators(module) == before:
                 if inputs is not None:
                     calls.kept.append((inputs, _copy(outputs)))
                 return outputs
-            stage.random_modules.add(module_id)
+            recorder.random_modules.add(module_id)
         rows, kept = [], (random.getstate(), np.random.get_state())
         for row in range(len(tree.flatten(batch["obs"])[0])):
-            _seed(module, stage.step_seed)
+            _seed(module, recorder.step_seed)
             one = tree.map_structure(lambda leaf, row=row: leaf[row : row + 1], batch)
             rows.append(forward(one, **keywords))
         random.setstate(kept[0])  # the env may draw from these two

@@ -1,4 +1,4 @@
-"""Stands between RLlib and the env: picks each episode, and records what passes through."""
+"""An env wrapper that plays the planned episodes, and records what passes through it."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import tree
 
+from ..failures import EnvFailure, explain
+from ..progress import tick
 from . import generators
-from .failures import EnvFailure, explain
-from .gym_spaces import draw
-from .progress import tick
+from .making import gym_module
+from .spaces import draw
 
 DEFAULT_MODULE = "default_policy"
 _DRAWN_STEPS = 60
@@ -22,9 +23,7 @@ _MOST_BYTES = 128 << 20
 
 
 @dataclass
-class Scene:
-    """One episode to play."""
-
+class EpisodePlan:
     seed: int
     drawn: dict[Any, Any] | None = None
     """Each agent's observation space, if observations are drawn and the env is left alone."""
@@ -32,14 +31,13 @@ class Scene:
     """Acts for every agent, whatever the checkpoint's mapping says."""
 
 
-class Stage:
-    """RLlib's connectors overwrite what its episodes hold, so the env is the place to listen."""
+class EnvRecorder:
+    """RLlib's connectors overwrite what its episodes hold, so steps are recorded at the env."""
 
     def __init__(
         self,
         *,
         multi_agent: bool,
-        old_gym: bool,
         sums_rewards: bool,
         max_steps: int,
         most_actions: float,
@@ -50,40 +48,46 @@ class Stage:
         self.actions, self._most_actions, self._bytes = 0, most_actions, 0
         self._module_for, self._call_env = module_for, call_env
         self.episodes: list[dict[str, Any]] = []
-        self.scene: Scene | None = None
+        self.plan: EpisodePlan | None = None
         self.env_failure: EnvFailure | None = None
         self.random_modules: set[str] = set()
-        self._multi_agent, self._old_gym, self._sums_rewards = multi_agent, old_gym, sums_rewards
-        self._scenes: Iterator[Scene] = iter(())
+        self._multi_agent, self._sums_rewards = multi_agent, sums_rewards
+        self._old_gym = gym_module().__name__ == "gym"
+        self._plans: Iterator[EpisodePlan] = iter(())
         self._modules: dict[Any, str] = {}
         self._steps: list[dict[str, Any]] = []
         self._transitions: list[dict[str, Any]] = []
         self._time = 0
-        self._playing = Scene(0)
+        self._playing = EpisodePlan(0)
 
-    def tap(self, env: Any) -> None:
+    def wrap(self, env: Any) -> None:
+        """In place, since RLlib already holds the env and checks its class."""
         self._env, self._env_reset, self._env_step = env, env.reset, env.step
         vars(env).update(reset=self._reset, step=self._step)
 
     def mapping(self, saved: Callable[..., Any]) -> Callable[..., Any]:
         def module_for(agent: Any, *arguments: Any, **keywords: Any) -> Any:
-            forced = (self.scene and self.scene.module_id) or self._module_for(agent)
+            forced = (self.plan and self.plan.module_id) or self._module_for(agent)
             self._modules[agent] = forced or saved(agent, *arguments, **keywords)
             return self._modules[agent]
 
         return module_for
 
-    def begin(self, scenes: Iterator[Scene]) -> None:
-        self._scenes = scenes
+    def begin(self, plans: Iterator[EpisodePlan]) -> None:
+        self._plans = plans
         self.skip()
 
     def skip(self) -> None:
-        self.scene, self._steps, self._time = next(self._scenes, None), [], 0
+        self.plan, self._steps, self._time = next(self._plans, None), [], 0
 
     @property
     def step_seed(self) -> int:
         """For a module that samples even when it is greedy."""
-        return ((self.scene.seed if self.scene else 0) * 100_003 + self._time) % 2**63
+        return ((self.plan.seed if self.plan else 0) * 100_003 + self._time) % 2**63
+
+    @property
+    def acted(self) -> set[str]:
+        return {step["module_id"] for episode in self.episodes for step in episode["steps"]}
 
     @property
     def is_full(self) -> bool:
@@ -91,17 +95,17 @@ class Stage:
         return self.actions >= self._most_actions or (bounded and self._bytes >= _MOST_BYTES)
 
     def finish(self, *, cut: bool = False) -> None:
-        if self.scene is not None and self._time:
-            episode = {"seed": self.scene.seed, "drawn": self.scene.drawn is not None, "cut": cut}
+        if self.plan is not None and self._time:
+            episode = {"seed": self.plan.seed, "drawn": self.plan.drawn is not None, "cut": cut}
             self.episodes.append(
                 {**episode, "steps": self._steps, "transitions": self._transitions}
             )
             self.skip()
 
     def _reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        """The old stack begins an episode ahead of time, even after the last scene."""
+        """The old stack begins an episode ahead of time, even after the last plan."""
         self.finish()
-        self._playing = self.scene or self._playing
+        self._playing = self.plan or self._playing
         self._rewards: dict[Any, float] = {}
         self._ended: set[Any] = set()
         self._leaving: list[Any] = []
@@ -112,9 +116,9 @@ class Stage:
         if drawn is None:
             result = self._in_env(self._seeded_reset, seed, options)
         else:
-            observations = self._outward(self._draw(drawn))
+            observations = self._in_env_form(self._draw(drawn))
             result = observations if self._old_gym else (observations, {})
-        self._observations = self._inward(result if self._old_gym else result[0])
+        self._observations = self._copy_by_agent(result if self._old_gym else result[0])
         self._transitions = [{"observations": dict(self._observations)}]
         return result
 
@@ -128,7 +132,7 @@ class Stage:
 
     def _step(self, actions: Any) -> Any:
         tick()
-        given = self._inward(actions)
+        given = self._copy_by_agent(actions)
         self.actions += max(len(given), 1)
         for agent, action in given.items():
             module_id = self._modules[agent] if self._multi_agent else DEFAULT_MODULE
@@ -150,11 +154,11 @@ class Stage:
             observations, rewards, *endings, infos = self._in_env(self._env_step, actions)
         else:
             limit = min(limit, _DRAWN_STEPS)
-            observations, infos = self._outward(self._draw(drawn)), {}
-            rewards = self._outward({agent: float(self._rng.normal()) for agent in drawn})
+            observations, infos = self._in_env_form(self._draw(drawn)), {}
+            rewards = self._in_env_form({agent: float(self._rng.normal()) for agent in drawn})
             going_on = {"__all__": False} if self._multi_agent else False
             endings = [copy.copy(going_on) for _ in range(1 if self._old_gym else 2)]
-        seen, earned = self._inward(observations), self._inward(rewards)
+        seen, earned = self._copy_by_agent(observations), self._copy_by_agent(rewards)
         self._observations.update(seen)
         self._bytes += sum(getattr(leaf, "nbytes", 0) for leaf in tree.flatten(list(seen.values())))
         self._transitions.append(
@@ -162,7 +166,7 @@ class Stage:
                 "actions": given,
                 "observations": seen,
                 "rewards": earned,
-                "endings": [self._inward(flags) for flags in endings],
+                "endings": [self._copy_by_agent(flags) for flags in endings],
             }
         )
         self._note_rewards(earned)
@@ -207,9 +211,8 @@ class Stage:
     def _draw(self, spaces: dict[Any, Any]) -> dict[Any, Any]:
         return {agent: draw(space, self._rng) for agent, space in spaces.items()}
 
-    def _inward(self, value: Any) -> dict[Any, Any]:
-        """A copy, by agent."""
+    def _copy_by_agent(self, value: Any) -> dict[Any, Any]:
         return copy.deepcopy(dict(value) if self._multi_agent else {None: value})
 
-    def _outward(self, by_agent: dict[Any, Any]) -> Any:
+    def _in_env_form(self, by_agent: dict[Any, Any]) -> Any:
         return by_agent if self._multi_agent else next(iter(by_agent.values()))

@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .failures import Refusal
-from .gym_spaces import is_a
-from .owners_code import Pickles, prepare_tensorflow
-from .stage import DEFAULT_MODULE
+from ..envs.spaces import is_a
+from ..failures import Refusal
+from ..owners_code import Pickles, prepare_tensorflow
 
 SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
 
@@ -31,14 +30,11 @@ class PolicyFiles:
     mapping: Any = None
 
 
-def read_folders(root: Path, pickles: Pickles) -> PolicyFiles:
+def read_folders(root: Path, folders: dict[str, Path], pickles: Pickles) -> PolicyFiles:
     """From Ray 2.1: an algorithm's folder, or the folder of one policy."""
     from ray.rllib.algorithms.registry import ALGORITHMS
     from ray.rllib.policy.policy import PolicySpec
 
-    folders = {DEFAULT_MODULE: root}
-    if (root / "policies").is_dir():
-        folders = {folder.name: folder for folder in sorted((root / "policies").iterdir())}
     found = {name: _state(folder, "policy_state", pickles) for name, folder in folders.items()}
     states = {name: state for name, state in found.items() if state}
     if not states:

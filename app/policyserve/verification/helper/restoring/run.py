@@ -1,18 +1,17 @@
-"""What the two API stacks have in common: a run is read, restored, played and handed over."""
+"""What the two API stacks have in common: a run is read, restored and played."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from .callbacks import Callbacks
-from .failures import Refusal
-from .stage import Stage
+from ..envs.callbacks import Callbacks
+from ..envs.recorder import EnvRecorder
+from ..failures import Refusal
 
 UNRESTORED = -24576.0
 """RLlib skips weights that it does not find, so all get this value before it restores them."""
@@ -42,11 +41,11 @@ class Run(ABC):
     def saved_spaces(self) -> dict[Any, tuple[Any, Any]]:
         """By agent, for when there is no env."""
 
-    def meet(self, env: Any) -> None:  # noqa: B027
+    def learn_from(self, env: Any) -> None:  # noqa: B027
         """Learn from the env what the checkpoint does not tell."""
 
     @abstractmethod
-    def restore(self, env: Any, stage: Stage, *, blank: bool) -> None: ...
+    def restore(self, env: Any, recorder: EnvRecorder, *, spaces_only: bool) -> None: ...
 
     @abstractmethod
     def sample(self) -> None:
@@ -69,10 +68,6 @@ class Run(ABC):
     @abstractmethod
     def agents_of(self, module_id: str | None) -> dict[Any, Any]:
         """The observation spaces of agents that the module can act for, or of all known agents."""
-
-    @abstractmethod
-    def hand_over(self, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
-        """The network and what surrounds it. This may leave the run unfit to play."""
 
     def modules_of(self, agent: Any) -> set[str]:
         """Every module that the mapping gives the agent. Empty if it needs a real episode."""
@@ -123,15 +118,3 @@ def freeze(observation_filter: Any) -> None:
     observation_filter.__class__ = type(
         cls.__name__, (cls,), {"__call__": call, "__module__": cls.__module__}
     )
-
-
-@contextmanager
-def msgpack_unpatched() -> Iterator[None]:
-    """RLlib's reader patches msgpack for the whole process, which garbles arrays sent by Ray."""
-    import msgpack
-
-    before = dict(vars(msgpack))
-    try:
-        yield
-    finally:
-        vars(msgpack).update(before)

@@ -6,19 +6,19 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+import msgpack
 import tree
 
-from .failures import Refusal
-from .gym_spaces import is_a
-from .owners_code import Pickles
-from .random_modules import seed_when_random, unwatch
-from .runs import UNRESTORED, Calls, Run, freeze, msgpack_unpatched, unrestored
-from .stage import DEFAULT_MODULE, Stage
+from ..envs.recorder import DEFAULT_MODULE, EnvRecorder
+from ..envs.spaces import is_a
+from ..failures import Refusal
+from ..owners_code import Pickles
+from ..patching import replaced
+from .random_modules import seed_when_random
+from .run import UNRESTORED, Calls, Run, freeze, unrestored
 
-CONSTRUCTOR = "class_and_ctor_args.pkl"
-MODULES = "learner_group/learner/rl_module"
-EARLY_MODULES = "learner/module_state"
-_PIPELINES = ("env_to_module_connector", "module_to_env_connector")
+_CONSTRUCTOR = "class_and_ctor_args.pkl"
+PIPELINES = ("env_to_module_connector", "module_to_env_connector")
 _LOCAL = {
     "env_config": {},
     "num_env_runners": 0,
@@ -39,15 +39,17 @@ _LOCAL = {
 class EnvRunnerRun(Run):
     format, sums_rewards, has_vector_index = "new API stack", True, False
 
-    def __init__(self, root: Path, pickles: Pickles) -> None:
-        self._root, self._pickles = root, pickles
-        self._early = not (root / MODULES).is_dir()
-        self._modules = root / (EARLY_MODULES if self._early else MODULES)
-        if self._early:
+    def __init__(
+        self, root: Path, modules: Path, connectors: Path | None, pickles: Pickles, *, early: bool
+    ) -> None:
+        """`early` is the layout that has its config in the algorithm's state."""
+        self._modules, self._connectors = modules, connectors
+        self._pickles, self._early = pickles, early
+        if early:
             state = pickles.read(root / "algorithm_state.pkl")
             cls, config = state["algorithm_class"], state["config"]
         else:
-            saved = pickles.read(root / CONSTRUCTOR)
+            saved = pickles.read(root / _CONSTRUCTOR)
             arguments, keywords = saved["ctor_args_and_kwargs"]
             cls, config = saved["class"], arguments[0] if arguments else keywords["config"]
         if isinstance(config, dict) and "class" in config:
@@ -60,14 +62,12 @@ class EnvRunnerRun(Run):
         multi_agent = config.is_multi_agent
         self.multi_agent = multi_agent() if callable(multi_agent) else multi_agent
         self.mapping = config.policy_mapping_fn
-        folders = (root / "env_runner", root, root / "eval_env_runner")
-        self._connectors = next((f for f in folders if (f / _PIPELINES[0]).is_dir()), None)
 
     def saved_spaces(self) -> dict[Any, tuple[Any, Any]]:
         names = ("observation_space", "action_space")
         spaces = [getattr(self.config, name) for name in names]
         if self._connectors is not None:
-            saved = self._pickles.read(self._connectors / _PIPELINES[0] / CONSTRUCTOR)
+            saved = self._pickles.read(self._connectors / PIPELINES[0] / _CONSTRUCTOR)
             arguments, keywords = saved["ctor_args_and_kwargs"]
             found = list(arguments[:2]) or [keywords.get(f"input_{name}") for name in names]
             spaces = spaces if found[0] is None else found
@@ -77,7 +77,7 @@ class EnvRunnerRun(Run):
             return {None: (spaces[0], spaces[1])}
         return {agent: (space, spaces[1][agent]) for agent, space in spaces[0].spaces.items()}
 
-    def restore(self, env: Any, stage: Stage, *, blank: bool) -> None:
+    def restore(self, env: Any, recorder: EnvRecorder, *, spaces_only: bool) -> None:
         from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
         config = self.config.copy(copy_frozen=False)
@@ -89,9 +89,9 @@ class EnvRunnerRun(Run):
             settings.update(callbacks_class=self.callbacks.as_class(), env_config=self.env_config)
         settings["env"] = type("GivenEnv", (), {"__new__": lambda *_: env})  # it wants a class
         if self.multi_agent:
-            settings["policy_mapping_fn"] = stage.mapping(self.config.policy_mapping_fn)
+            settings["policy_mapping_fn"] = recorder.mapping(self.config.policy_mapping_fn)
         self.runner = runner = self._runner_class()(config=config)
-        stage.tap(env)
+        recorder.wrap(env)
         self.modules = {DEFAULT_MODULE: runner.module}
         if self.multi_agent:
             self.modules = {name: runner.module[name] for name in runner.module.keys()}  # noqa: SIM118
@@ -100,18 +100,19 @@ class EnvRunnerRun(Run):
                 if not hasattr(module, name):  # before Ray 2.38
                     setattr(module, name, getattr(module.config, name))
         self.pipelines = runner._env_to_module, runner._module_to_env
-        with msgpack_unpatched():
+        # RLlib's reader patches msgpack for the whole process, which garbles arrays sent by Ray.
+        with replaced(msgpack, **vars(msgpack)):
             self._restore_weights()
             self._restore_connectors()
         self.calls = {name: Calls() for name in self.modules}
         for name, module in self.modules.items():
-            seed_when_random(name, module, stage, self.calls[name])
+            seed_when_random(name, module, recorder, self.calls[name])
 
     def sample(self) -> None:
         self._sampled = self.runner.sample(num_episodes=1, explore=False)
 
     def returns(self) -> list[float]:
-        may_shape = self.callbacks or any(self.settings.get(f"_{name}") for name in _PIPELINES)
+        may_shape = self.callbacks or any(self.settings.get(f"_{name}") for name in PIPELINES)
         return [] if may_shape else [episode.get_return() for episode in self._sampled]
 
     def agents_of(self, module_id: str | None) -> dict[Any, Any]:
@@ -136,12 +137,6 @@ class EnvRunnerRun(Run):
     @property
     def raw_observation_space(self) -> Any:
         return self.pipelines[0].input_observation_space
-
-    def hand_over(self, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
-        from .tracing.rl_module import hand_over
-
-        unwatch(self.modules[module_id])
-        return hand_over(self, module_id, steps)
 
     def _runner_class(self) -> Any:
         kind = "Multi" if self.multi_agent else "Single"
@@ -171,7 +166,7 @@ class EnvRunnerRun(Run):
         module.set_state(whole.get_state(inference_only=True) if slim else whole.get_state())
 
     def _restore_connectors(self) -> None:
-        for name, pipeline in zip(_PIPELINES, self.pipelines):
+        for name, pipeline in zip(PIPELINES, self.pipelines):
             if self._connectors is not None and (self._connectors / name).is_dir():
                 pipeline.restore_from_path(str(self._connectors / name))
             for connector in pipeline.connectors:

@@ -14,14 +14,14 @@ import numpy as np
 import ray
 import tree
 
-from .failures import Refusal
-from .gym_spaces import is_a
-from .owners_code import prepare_tensorflow
+from ..envs.recorder import DEFAULT_MODULE, EnvRecorder
+from ..envs.spaces import is_a
+from ..failures import Refusal
+from ..owners_code import prepare_tensorflow
+from ..patching import replaced
 from .policy_building import building_to_act
 from .policy_files import PolicyFiles, default_policy_class, spec_fields
-from .runs import UNRESTORED, Calls, Run, freeze, unrestored
-from .stage import DEFAULT_MODULE, Stage
-from .tracing.passes import replaced
+from .run import UNRESTORED, Calls, Run, freeze, unrestored
 
 _ATARI_SCREEN = (210, 160, 3)
 # Under each name that a setting has had, as a key or as an attribute.
@@ -74,15 +74,15 @@ class RolloutWorkerRun(Run):
             raise Refusal("it holds no spaces to draw observations from")
         return pairs
 
-    def meet(self, env: Any) -> None:
+    def learn_from(self, env: Any) -> None:
         """The agents of a MultiAgentEnv share the default policy, if the config names no other."""
         self.multi_agent = self._has_several or is_a(env, "MultiAgentEnv")
 
-    def restore(self, env: Any, stage: Stage, *, blank: bool) -> None:
+    def restore(self, env: Any, recorder: EnvRecorder, *, spaces_only: bool) -> None:
         files, config = self._files, self._config
         config = copy.deepcopy(config) if isinstance(config, dict) else config.copy(False)
         settings, multi = _settings(config)
-        stage.max_steps = min(stage.max_steps, settings.get("horizon") or stage.max_steps)
+        recorder.max_steps = min(recorder.max_steps, settings.get("horizon") or recorder.max_steps)
         _localize(settings)
         if self.callbacks is not None:
             settings["callbacks_class"] = self.callbacks.as_class()
@@ -98,12 +98,12 @@ class RolloutWorkerRun(Run):
         multi["policies_to_train"] = None
         if self._has_several:
             mapping = self.mapping or (lambda *_, **__: self._only_module())
-            multi["policy_mapping_fn"] = stage.mapping(mapping)
-            playing = self.module_ids if blank else specs
+            multi["policy_mapping_fn"] = recorder.mapping(mapping)
+            playing = self.module_ids if spaces_only else specs
             multi["policies"] = {name: _policy_spec(specs[name]) for name in playing}
         else:
             self.mapping = lambda *_, **__: DEFAULT_MODULE
-            multi["policy_mapping_fn"] = stage.mapping(self.mapping)
+            multi["policy_mapping_fn"] = recorder.mapping(self.mapping)
             overrides = specs[DEFAULT_MODULE][3]
             spec = [policy_class, None, None, overrides]
             needs_spec = overrides or not isinstance(config, dict)
@@ -120,7 +120,9 @@ class RolloutWorkerRun(Run):
         self.worker = getattr(group, "_local_env_runner", None) or group.local_worker()
         # Atari's wrappers change the observations, and the policy belongs inside them.
         own, wrapped = (getattr(e, "observation_space", None) for e in (env, self.worker.env))
-        stage.tap(env if not is_atari and (own is wrapped or own == wrapped) else self.worker.env)
+        recorder.wrap(
+            env if not is_atari and (own is wrapped or own == wrapped) else self.worker.env
+        )
         self.policies = {name: self.worker.policy_map[name] for name in self.module_ids}
         self.calls = {name: Calls() for name in self.policies}
         for name in list(self.worker.policy_map.keys()):
@@ -138,11 +140,6 @@ class RolloutWorkerRun(Run):
             return {}
         space = self.policies[module_id or DEFAULT_MODULE].observation_space
         return {module_id if self.multi_agent else None: getattr(space, "original_space", space)}
-
-    def hand_over(self, module_id: str, steps: list[dict[str, Any]]) -> dict[str, Any]:
-        from .tracing.model_v2 import hand_over
-
-        return hand_over(self, module_id, steps)
 
     def filter_of(self, name: str) -> Any:
         """The one that the sampler really applies."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .failures import Refusal
+from ..failures import Refusal
 
 _WIDEST = 1e4
 """Bounds further apart than this say nothing of where observations lie."""

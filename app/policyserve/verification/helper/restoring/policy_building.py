@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .failures import Refusal
-from .tracing.passes import replaced
+from ..failures import Refusal
+from ..patching import replaced
 
 # By category of Tune's registry. `ModelCatalog.register_<key>` fills each.
 _CONFIG_KEYS = {

@@ -1,0 +1,1 @@
+"""Make the env that RLlib plays, and record what the sampler and callbacks do to it."""

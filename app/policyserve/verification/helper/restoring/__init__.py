@@ -1,0 +1,1 @@
+"""Restore a checkpoint into the sampler of its API stack, as its own RLlib would."""
