@@ -10,6 +10,14 @@ import pytest
 from owners.projects import PROJECT
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Only the tests of one case share a checkpoint, so the cases can spread over processes."""
+    for item in items:
+        if "trained" in item.fixturenames and "case" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.callspec.params["case"]))
+
+
 @pytest.fixture(scope="session")
 def python_of():
     """The interpreter that has this release of Ray. `here` is the one that runs the tests."""
@@ -18,8 +26,8 @@ def python_of():
         if release == "here":
             return Path(sys.executable)
         folder = os.environ.get("POLICYSERVE_TEST_ENVIRONMENTS")
-        if not folder:
-            pytest.skip("needs the old environments of `make test-environments`")
+        if not (folder and Path(folder, f"ray-{release}", ".built").exists()):
+            pytest.skip(f"needs Ray {release}, which `make test-environments` builds")
         return Path(folder, f"ray-{release}", "bin", "python").absolute()
 
     return find

@@ -30,7 +30,8 @@ for ray in "$@"; do
       venv
       add 'ray[rllib]==2.9.3' tensorflow-cpu==2.15.1 tensorflow-probability==0.23.0 numpy==1.26.4 \
         pyarrow==14.0.2 pandas==2.1.4
-      add setuptools==69.5.1  # this Ray imports pkg_resources, which torch's choice lacks
+      # This Ray imports pkg_resources, which the setuptools that torch asks for lacks.
+      add --no-warn-conflicts setuptools==69.5.1
       ;;
     2.44)
       venv
