@@ -76,8 +76,8 @@ def concatenate(nests: Sequence[Nest]) -> Nest:
 
 
 def all_true(flags: Array) -> bool:
-    """`flags.all()`, without the microseconds that NumPy takes to set up a reduction."""
-    return bool(np.count_nonzero(flags) == flags.size)
+    """`all()` of booleans, without the microseconds that NumPy takes to set up a reduction."""
+    return 0 not in flags.tobytes()
 
 
 def to_plain(nest: Nest) -> Any:

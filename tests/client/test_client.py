@@ -112,6 +112,7 @@ def test_keys(connect, monkeypatch):
     "arguments",
     [
         {"url": "ftp://127.0.0.1"},
+        {"url": "ftp://127.0.0.1:21"},
         {"url": "http://"},
         {"url": "http://127.0.0.1:port"},
         {"url": "http://me:secret@127.0.0.1"},

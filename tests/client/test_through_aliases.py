@@ -50,6 +50,13 @@ def test_a_batch_of_two_versions_is_split_and_joined_in_order(connect, site, url
         np.testing.assert_array_equal(steps.probabilities[i], step.probabilities)
 
 
+def test_an_include_that_can_be_read_only_once_reaches_each_policy(site, url):
+    site.weights = {"live": {"old": 1, "new": 1}}
+    states = [owner.act(ROW, state=None).state for owner in (OLD, NEW)]
+    steps = Client(url).policy("live").act_batch([ROW] * 2, states=states, include=iter(["value"]))
+    assert steps.value.tolist() == [20, 20]
+
+
 def test_each_row_of_a_batch_is_drawn_by_weight(site, url):
     site.weights = {"live": {"old": 3, "new": 1}}
     remote = Client(url).policy("live")

@@ -1,7 +1,7 @@
 """One request and its reply, over a kept-alive HTTP connection or a WebSocket.
 
-httptools and websockets do the parsing. A general HTTP client costs several times the server's
-whole work on an action, and a control loop would pay that at every step.
+httptools and websockets do the parsing. Each HTTP library makes a call slower, and a control loop
+would pay that at every step: see loadtests/http_libraries.py.
 """
 
 from dataclasses import dataclass, field

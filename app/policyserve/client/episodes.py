@@ -13,7 +13,7 @@ from policyserve.wire.steps import Step
 
 
 class _Policy(Protocol):
-    async def _step(self, arguments: Document, holder: str | None) -> tuple[Step, str | None]: ...
+    async def _step(self, request: Document, holder: str | None) -> tuple[Step, str | None]: ...
     async def _report(self, reward: Document, holder: str | None) -> bool: ...
 
 
@@ -51,7 +51,12 @@ class AsyncEpisode(_Episode):
         if self.done:
             raise InputError(f"The episode {self.id!r} is over. Start another with episode().")
         request = self._key | {"observation": observation, "step": self.step, "state": self.state}
-        request |= {"prev_reward": self._last_reward, "explore": self._explore, "include": include}
+        if self._last_reward is not None:
+            request["prev_reward"] = self._last_reward
+        if self._explore is not False:
+            request["explore"] = self._explore
+        if type(include) is not tuple or include:
+            request["include"] = include
         step, self.policy_id = await self._policy._step(request, self.policy_id)
         self.step, self.state, self._last_reward = self.step + 1, step.state, None
         self._fell_back = step.version == FALLBACK

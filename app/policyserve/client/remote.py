@@ -106,17 +106,17 @@ class _Remote(Generic[E]):
             raise ServerError(f"{self._session.url}{path} gave an answer that holds no action.")
         return answer
 
-    async def _step(self, arguments: Document, holder: str | None) -> tuple[Step, str | None]:
+    async def _step(self, request: Document, holder: str | None) -> tuple[Step, str | None]:
         """Also gives the ID that acted. `holder` is the one that did so at the last step."""
-        request = _request(BasePolicy.act, arguments)
         if self._deadline is None:
             answer = await self._answer(request, holder)
         elif not (answer := await self._deadline.within(self._answer(request, holder))):
             action = nests.row_of(self._deadline.actions([request["observation"]]), 0)
             return Step(action, request.get("state"), FALLBACK), holder
-        step = Step(
-            answer["action"], answer["state"], answer["version"], *map(answer.get, INCLUDES)
-        )
+        step = Step(answer["action"], answer["state"], answer["version"])
+        if "include" in request:
+            for name in INCLUDES:
+                setattr(step, name, answer.get(name))
         return step, answer.get("holder", self.id)
 
     async def _report(self, reward: Document, holder: str | None) -> bool:
@@ -140,15 +140,15 @@ class _Remote(Generic[E]):
             return False
         return True
 
-    async def _answer(self, request: Document, holder: str | None) -> Document:
+    def _answer(self, request: Document, holder: str | None) -> Awaitable[Document]:
         if self._alias is None:
-            return await self._ask(self._path, "stream" if self._stream else "act", request)
-        return await _follow(partial(self._act_by_alias, holder), self._alias, request)
+            return self._ask(self._path, "stream" if self._stream else "act", request)
+        return _follow(partial(self._act_by_alias, holder), self._alias, request)
 
-    async def _answer_batch(self, request: Document) -> Document:
+    def _answer_batch(self, request: Document) -> Awaitable[Document]:
         if self._alias is None:
-            return await self._ask(self._path, "act_batch", request)
-        return await _follow(self._batch_by_alias, self._alias, request)
+            return self._ask(self._path, "act_batch", request)
+        return _follow(self._batch_by_alias, self._alias, request)
 
     async def _act_by_alias(
         self,
@@ -193,7 +193,7 @@ class AsyncRemotePolicy(_Remote[AsyncEpisode]):
     act_agents = awaitable(BaseAgents.act_agents)
 
     async def _act(self, arguments: Document) -> Step:
-        return (await self._step(arguments, None))[0]
+        return (await self._step(_request(BasePolicy.act, arguments), None))[0]
 
     async def _act_batch(self, arguments: Document) -> Steps:
         request = _request(BasePolicy.act_batch, arguments)
@@ -245,6 +245,8 @@ async def _follow(
     request: Document,
 ) -> Document:
     """If an episode's ID has gone or changed, another may serve its version. If not, it raises."""
+    if hasattr(request.get("include"), "__next__"):  # the request may be packed more than once
+        request["include"] = list(request["include"])
     try:
         return await ask(alias, request, False)
     except (UnknownPolicyError, StateVersionError):
@@ -255,8 +257,5 @@ def _request(method: Callable[..., Any], arguments: Document) -> Document:
     """The method's arguments, but for those that are at their defaults."""
     defaults = method.__kwdefaults__ or {}
     request = {k: it for k, it in arguments.items() if k not in defaults or it is not defaults[k]}
-    request.pop("self", None)
-    # A generator could be read only once, and a request may be packed twice.
-    if hasattr(request.get("include"), "__next__"):
-        request["include"] = list(request["include"])
+    del request["self"]
     return request

@@ -32,9 +32,9 @@ _BY_STATUS: dict[int, type[PolicyServeError]] = {
 def read_reply(reply: Reply, url: str) -> Any:
     """The decoded body. Raises UnavailableError exactly when a later try may work."""
     document = _decode(reply, url)
-    is_problem = isinstance(document, dict) and isinstance(document.get("code"), str)
     if 200 <= reply.status < 300 or reply.status == 307:
         return document
+    is_problem = isinstance(document, dict) and isinstance(document.get("code"), str)
     if reply.status == STREAMED and not is_problem:
         return document
     if is_problem and "detail" in document:

@@ -16,12 +16,7 @@ from policyserve.client.addresses import parse_url
 from policyserve.client.connections import HttpConnection, Reply, StreamConnection
 from policyserve.client.replies import read_reply, retry_after
 from policyserve.client.sockets import DEADLINE, Socket
-from policyserve.errors import (
-    InputError,
-    ServerError,
-    UnavailableError,
-    summarize,
-)
+from policyserve.errors import InputError, ServerError, UnavailableError, summarize
 from policyserve.process.backoff import backoff
 from policyserve.wire.packing import MSGPACK
 
@@ -53,10 +48,10 @@ class Session:
         _check_options(api_key, timeout, retries)
         self._arguments = sockets, url, api_key, timeout, retries
         self._sockets, self._timeout, self._retries = sockets, timeout, retries
-        self._address, host, self._root = parse_url(url)
-        self.url = f"{'https' if self._address.tls else 'http'}://{host}{self._root}"
+        self._server = parse_url(url)
+        self.url = self._server.geturl()
         self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key.strip() else {}
-        self._head = _lines({"host": host, **self._headers})
+        self._head = _lines({"host": self._server.netloc, **self._headers})
         self._idle: dict[str, list[Connection]] = {}
         self._owner: object = None
 
@@ -99,7 +94,7 @@ class Session:
 
     def _request(self, method: str, path: str, body: bytes, kind: str, extra: str = "") -> bytes:
         return (
-            f"{method} {self._root}{path} HTTP/1.1\r\n{self._head}{extra}"
+            f"{method} {self._server.path}{path} HTTP/1.1\r\n{self._head}{extra}"
             f"content-type: {kind}\r\ncontent-length: {len(body)}\r\n\r\n"
         ).encode() + body
 
@@ -129,9 +124,10 @@ class Session:
 
     async def _try(self, pool: str, request: bytes) -> Reply:
         if connection := self._take_idle(pool):
-            # It may have been closed while idle, which is no failed try.
-            with suppress(ConnectionError, ssl.SSLError):
+            try:
                 return await self._exchange(pool, connection, request)
+            except (ConnectionError, ssl.SSLError):
+                pass  # it was closed while idle, which is no failed try
         return await self._exchange(pool, await self._connect(pool), request)
 
     def _take_idle(self, pool: str) -> Connection | None:
@@ -144,7 +140,7 @@ class Session:
             return None
 
     async def _connect(self, pool: str) -> Connection:
-        socket = await self._sockets.connect(self._address, self._timeout)
+        socket = await self._sockets.connect(self._server, self._timeout)
         if pool == _HTTP:
             return HttpConnection(socket)
         return StreamConnection(socket, self.url + pool, self._headers)

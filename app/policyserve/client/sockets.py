@@ -14,9 +14,10 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, wraps
-from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from urllib.parse import SplitResult
 
-from policyserve.client.addresses import Address, dial
+from policyserve.client.addresses import dial
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,42 +34,21 @@ def time_left(timeout: float) -> float:
     return min(timeout, left)
 
 
-class Socket(Protocol):
+class BlockingSocket:
     """Fails with an OSError, which is a TimeoutError after `timeout` seconds of silence."""
 
-    @classmethod
-    async def connect(cls, address: Address, timeout: float) -> Self: ...
+    owner = staticmethod(os.getpid)  # a forked child would read its parent's answers
 
-    @staticmethod
-    def owner() -> object:
-        """Sockets may be used again only while this stays the same."""
-
-    @staticmethod
-    async def sleep(seconds: float) -> None: ...
-
-    async def send(self, data: bytes) -> None: ...
-
-    async def receive(self) -> bytes:
-        """Empty once the server has closed its side."""
-
-    def close(self) -> None: ...
-
-
-class BlockingSocket:
     def __init__(self, connected: socket.socket, timeout: float) -> None:
         self._socket, self._timeout = connected, timeout
 
     @classmethod
-    async def connect(cls, address: Address, timeout: float) -> Self:
-        connected = dial(address, time_left(timeout))
+    async def connect(cls, server: SplitResult, timeout: float) -> Self:
+        connected = dial(server, time_left(timeout))
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if address.tls:
-            connected = _tls().wrap_socket(connected, server_hostname=address.host)
+        if server.scheme == "https":
+            connected = _tls().wrap_socket(connected, server_hostname=server.hostname)
         return cls(connected, timeout)
-
-    @staticmethod
-    def owner() -> object:
-        return os.getpid()  # a forked child would read its parent's answers
 
     @staticmethod
     async def sleep(seconds: float) -> None:
@@ -78,6 +58,7 @@ class BlockingSocket:
         self._timed().sendall(data)
 
     async def receive(self) -> bytes:
+        """Empty once the server has closed its side."""
         return self._timed().recv(_READ_SIZE)
 
     def _timed(self) -> socket.socket:
@@ -92,27 +73,22 @@ class BlockingSocket:
 
 
 class AsyncioSocket:
+    owner = staticmethod(asyncio.get_running_loop)
+    sleep = staticmethod(asyncio.sleep)
+
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout: float
     ) -> None:
         self._reader, self._writer, self._timeout = reader, writer, timeout
 
     @classmethod
-    async def connect(cls, address: Address, timeout: float) -> Self:
-        tls: dict[str, Any] = (
-            {"ssl": _tls(), "server_hostname": address.host} if address.tls else {}
-        )
+    async def connect(cls, server: SplitResult, timeout: float) -> Self:
+        tls: dict[str, Any] = {}
+        if server.scheme == "https":
+            tls = {"ssl": _tls(), "server_hostname": server.hostname}
         async with asyncio.timeout(time_left(timeout)):
-            connected = await asyncio.to_thread(dial, address, timeout)
+            connected = await asyncio.to_thread(dial, server, timeout)
             return cls(*await asyncio.open_connection(sock=connected, **tls), timeout)
-
-    @staticmethod
-    def owner() -> object:
-        return asyncio.get_running_loop()
-
-    @staticmethod
-    async def sleep(seconds: float) -> None:
-        await asyncio.sleep(seconds)
 
     async def send(self, data: bytes) -> None:
         if self._writer.is_closing():
@@ -126,6 +102,10 @@ class AsyncioSocket:
     def close(self) -> None:
         with suppress(RuntimeError):  # its event loop has ended
             self._writer.transport.abort()
+
+
+Socket = BlockingSocket | AsyncioSocket
+"""One may be used again only while its class's `owner()` stays the same."""
 
 
 def blocking(

@@ -35,6 +35,7 @@ _Namer = Callable[[str, int], str]
 _Columns = dict[str, Sequence[Any]]
 """The fields that have an item a row, by their names in `act`. One that was not given is absent."""
 
+_LISTS = (list, tuple)
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
@@ -45,7 +46,7 @@ def read_query(function: PolicyFunction, request: Document) -> Batch:
         check_order(function.observation_space, observation)
     columns: _Columns = {}
     for field in PLURALS:
-        if (value := request.get(field)) is not None:
+        if (value := request.get(field)) is not None and value is not OMITTED:
             columns[field] = (value,)
     if "episode_id" in columns or "step" in columns:
         key = request.get("episode_id"), request.get("step"), request.get("agent_id")
@@ -173,7 +174,7 @@ def _complete(
     elif function.random_when_greedy and (batch.keys or any(it is not None for it in seeds)):
         batch.greedy_seeds = _seeds_for(seeds, batch.keys)
     include = request.get("include")
-    if include is not None and not (isinstance(include, tuple | list) and not include):
+    if include is not None and not (isinstance(include, _LISTS) and not include):
         batch.include = _read_include(function, include)
     return batch
 

@@ -35,7 +35,7 @@ def read_observations(space: Space, values: Any, field: str = "observations") ->
     count = count_rows(space, values, field)
     if is_stacked_by_part(space, values):
         return _read(space, values, field, count), count
-    is_pair = isinstance(values, list | tuple) and count == 2
+    is_pair = count == 2 and isinstance(values, list | tuple)
     if is_pair and isinstance(values[1], Mapping) and not isinstance(space, Dict):
         raise InputError(
             f"{field}: expected a list of observations, received what looks like reset()'s "
@@ -240,7 +240,7 @@ def _read_array(space: Space, value: Any, field: str, count: int | None) -> Arra
 def _cast(array: Array, space: Space, field: str) -> Array:
     dtype = np.dtype(space.dtype)
     if dtype.kind == "f":
-        # RLlib hands the network float32 whatever the space says. NaN fails this comparison too.
+        # RLlib gives the network float32 whatever the space says. NaN fails this comparison too.
         limit = _FLOAT16_MAX if dtype.itemsize == 2 else _FLOAT32_MAX
         cannot_overflow = array.dtype == dtype and dtype.itemsize <= 4
         fits = np.isfinite(array) if cannot_overflow else np.abs(array) <= limit
