@@ -1,10 +1,12 @@
 """Every declared field reaches the policy's checks, whichever way it is sent."""
 
 import asyncio
+import dataclasses
 import inspect
 import json
 
 import httpx
+import numpy as np
 import pytest
 from websockets.sync.client import connect
 
@@ -14,6 +16,7 @@ from policyserve.api.limits import Limits
 from policyserve.api.v1.actions import Actions, batching_key
 from policyserve.client import AsyncRemotePolicy, RemotePolicy
 from policyserve.policy import queries
+from policyserve.policy.batch import Batch
 from policyserve.wire.fields import ACT, ACT_AGENTS, PLURALS
 
 ROW = [1.0, 2.0, 3.0, 4.0]
@@ -139,3 +142,10 @@ def test_in_a_batch_that_an_alias_divides(rows):
         assert "+" in answer.json()["version"]
     assert sorted(row["episode_id"] for row in rows) == sorted(names * 2)
     assert [row | {"episode_id": "first"} for row in rows] == [ONE] * 32
+
+
+def test_joined_batches_keep_every_column():
+    names = [it.name for it in dataclasses.fields(Batch) if it.name not in ("size", "include")]
+    batch = Batch(size=1, **dict.fromkeys(names, np.ones(1)))
+    joined = Batch.join([batch, batch])
+    assert {name: list(getattr(joined, name)) for name in names} == {it: [1, 1] for it in names}
