@@ -19,7 +19,7 @@ import gymnasium
 import numpy as np
 import pyarrow.parquet as pq
 
-from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.checkpoint import SourceOptions
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
 from policyserve.jobs.settings import read_settings

@@ -7,6 +7,7 @@ PolicyServeError
 │   └── TooLargeError      a request is past a stated limit
 ├── CheckpointError        a source is missing, damaged or needs code that is not here
 │   └── UnsupportedError   it is sound, but we cannot be sure to act as RLlib does
+│       └── IncurableError
 ├── StorageError           a folder or bucket cannot be reached
 ├── EnvError               an environment cannot be made, or does not fit the policy
 ├── ActionError            the policy could not compute an action
@@ -21,7 +22,8 @@ PolicyServeError
 
 import logging
 import re
-from typing import ClassVar
+from enum import Enum
+from typing import ClassVar, Self
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Control codes other than tab and newline, and the marks that reverse the direction of text.
@@ -57,14 +59,41 @@ class TooLargeError(InputError):
     http_status = 413
 
 
+class Cure(Enum):
+    """An option that may get past a refusal. Each value is its flag, with a placeholder."""
+
+    IMPORT = "--import", "MODULE"
+    TRAINING_CONFIG = "--training-config", "FILE"
+    ENV = "--env", "ENV"
+    PYTHON = "--python", "PATH"
+
+
 class CheckpointError(PolicyServeError):
     code = "bad_checkpoint"
     exit_code = 2
+    commands: tuple[str, ...] = ()
+    """Its cures as whole commands, once the source is known."""
+
+    def __init__(self, reason: str, *cures: Cure) -> None:
+        super().__init__(reason)
+        self.reason, self.cures = printable(reason), cures
+
+    def __str__(self) -> str:
+        return printable("\n".join((self.reason, *self.commands)))
+
+    def reworded(self, reason: str) -> Self:
+        return type(self)(reason, *self.cures)
 
 
 class UnsupportedError(CheckpointError):
+    """What is unsupported here may still run in the Python that trained it."""
+
     code = "unsupported"
     http_status = 422
+
+
+class IncurableError(UnsupportedError):
+    """The checkpoint lacks something, or its actions do not repeat, in any Python."""
 
 
 class StorageError(PolicyServeError):

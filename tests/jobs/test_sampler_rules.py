@@ -12,7 +12,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 from jobs.toy_envs import Walk
 from jobs.toy_jobs import walker
 from policyserve import EnvError, InputError
-from policyserve.checkpoints.rllib.sampling import old_stack_rules
+from policyserve.checkpoints.training.sampling import old_stack_rules
 from policyserve.envs import EnvSpec
 from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy

@@ -12,7 +12,7 @@ import policyserve
 from legacy.recordings import ENV, load_case, logged_config, remove, replay
 from policyserve import CheckpointError, InputError
 from policyserve.checkpoints.pickles.space_texts import space_from_text
-from policyserve.checkpoints.training_config import read_training_config
+from policyserve.checkpoints.training.config_file import read_training_config
 
 # Each algorithm has defaults of its own, and Ray 1.5 changed how actions are scaled.
 CASES = [

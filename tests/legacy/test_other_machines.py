@@ -13,7 +13,7 @@ import policyserve
 from legacy.crafted_pickles import Call, with_extra
 from legacy.recordings import load_quickly, replay
 from policyserve import CheckpointError
-from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.checkpoint import SourceOptions
 from policyserve.checkpoints.rllib.saved import SavedCode
 from policyserve.checkpoints.rllib.unpickling import unpickle
 from policyserve.checkpoints.sources import open_checkpoint
@@ -126,7 +126,7 @@ def test_a_lambda_of_this_python_runs():
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="Python 3.11 pickled the mapping")
 def test_the_mapping_of_an_earlier_release_runs(recorded):
     checkpoint = open_checkpoint(recorded(TWO_AGENTS) / "checkpoint", SourceOptions())
-    assert checkpoint.agent_mapping()("second", "episode") == "second"
+    assert checkpoint.agents.mapping()("second", "episode") == "second"
 
 
 def test_a_stale_mapping_asks_for_the_agents_modules(copied):
@@ -137,7 +137,7 @@ def test_a_stale_mapping_asks_for_the_agents_modules(copied):
         part.write_bytes(part.read_bytes().replace(native, b"\t\x00|\x00S\x00"))
     checkpoint = open_checkpoint(file.parents[2], SourceOptions())
     with pytest.raises(CheckpointError, match=r"another version of Python.*--agent AGENT=MODULE"):
-        checkpoint.agent_mapping()("second", "episode")
+        checkpoint.agents.mapping()("second", "episode")
 
 
 def test_the_example_acts_as_the_demo_does(example_checkpoint):

@@ -10,7 +10,7 @@ import pytest
 import policyserve
 from legacy.recordings import ENV, load_case, replay
 from policyserve import CheckpointError, UnsupportedError
-from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.checkpoint import SourceOptions
 from policyserve.checkpoints.pickles.inert import attributes, parse_inert
 from policyserve.checkpoints.sources import open_checkpoint
 
@@ -114,7 +114,7 @@ def test_the_mapping_of_an_early_module_is_not_run(recorded):
     source = recorded("2.10.0/new-torch-ppo_two_agents") / "checkpoint"
     checkpoint = open_checkpoint(source, SourceOptions())
     with pytest.raises(CheckpointError, match=r"\['first', 'second'\] with --agent AGENT=MODULE"):
-        checkpoint.agent_mapping()
+        checkpoint.agents.mapping()
 
 
 def test_ray_1_needs_the_env_that_it_trained_on(recorded):

@@ -37,10 +37,10 @@ def test_an_episode_can_move_from_a_checkpoint_to_its_bundle(zoo, loaded, tmp_pa
 
 def test_a_fixed_agent_mapping_is_kept_and_a_varying_one_is_not(zoo, tmp_path):
     fixed = open_checkpoint(policyserve.export(zoo / "crew", out=tmp_path / "fixed"))
-    assert [fixed.agent_mapping()(agent, "0") for agent in ("bow", "cox")] == ["rower", "cox"]
+    assert [fixed.agents.mapping()(agent, "0") for agent in ("bow", "cox")] == ["rower", "cox"]
     varying = open_checkpoint(policyserve.export(zoo / "self_play", out=tmp_path / "varying"))
     with pytest.raises(policyserve.CheckpointError, match="--agent"):
-        varying.agent_mapping()("bow", "0")
+        varying.agents.mapping()("bow", "0")
 
 
 @pytest.mark.slow

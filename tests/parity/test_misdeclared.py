@@ -22,13 +22,13 @@ from parity.misdeclared import KINDS, STEPS
 from parity.training import algorithm_of
 from parity.zoo import cases
 from policyserve import EnvError, InputError, UnsupportedError
-from policyserve.checkpoints.base import SourceOptions
+from policyserve.checkpoints.checkpoint import SourceOptions
 from policyserve.checkpoints.readers.old_stack import part_order, pipeline
-from policyserve.checkpoints.rllib import given_types
-from policyserve.policy.old_transforms import DropFractions
+from policyserve.checkpoints.training import given_types
+from policyserve.policy.old_stack_transforms import DropFractions
 from policyserve.verification.comparison import compare
-from policyserve.verification.references import Wish
-from policyserve.verification.visits import Visit
+from policyserve.verification.owners_run import OwnersRun
+from policyserve.verification.references import RecordingOptions
 
 NO_ENV = {"env": "parity.misdeclared:Unavailable"}
 
@@ -206,9 +206,9 @@ def test_a_bundle_made_without_the_env_refuses_it_too(sampled, tmp_path):
 @pytest.mark.parametrize("name", ["ordered", "start", "fractions", "doubles"])
 def test_a_graph_that_another_python_hands_over_acts_alike(sampled, monkeypatch, name):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
-    wish = Wish(seeds=[0, 1], max_steps=8, module_id=None)
-    visit = Visit(sys.executable, sampled(name)[0], SourceOptions(), wish)
-    result = compare(visit.recording, {"default_policy": visit.handed_over().build()})
+    wanted = RecordingOptions(seeds=[0, 1], max_steps=8, module_id=None)
+    visit = OwnersRun(sys.executable, sampled(name)[0], SourceOptions(), wanted)
+    result = compare(visit.recording, {"default_policy": visit.read_traced().build()})
     assert (result.ok, result.actions) == (True, 16)
 
 

@@ -7,7 +7,7 @@ from api.toy_policies import Linear
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.network import LOGITS
-from policyserve.policy.old_transforms import NormalizeParts, Reorder
+from policyserve.policy.old_stack_transforms import NormalizeParts, Reorder
 from policyserve.policy.queries import read_batch_query
 from policyserve.policy.transforms import AddPrevious, Flatten, Normalize, PerAgent
 

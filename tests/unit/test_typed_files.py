@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import policyserve
 from policyserve import InputError
 from policyserve.api.aliases import check_aliases
-from policyserve.checkpoints.training_config import read_training_config
+from policyserve.checkpoints.training.config_file import read_training_config
 from policyserve.cli.options import json_object
 from policyserve.storage.yaml_file import as_number, parse_settings, parse_yaml
 

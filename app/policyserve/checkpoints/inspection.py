@@ -9,15 +9,15 @@ import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
 from policyserve import spaces
-from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.checkpoints.pickles.custom_spaces import noting_unknown_spaces
-from policyserve.checkpoints.remedies import has_remedy
+from policyserve.checkpoints.plan import describe
 from policyserve.checkpoints.source_options import (
     SourceKeywords,
     SourceOptions,
     spelling_out_options,
 )
-from policyserve.checkpoints.sources import open_ranked
+from policyserve.checkpoints.sources import find_source
 from policyserve.checkpoints.tune.ranking import Ranking
 from policyserve.envs import redaction
 from policyserve.errors import CheckpointError, UnsupportedError
@@ -38,7 +38,8 @@ def inspect(
     """
     with ExitStack() as stack:
         unknown = [] if load else stack.enter_context(noting_unknown_spaces())
-        checkpoint, ranking = open_ranked(source, SourceOptions.of(options))
+        found = find_source(source, given := SourceOptions.of(options))
+        checkpoint = found.open(given)
     chosen = checkpoint.module_ids if module_id is None else [checkpoint.choose_module(module_id)]
     modules, faults = {}, []
     for name in chosen:
@@ -61,18 +62,18 @@ def inspect(
         "env_config": redaction.redacted(_plain(checkpoint.env.config)),
         "multi_agent": checkpoint.multi_agent,
         "modules": modules,
-        "ranking": ranking and _describe_ranking(ranking),
+        "ranking": found.ranking and _describe_ranking(found.ranking),
     }
 
 
 def _is_damage(error: CheckpointError) -> bool:
-    return not (isinstance(error, UnsupportedError) or has_remedy(error))
+    return not (isinstance(error, UnsupportedError) or error.cures)
 
 
 def _outline(checkpoint: Checkpoint, module_id: str) -> dict[str, Any]:
     try:
         with noting_unknown_spaces():
-            known = vars(checkpoint.outline(module_id))
+            known = checkpoint.outline(module_id)
     except CheckpointError:
         return {}
     return {k: v if k == "network" else _space_form(v) for k, v in known.items() if v is not None}
@@ -91,33 +92,26 @@ def _space_form(space: spaces.Space) -> dict[str, Any]:
 
 
 def _describe_module(
-    checkpoint: Checkpoint, module_id: str, load: bool, unknown: list[str]
+    checkpoint: Checkpoint, module_id: str, load: bool, unknown: list[UnsupportedError]
 ) -> dict[str, Any]:
-    with checkpoint.remedies(module_id):
-        if unknown:
-            raise UnsupportedError(unknown[0])
-        # Some checkpoints get their spaces from their env, which only building may make.
-        function = checkpoint.build(module_id) if load else None
-        summary = checkpoint.summarize(module_id)
     guards = checkpoint.options.guards
-    described: dict[str, Any] = {
-        "network": summary.network,
-        "observation_space": spaces.to_json(summary.observation_space),
-        "action_space": spaces.to_json(summary.action_space),
-        "transforms": [*summary.transforms, *([describe_guards(guards)] if guards else [])],
-        "path": "rllib" if summary.rllib_runs else "fast",
-        "rllib_runs": list(summary.rllib_runs),
+    if not load:
+        if unknown:
+            with checkpoint.refusing(module_id):
+                raise unknown[0].reworded(unknown[0].reason)
+        described = describe(checkpoint.plan(module_id))
+        described["transforms"] += [describe_guards(guards)] if guards else []
+        return described
+    plan, function = checkpoint.load(module_id)
+    function = function.guarded(guards) if guards else function
+    return describe(plan) | {
+        "transforms": function.describe_transforms(),
+        "runtime": function.network.runtime,
+        "device": str(function.network.device),
+        "version": function.version,
+        "stateful": function.memory is not None,
+        "notes": list(function.notes),
     }
-    if function:
-        described |= {
-            "transforms": function.describe_transforms(),
-            "runtime": function.network.runtime,
-            "device": str(function.network.device),
-            "version": function.version,
-            "stateful": function.memory is not None,
-            "notes": list(function.notes),
-        }
-    return described
 
 
 def _describe_ranking(ranking: Ranking) -> dict[str, Any]:

@@ -2,18 +2,25 @@
 
 import logging
 import os
-import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.checkpoint import Checkpoint
+from policyserve.checkpoints.cures import with_commands
 from policyserve.checkpoints.imports import import_modules
+from policyserve.checkpoints.layout import (
+    INFO_FILE,
+    Kind,
+    Layout,
+    find_layout,
+    stands_for_its_folder,
+)
 from policyserve.checkpoints.pickles.inert import reading
-from policyserve.checkpoints.readers.bundle.reader import BundleCheckpoint, is_bundle
-from policyserve.checkpoints.readers.new_stack.layout import find_layout
-from policyserve.checkpoints.readers.new_stack.reader import CurrentCheckpoint
-from policyserve.checkpoints.readers.old_stack.layouts.recognition import open_legacy
-from policyserve.checkpoints.remedies import with_remedies
+from policyserve.checkpoints.readers.bundle.reader import find_bundle, read_bundle
+from policyserve.checkpoints.readers.new_stack.reader import read_new_stack
+from policyserve.checkpoints.readers.old_stack.reader import read_old_stack
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.tune.ranking import Ranking, rank
 from policyserve.checkpoints.tune.trials import find_trials
@@ -25,42 +32,67 @@ logger = logging.getLogger("policyserve")
 
 DEMO = "demo"
 _DEMO_FOLDER = Path(__file__).parent.parent / "demo_policy"
-# Any other file is no part of what its folder holds, and would stand for the wrong policy.
-_PART_OF_ITS_FOLDER = re.compile(
-    r"(rllib_checkpoint|metadata|manifest|result|experiment_state-.*)\.json|progress\.csv"
-    r"|((algorithm|policy|module)_state|class_and_ctor_args|tuner)\.(pkl|pt|msgpack|msgpck)"
-    r"|checkpoint-\d+(\.tune_metadata)?"
-)
+
+
+def _read_rllib(layout: Layout, options: SourceOptions) -> Checkpoint:
+    read = read_new_stack if layout.kind is Kind.LEARNER_GROUP else read_old_stack
+    return read(layout, options)
+
+
+_READERS: list[tuple[Callable[[Location], Any], Callable[[Any, SourceOptions], Checkpoint]]] = [
+    (find_bundle, read_bundle),
+    (find_layout, _read_rllib),
+]
+"""For each kind of source, what recognises its folder, and what reads what was found there."""
+
+
+class Found(NamedTuple):
+    folder: Location
+    read: Callable[[SourceOptions], Checkpoint]
+    ranking: Ranking | None = None
+    """Where the source is a Tune folder, the ranking that this checkpoint heads."""
+
+    def open(self, options: SourceOptions) -> Checkpoint:
+        import_modules(options.imports)
+        with with_commands(self.folder, options), reading(self.folder):
+            checkpoint = self.read(options)
+        if options.training_config and not (checkpoint.uses_given_config or checkpoint.is_bundle):
+            logger.warning(
+                "%s holds its config, so %s is not read.", self.folder, options.training_config
+            )
+        return checkpoint
 
 
 def open_checkpoint(source: Any, options: SourceOptions | None = None) -> Checkpoint:
-    """A Tune folder gives its best checkpoint, and the choice is logged."""
-    checkpoint, ranking = open_ranked(source, options)
-    if ranking:
-        logger.warning(ranking.describe_choice())  # Python shows nothing below this level
-    return checkpoint
+    options = options or SourceOptions()
+    return find_best(source, options).open(options)
 
 
 def best_checkpoints(source: Any, options: SourceOptions, count: int) -> list[Checkpoint]:
     """Up to `count` of a Tune folder's checkpoints, best first."""
-    best, ranking = open_ranked(source, options)
-    if ranking is None:
+    best = find_source(source, options)
+    if best.ranking is None:
         raise InputError(
-            f"top (--top): {best.location} is one checkpoint. Give a Tune experiment or trial."
+            f"top (--top): {best.folder} is one checkpoint. Give a Tune experiment or trial."
         )
-    logger.info(ranking.describe_choice(count))
-    return [best, *(_open_candidate(c.location, options) for c in ranking.candidates[1:count])]
+    logger.info(best.ranking.describe_choice(count))
+    others = (_find_candidate(it.location) for it in best.ranking.candidates[1:count])
+    return [found.open(options) for found in (best, *others)]
 
 
-def open_ranked(
-    source: Any, options: SourceOptions | None = None
-) -> tuple[Checkpoint, Ranking | None]:
-    """The checkpoint and, if the source is a Tune folder, the ranking that it heads."""
-    options = options or SourceOptions()
+def find_best(source: Any, options: SourceOptions) -> Found:
+    """A Tune folder gives its best checkpoint, and the choice is logged."""
+    found = find_source(source, options)
+    if found.ranking:
+        logger.warning(found.ranking.describe_choice())  # Python shows nothing below this level
+    return found
+
+
+def find_source(source: Any, options: SourceOptions) -> Found:
+    """Without reading the checkpoint, which may open only in its owner's Python."""
     location = locate(source)
-    import_modules(options.imports)
     if location.is_file():
-        if not _PART_OF_ITS_FOLDER.fullmatch(location.name):
+        if not stands_for_its_folder(location):
             raise CheckpointError(
                 f"{location} is a file, and a checkpoint or bundle is a folder. Give that folder, "
                 "after unpacking it if this is an archive."
@@ -68,12 +100,12 @@ def open_ranked(
         location = location.parent
     if not location.is_dir():
         raise CheckpointError(f"{location} does not exist. Give the folder of a checkpoint.")
-    if checkpoint := _open_folder(location, options):
-        return checkpoint, None
+    if found := _recognise(location):
+        return found
     if not (trials := find_trials(location)):
         raise _not_a_checkpoint(location)
     ranking = rank(location, trials, options.metric, options.mode)
-    return _open_candidate(ranking.candidates[0].location, options), ranking
+    return _find_candidate(ranking.candidates[0].location)._replace(ranking=ranking)
 
 
 def locate(source: Any) -> Location:
@@ -99,32 +131,23 @@ def locate(source: Any) -> Location:
     )
 
 
-def _open_folder(folder: Location, options: SourceOptions) -> Checkpoint | None:
-    if is_bundle(folder):
-        return BundleCheckpoint(folder, options)
-    with with_remedies(folder, options), reading(folder):
-        checkpoint = open_legacy(folder, options)
-        if checkpoint is None and (layout := find_layout(folder)):
-            checkpoint = CurrentCheckpoint(layout, options)
-    if checkpoint is not None:
-        checkpoint.options = options
-        if options.training_config and not checkpoint.uses_given_config:
-            logger.warning(
-                "%s holds its config, so %s is not read.", folder, options.training_config
-            )
-    return checkpoint
+def _recognise(folder: Location) -> Found | None:
+    for find, read in _READERS:
+        if (found := find(folder)) is not None:
+            return Found(folder, partial(read, found))
+    return None
 
 
-def _open_candidate(location: Location, options: SourceOptions) -> Checkpoint:
+def _find_candidate(location: Location) -> Found:
     # A training function may have put the algorithm's checkpoint in a subfolder of Tune's.
     for folder in (location, *location.folders()):
-        if checkpoint := _open_folder(folder, options):
-            return checkpoint
+        if found := _recognise(folder):
+            return found
     raise _not_a_checkpoint(location)
 
 
 def _not_a_checkpoint(location: Location) -> CheckpointError:
-    if (location / "rllib_checkpoint.json").is_file():
+    if (location / INFO_FILE).is_file():
         return CheckpointError(
             f"{location} has no weights: none of learner_group/, learner/ or policies/ holds "
             "them. Copy the whole checkpoint folder again."

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.errors import CheckpointError, InputError
 from policyserve.policy.agents.mapping import takes_integers
 from policyserve.policy.agents.team import Team
@@ -13,7 +13,7 @@ def build_team(
     checkpoint: Checkpoint, assigned: Mapping[str, str], *, device: str, runtime: str
 ) -> Team:
     """`assigned` gives some agents a module in place of the mapping's."""
-    known, agents = checkpoint.module_ids, list(map(str, checkpoint.agent_ids))
+    known, agents = checkpoint.module_ids, list(map(str, checkpoint.agents.agent_ids))
     for agent, module in assigned.items():
         if module not in known or (agents and agent not in agents):
             raise InputError(
@@ -23,15 +23,20 @@ def build_team(
     mapping = default = replaced = None
     fixed = dict(assigned)
     # One module of several must not answer for the others' agents, where we know which they are.
-    has_sides = checkpoint.unsaved_modules or (checkpoint.partial and checkpoint.fixed_agents())
+    has_sides = checkpoint.agents.unsaved_modules or (
+        checkpoint.agents.partial and checkpoint.agents.fixed()
+    )
     if len(known) == 1 and not has_sides:
         default = known[0]
         functions = {default: checkpoint.build(default, device=device, runtime=runtime)}
-    elif checkpoint.fixed_agents() or _has_mapping(checkpoint, required=not assigned):
+    elif checkpoint.agents.fixed() or _has_mapping(checkpoint, required=not assigned):
         functions = checkpoint.build_playing(assigned, device=device, runtime=runtime)
-        fixed, replaced = (checkpoint.fixed_agents() or {}) | fixed, checkpoint.replaced_mapping()
+        fixed, replaced = (
+            (checkpoint.agents.fixed() or {}) | fixed,
+            checkpoint.agents.replaced_mapping(),
+        )
         if not agents or any(agent not in fixed for agent in agents):
-            mapping = checkpoint.agent_mapping()
+            mapping = checkpoint.agents.mapping()
     else:
         modules = sorted(set(assigned.values()))
         functions = {m: checkpoint.build(m, device=device, runtime=runtime) for m in modules}
@@ -49,7 +54,7 @@ def build_team(
     version, previous = combined(0), combined(1)
     return Team(
         functions=functions,
-        agent_ids=checkpoint.agent_ids,
+        agent_ids=checkpoint.agents.agent_ids,
         fixed=fixed,
         mapping=mapping,
         default=default,
@@ -61,22 +66,22 @@ def build_team(
 
 def plays_whole(checkpoint: Checkpoint) -> bool:
     """Whether the source has every module that played, and a mapping that runs here."""
-    if not checkpoint.multi_agent or checkpoint.unsaved_modules:
+    if not checkpoint.multi_agent or checkpoint.agents.unsaved_modules:
         return False
-    if len(checkpoint.module_ids) == 1 and not checkpoint.partial:
+    if len(checkpoint.module_ids) == 1 and not checkpoint.agents.partial:
         return True
-    if fixed := checkpoint.fixed_agents():
+    if fixed := checkpoint.agents.fixed():
         return set(fixed.values()) <= set(checkpoint.module_ids)
-    return not checkpoint.partial and _has_mapping(checkpoint, required=False)
+    return not checkpoint.agents.partial and _has_mapping(checkpoint, required=False)
 
 
 def acting_modules(checkpoint: Checkpoint) -> list[str]:
     """All but the likes of a shared critic, which no agent plays and which cannot act."""
-    playing = checkpoint.playing_modules()
+    playing = checkpoint.agents.playing()
 
     def acts(module: str) -> bool:
         try:
-            if module not in playing and checkpoint.summarize(module).rllib_runs:
+            if module not in playing and checkpoint.plan(module).rllib_runs:
                 checkpoint.build(module, device="cpu", runtime="torch")
         except CheckpointError:
             return False
@@ -87,9 +92,9 @@ def acting_modules(checkpoint: Checkpoint) -> list[str]:
 
 def _has_mapping(checkpoint: Checkpoint, *, required: bool) -> bool:
     try:
-        checkpoint.agent_mapping()
+        checkpoint.agents.mapping()
     except CheckpointError as error:
         if required:
-            raise type(error)(f"{error} In Python that is load_agents(agents=...).") from error
+            raise error.reworded(f"{error} In Python that is load_agents(agents=...).") from error
         return False
     return True

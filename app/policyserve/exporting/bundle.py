@@ -10,13 +10,14 @@ import numpy as np
 import onnx
 
 from policyserve import nests, spaces
-from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.assembly import assemble
+from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.checkpoints.readers.bundle import manifest, parts
-from policyserve.checkpoints.readers.bundle.reader import build_function
+from policyserve.checkpoints.readers.bundle.reader import plan_module
 from policyserve.checkpoints.readers.bundle.stored_env import store_env, what_it_lacks
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.policy.function import PolicyFunction
-from policyserve.policy.networks.onnx_network import Graphs, OnnxNetwork
+from policyserve.policy.networks.onnx_network import OnnxNetwork
 
 _CHECKED_STEPS, _CHECKED_ROWS = 12, 9
 
@@ -29,18 +30,21 @@ class Draft:
     """Each module, as it is read back from those files."""
     sources: dict[str, PolicyFunction]
     notes: list[str]
+    unproved: list[str]
+    """Notes that a proof by the owner's RLlib makes untrue."""
 
 
 def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
     files: dict[str, bytes] = {}
-    modules, sources, functions = {}, {}, {}
+    modules, sources, functions, unproved = {}, {}, {}, list[str]()
     for index, module_id in enumerate(module_ids):
-        source = checkpoint.build(module_id, device="cpu", runtime="onnx", guarded=False)
+        plan, source = checkpoint.load(module_id, device="cpu", runtime="onnx")
         source.guarded(checkpoint.options.guards or {})  # raises if they do not fit
         sources[module_id] = source
         stem = module_id if re.fullmatch(r"[a-z0-9_-]+", module_id) else f"module.{index}"
-        modules[module_id] = _describe(source, checkpoint.summarize(module_id).network, stem, files)
-    agents = checkpoint.fixed_agents() if checkpoint.multi_agent else None
+        modules[module_id] = _describe(source, plan.network_name, stem, files)
+        unproved += plan.unproved
+    agents = checkpoint.agents.fixed() if checkpoint.multi_agent else None
     origin = manifest.Origin(
         algorithm=checkpoint.algorithm,
         format=checkpoint.trained_format,
@@ -59,11 +63,12 @@ def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
     ).to_bytes()
     for module_id, form in json.loads(text)["modules"].items():
         module = manifest.Module.model_validate(form)
-        value = files[module.value_graph.file] if module.value_graph else None
-        graphs = Graphs(files[module.act_graph.file], value)
-        functions[module_id] = build_function(module, graphs, origin, "cpu")
+        plan = plan_module(module, origin, lambda graph: files[graph.file])
+        functions[module_id] = assemble(plan, "cpu", "onnx")
         _compare(functions[module_id], sources[module_id])
-    return Draft(files | {manifest.FILE: text}, functions, sources, what_it_lacks(env))
+    notes = [note for source in sources.values() for note in source.notes if note not in unproved]
+    files[manifest.FILE] = text
+    return Draft(files, functions, sources, [*what_it_lacks(env), *notes], unproved)
 
 
 def _describe(

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from policyserve import nests
-from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.checkpoints.readers.bundle import manifest
-from policyserve.checkpoints.readers.bundle.reader import BundleCheckpoint
+from policyserve.checkpoints.recordings import Recording
 from policyserve.checkpoints.source_options import (
     SourceKeywords,
     SourceOptions,
@@ -30,9 +30,8 @@ from policyserve.storage import Location
 from policyserve.verification import proofs
 from policyserve.verification.comparison import Verification, compare
 from policyserve.verification.findings import explain_failure
-from policyserve.verification.recordings import Recording
-from policyserve.verification.references import Wish, has_release, play_here
-from policyserve.verification.visits import Visit
+from policyserve.verification.owners_run import OwnersRun
+from policyserve.verification.references import RecordingOptions, has_release, play_here
 
 logger = logging.getLogger("policyserve")
 
@@ -61,7 +60,7 @@ def export(
         raise InputError(f"out (--out): expected a folder or a URI, received {out!r}.")
     folder, chosen = Location.parse(out), SourceOptions.of(options)
     _refuse_in_the_way([folder] if folder.is_file() else folder.folders())  # before the long work
-    wish = Wish(
+    wanted = RecordingOptions(
         seeds=_SEEDS,
         max_steps=_MAX_STEPS,
         module_id=module_id,
@@ -69,38 +68,35 @@ def export(
         needs_env=python is not None and chosen.env is not None,
     )
     if python is None:
-        draft, recording, result = _from_here(open_checkpoint(source, chosen), chosen, wish)
+        draft, recording, result = _from_here(open_checkpoint(source, chosen), chosen, wanted)
     else:
-        draft, recording, result = _from_there(Visit(python, source, chosen, wish))
+        draft, recording, result = _from_there(OwnersRun(python, source, chosen, wanted))
     _write(folder, draft.files, proofs.proof_bytes(recording))
     for name, why in recording.idle.items():
         logger.warning("%s is left out, since it does not act in RLlib: %s.", name, why)
-    for note in draft.notes:
+    for note in (*draft.notes, *(draft.unproved if python is None else ()), *result.notes):
         logger.warning(note)
-    for note in (*(n for f in draft.sources.values() for n in f.notes), *result.notes):
-        if python is None or "--python" not in note:
-            logger.warning(note)
     logger.info("It reproduces all %s actions of %s.", f"{result.actions:,}", result.reference)
     return str(folder)
 
 
 def _from_here(
-    checkpoint: Checkpoint, options: SourceOptions, wish: Wish
+    checkpoint: Checkpoint, options: SourceOptions, wanted: RecordingOptions
 ) -> tuple[Draft, Recording, Verification]:
     module_ids: Collection[str] = checkpoint.module_ids
-    if wish.module_id is not None:
-        module_ids = [checkpoint.choose_module(wish.module_id)]
+    if wanted.module_id is not None:
+        module_ids = [checkpoint.choose_module(wanted.module_id)]
     if checkpoint.has_callbacks and options.env is None and has_release(checkpoint):
-        _note_what_callbacks_do(checkpoint, wish)
+        checkpoint = _noting_callbacks(checkpoint, wanted)
     # Of several modules some may never act, and only the reference tells which.
     draft = draft_bundle(checkpoint, module_ids) if len(module_ids) == 1 else None
     recording = None
-    if isinstance(checkpoint, BundleCheckpoint):
+    if checkpoint.is_bundle:
         proof = proofs.read_proof(checkpoint)
         recording = proof and proof.only(module_ids)
     else:
         try:
-            recording = play_here(checkpoint, options, wish)
+            recording = play_here(checkpoint, options, wanted)
         except (CheckpointError, EnvError) as error:
             if has_release(checkpoint):
                 logger.warning(str(error))
@@ -112,44 +108,43 @@ def _from_here(
     return _proved(draft, recording or proofs.own_steps(draft.sources))
 
 
-def _note_what_callbacks_do(checkpoint: Checkpoint, wish: Wish) -> None:
+def _noting_callbacks(checkpoint: Checkpoint, wanted: RecordingOptions) -> Checkpoint:
     """Nothing can check a bundle's score later, so it has to say if its env lacks a task."""
     from policyserve.verification.checkpoint_check import check_checkpoint
 
     def build(module_ids: list[str]) -> dict[str, PolicyFunction]:
-        return {name: checkpoint.build(name, device="cpu", guarded=False) for name in module_ids}
+        return {name: checkpoint.load(name, device="cpu")[1] for name in module_ids}
 
     try:
-        found = check_checkpoint(checkpoint, replace(wish, every_module=False), build)
+        found = check_checkpoint(checkpoint, replace(wanted, every_module=False), build)
     except PolicyServeError:  # the export itself will say what is wrong
-        return
+        return checkpoint
     if found.callback_change and found.disagreement:
         raise _Disagrees(f"The bundle was not written. {explain_failure(found)}")
     if set_by := found.task_set_by or (found.callback_change and "a callback"):
-        rules = replace(checkpoint.env.rules, task_set_by=set_by)
-        checkpoint.env = replace(checkpoint.env, rules=rules)
+        env = replace(checkpoint.env, rules=replace(checkpoint.env.rules, task_set_by=set_by))
+        options = replace(checkpoint.options, env_config=None)  # `env` has it already
+        return replace(checkpoint, trained_env=env, options=options)
+    return checkpoint
 
 
 def _without_scripts(checkpoint: Checkpoint, module_ids: Collection[str]) -> list[str]:
     """An opponent that learnt nothing, and that no graph can hold, must not hold up the rest."""
     kept = list(module_ids)
-    scripted = [name for name in kept if checkpoint.summarize(name).scripted]
+    scripted = [name for name in kept if checkpoint.plan(name).scripted]
     for name in scripted if len(scripted) < len(kept) else ():
         try:
             draft_bundle(checkpoint, [name])
         except UnsupportedError as error:
             kept.remove(name)
-            why = str(error).partition("\n")[0]
-            logger.warning("%s has no weights, and is left out. %s", name, why)
+            logger.warning("%s has no weights, and is left out. %s", name, error.reason)
     return kept
 
 
-def _from_there(visit: Visit) -> tuple[Draft, Recording, Verification]:
-    recording = visit.recording
+def _from_there(run: OwnersRun) -> tuple[Draft, Recording, Verification]:
+    recording = run.recording
     try:
-        return _proved(
-            draft_bundle(visit.read_here(imports=False), recording.module_ids), recording
-        )
+        return _proved(draft_bundle(run.read_here(imports=False), recording.module_ids), recording)
     except _Disagrees:
         logger.warning(
             "Read by policyserve alone, this checkpoint does not act as it does in its own RLlib. "
@@ -157,7 +152,7 @@ def _from_there(visit: Visit) -> tuple[Draft, Recording, Verification]:
         )
     except PolicyServeError:
         pass  # which is what --python is for
-    return _proved(draft_bundle(visit.handed_over(), recording.module_ids), recording)
+    return _proved(draft_bundle(run.read_traced(), recording.module_ids), recording)
 
 
 def _proved(draft: Draft, recording: Recording) -> tuple[Draft, Recording, Verification]:

@@ -14,7 +14,7 @@ from policyserve.rollouts.players.lineup import Lineup
 from policyserve.verification.check import NAMED_ENV, NOT_REPEATABLE, Check
 from policyserve.verification.check_process import CheckProcess, Found, Task
 from policyserve.verification.findings import explain_failure
-from policyserve.verification.references import Wish, reference_for
+from policyserve.verification.references import RecordingOptions, reference_for
 
 MOST_EPISODES = 10
 MOST_ACTIONS = 2000
@@ -70,8 +70,10 @@ class JobCheck:
         assert origin is not None and isinstance(lineup, Lineup)
         lineup = origin.lineup_to_check(lineup)
         seeds = list(range(spec.seed, spec.seed + min(spec.episodes, MOST_EPISODES)))
-        wish = Wish(seeds=seeds, max_steps=spec.max_steps or MOST_ACTIONS, module_id=None)
-        reference = files.enter_context(reference_for(origin.location, origin.options, wish))
+        wanted = RecordingOptions(
+            seeds=seeds, max_steps=spec.max_steps or MOST_ACTIONS, module_id=None
+        )
+        reference = files.enter_context(reference_for(origin.location, origin.options, wanted))
         named = origin.options.env is not None or policy.trained_env.name != spec.env.name
         tasks = []
         for scenario in spec.scenario_names:

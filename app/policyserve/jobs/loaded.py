@@ -5,10 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from policyserve import envs
-from policyserve.checkpoints.base import Checkpoint, Evaluation
+from policyserve import envs, nests
+from policyserve.checkpoints.checkpoint import Checkpoint, Evaluation
 from policyserve.checkpoints.imports import Imported, import_modules
-from policyserve.checkpoints.readers.bundle.reader import BundleCheckpoint
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.envs import EnvMaker, EnvSpec, redaction
@@ -77,7 +76,7 @@ class LoadedPolicy:
             env,
             EnvSpec(checkpoint.trained_env.name, trained.config),
             checkpoint.evaluation,
-            checkpoint.partial and module_id is None and len(checkpoint.module_ids) == 1,
+            checkpoint.agents.partial and module_id is None and len(checkpoint.module_ids) == 1,
             imported=import_modules(options.imports),
             origin=None if why_unchecked else origin,
             why_unchecked=why_unchecked,
@@ -236,7 +235,7 @@ class LoadedJob:
 
 
 def _why_unchecked(checkpoint: Checkpoint) -> str | None:
-    if isinstance(checkpoint, BundleCheckpoint):
+    if checkpoint.is_bundle:
         return "It is a bundle, which RLlib cannot play."
     if has_release(checkpoint):
         return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from policyserve.checkpoints.base import DEFAULT_MODULE
+from policyserve.checkpoints.agent_map import DEFAULT_MODULE
 from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import best_checkpoints, open_checkpoint, open_ranked

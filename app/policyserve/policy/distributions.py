@@ -167,3 +167,33 @@ def log_softmax(logits: Array) -> Array:
 
 def split(logits: Array, sizes: tuple[int, ...]) -> list[Array]:
     return np.split(logits, np.cumsum(sizes)[:-1], axis=1)
+
+
+@dataclass(frozen=True)
+class TanhGaussian(Gaussian):
+    """SAC's rule on the old stack, where the greedy action passes through tanh too."""
+
+    name = "tanh_gaussian"
+    min_log_std: float
+
+    def greedy(self, logits: Array) -> Array:
+        return np.asarray(np.tanh(super().greedy(logits)))
+
+    def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:
+        mean, log_std = np.split(logits, 2, axis=1)
+        raw, log_probs = draw_normal(mean, log_std.clip(self.min_log_std, 2), noise)
+        actions = np.tanh(raw)
+        return actions.astype(np.float32), log_probs - np.log(1 - actions**2 + 1e-6).sum(axis=1)
+
+
+@dataclass(frozen=True)
+class Deterministic(Distribution):
+    """DDPG's and TD3's rule: the network gives the action."""
+
+    name = "deterministic"
+
+    def greedy(self, logits: Array) -> Array:
+        return logits
+
+    def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:
+        raise ActionError("A deterministic policy has no distribution to sample.")

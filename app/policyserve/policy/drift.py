@@ -9,8 +9,13 @@ from gymnasium.spaces import Box
 from policyserve import nests, spaces
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch
-from policyserve.policy.old_transforms import NormalizeParts
-from policyserve.policy.transforms import AddPrevious, Normalize, PerAgent, Transform
+from policyserve.policy.transforms import (
+    AddPrevious,
+    Normalize,
+    NormalizeParts,
+    PerAgent,
+    Transform,
+)
 from policyserve.spaces import Space
 
 DEVIATIONS = 6

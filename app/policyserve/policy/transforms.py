@@ -131,6 +131,21 @@ class Normalize(Filter):
 
 
 @dataclass(frozen=True, eq=False)
+class NormalizeParts(Filter):
+    """A filter on a Dict or Tuple: one for each part in sorted key order, None if discrete."""
+
+    name = "normalize_parts"
+    parts: tuple[Normalize | None, ...]
+
+    def convert(self, values: Nest) -> Nest:
+        pairs = zip(self.parts, nests.leaves(values), strict=True)
+        return nests.rebuild(values, [part.convert(leaf) if part else leaf for part, leaf in pairs])
+
+    def describe(self) -> str:
+        return "normalize each Box with its trained mean and deviation"
+
+
+@dataclass(frozen=True, eq=False)
 class Flatten(RowMap):
     """Joins all parts in sorted key order, with discrete ones as one-hot vectors."""
 

@@ -17,7 +17,7 @@ from policyserve.errors import CheckpointError
 from policyserve.serving.arguments import PolicyArgs
 
 if TYPE_CHECKING:
-    from policyserve.checkpoints.base import Checkpoint
+    from policyserve.checkpoints.checkpoint import Checkpoint
     from policyserve.policy.function import PolicyFunction
 
 CACHE_VARIABLE = "POLICYSERVE_PINNED_FOLDER"
@@ -72,7 +72,7 @@ def pin(args: PolicyArgs) -> PinnedPolicy:
     function = _build(checkpoint, module_id, "cpu", args.runtime)
     location = str(checkpoint.location)
     _check_version(location, function, args.version or function.version)
-    players = checkpoint.fixed_agents() if checkpoint.multi_agent and not whole else None
+    players = checkpoint.agents.fixed() if checkpoint.multi_agent and not whole else None
     return PinnedPolicy(
         PinnedSource(location, module_id, options, function.version),
         function.network.runtime,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from policyserve.checkpoints.recordings import Recording
 from policyserve.envs import EnvMaker, global_rng
 from policyserve.errors import (
     ActionError,
@@ -19,7 +20,6 @@ from policyserve.errors import (
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.verification.comparison import Difference, Verification, compare
 from policyserve.verification.confinement import Confinement
-from policyserve.verification.recordings import Recording
 from policyserve.verification.references import Reference
 from policyserve.verification.replay import replay
 

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import numpy as np
 
 from policyserve import nests
+from policyserve.checkpoints.recordings import PlayedEpisode, Recording
 from policyserve.errors import UnsupportedError
 from policyserve.policy.agents.team import Team
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.policy import Policy
-from policyserve.verification.recordings import PlayedEpisode, Recording
 from policyserve.wire.steps import Step
 
 TOLERANCE = 1e-4

@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from policyserve import nests
+from policyserve.checkpoints.layout import Kind, find_layout
 from policyserve.checkpoints.pickles.inert import is_name
 from policyserve.checkpoints.readers.old_stack import left_out
 from policyserve.checkpoints.readers.old_stack.contents import SavedPolicy
 from policyserve.checkpoints.readers.old_stack.defaults import POLICY_GRADIENT
 from policyserve.checkpoints.readers.old_stack.layouts.single_file import (
-    find_single_file,
     read_single_file,
 )
+from policyserve.checkpoints.recordings import Recording
 from policyserve.checkpoints.source_options import SourceOptions
-from policyserve.checkpoints.training_config import HandWritten, read_training_config
+from policyserve.checkpoints.training.config_file import HandWritten, read_training_config
 from policyserve.envs import merged_config
 from policyserve.errors import CheckpointError
 from policyserve.storage import Location
-from policyserve.verification.recordings import Recording
 
 
 class GivenConfig:
@@ -32,10 +32,10 @@ class GivenConfig:
         self._options, given = options, options.training_config
         self._config: dict[str, Any] = {}
         self._policies: dict[str, SavedPolicy] = {}
-        if given and (file := find_single_file(folder)):
+        if given and (layout := find_layout(folder)) and layout.kind is Kind.SINGLE_FILE:
             self._config = read_training_config(given)
             with suppress(CheckpointError):  # the owner's RLlib may still read it
-                run = read_single_file(file, given)
+                run = read_single_file(layout, options)
                 self._policies = {name: read() for name, read in run.policies.items()}
 
     @contextmanager

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from policyserve import nests, spaces
-from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.checkpoints.readers.bundle.manifest import damaged
+from policyserve.checkpoints.recordings import OURSELVES, Played, PlayedEpisode, Recording
 from policyserve.errors import UnsupportedError
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.policy import Policy
 from policyserve.verification.helper import plain
-from policyserve.verification.recordings import OURSELVES, Played, PlayedEpisode, Recording
 
 FILE = "proof.json.gz"
 _FORMAT, _FORMAT_VERSION = "policyserve proof", 1

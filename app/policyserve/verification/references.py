@@ -11,8 +11,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from policyserve.checkpoints.base import Checkpoint
-from policyserve.checkpoints.remedies import flags
+from policyserve.checkpoints.checkpoint import Checkpoint
+from policyserve.checkpoints.cures import flags
+from policyserve.checkpoints.layout import CONSTRUCTOR_FILE, find_layout
+from policyserve.checkpoints.pickles.state_files import find_state
+from policyserve.checkpoints.recordings import Recording
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.envs import EnvSpec
 from policyserve.errors import (
@@ -25,14 +28,12 @@ from policyserve.errors import (
 from policyserve.process.installs import has
 from policyserve.storage import Location
 from policyserve.verification.interpreter import ask, find_interpreter
-from policyserve.verification.recordings import Recording
 
-_INSIDE_A_ROOT = {"policies", "learner_group", "learner", "rl_module", "module_state"}
 _BESIDE_A_ROOT = ("params.json", "params.pkl", "result.json")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wish:
+class RecordingOptions:
     """Which steps are wanted. The helper's Request says what each field means."""
 
     seeds: list[int]
@@ -99,30 +100,34 @@ class Reference:
 
 
 @contextmanager
-def reference_for(location: Location, options: SourceOptions, wish: Wish) -> Iterator[Reference]:
-    with _request(location, options, wish) as request:
+def reference_for(
+    location: Location, options: SourceOptions, wanted: RecordingOptions
+) -> Iterator[Reference]:
+    with _request(location, options, wanted) as request:
         yield Reference(str(location), request)
 
 
-def play_here(checkpoint: Checkpoint, options: SourceOptions, wish: Wish) -> Recording:
-    require_release(checkpoint, options, wish.module_id)
-    with reference_for(checkpoint.location, options, wish) as reference:
+def play_here(
+    checkpoint: Checkpoint, options: SourceOptions, wanted: RecordingOptions
+) -> Recording:
+    require_release(checkpoint, options, wanted.module_id)
+    with reference_for(checkpoint.location, options, wanted) as reference:
         return reference.play()
 
 
 def play_there(
-    python: Any, folder: Location, options: SourceOptions, wish: Wish
+    python: Any, folder: Location, options: SourceOptions, wanted: RecordingOptions
 ) -> tuple[Recording, dict[str, Any]]:
-    """The steps, and the helper's whole answer, with the networks that it handed over."""
+    """The steps, and the helper's whole answer, with the networks that it traced."""
     program = find_interpreter(python)
     for name in options.imports:
         if name.endswith(".py") and not os.path.isfile(name):
             raise InputError(f"imports (--import): there is no file {name}.")
-    with _request(folder, options, wish) as request:
+    with _request(folder, options, wanted) as request:
         answer = ask(program, request | {"imports": options.imports, "trace": True})
     if "refusal" in answer:
         raise _refused(folder, f"The RLlib of {program}", answer["refusal"], answer["of_env"])
-    return _recording(folder, answer, wish.module_id), answer
+    return _recording(folder, answer, wanted.module_id), answer
 
 
 def _recording(folder: object, answer: dict[str, Any], module_id: str | None) -> Recording:
@@ -153,15 +158,13 @@ def _refused(folder: object, who: str, why: str, of_env: bool) -> PolicyServeErr
 
 
 @contextmanager
-def _request(given: Location, options: SourceOptions, wish: Wish) -> Iterator[dict[str, Any]]:
+def _request(
+    given: Location, options: SourceOptions, wanted: RecordingOptions
+) -> Iterator[dict[str, Any]]:
     """RLlib wants the checkpoint's root, and most releases read only local files."""
-    root, module_id = given, wish.module_id
-    if given.parent.name in ("policies", "rl_module", "module_state"):
-        root, module_id = given.parent, module_id or given.name
-    while root.name in _INSIDE_A_ROOT and root.parent != root:
-        root = root.parent
-    if not any(file.name.startswith(("algorithm_state", "class_and")) for file in root.files()):
-        root, module_id = given, wish.module_id
+    root, module_id, layout = given, wanted.module_id, find_layout(given)
+    if layout and layout.root and _has_algorithm(layout.root):
+        root, module_id = layout.root, module_id or layout.only
     with tempfile.TemporaryDirectory() as scratch:
         folder, config = Path(root.path), options.training_config
         if root.scheme:
@@ -175,13 +178,17 @@ def _request(given: Location, options: SourceOptions, wish: Wish) -> Iterator[di
                 _download(root.parent / name, folder.parent / name)
         if config and (remote := Location.parse(config)).scheme:
             config = str(_download(remote, Path(scratch, remote.name)))
-        yield vars(wish) | {
+        yield vars(wanted) | {
             "folder": str(folder),
             "module_id": module_id,
             "env": options.env,
             "env_config": options.env_config,
             "training_config": config,
         }
+
+
+def _has_algorithm(root: Location) -> bool:
+    return bool(find_state(root, "algorithm_state")) or (root / CONSTRUCTOR_FILE).is_file()
 
 
 def _download(file: Location, target: Path) -> Path:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from policyserve import envs
+from policyserve.checkpoints.recordings import PlayedEpisode, Recording
 from policyserve.envs import EnvMaker, lives
 from policyserve.policy.agents.mapping import possible_modules
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool
@@ -25,7 +26,6 @@ from policyserve.verification.comparison import (
     action_difference,
 )
 from policyserve.verification.helper.progress import tick
-from policyserve.verification.recordings import PlayedEpisode, Recording
 
 _ENDINGS = ("terminated", "truncated")
 

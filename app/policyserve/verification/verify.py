@@ -4,9 +4,9 @@ import os
 from dataclasses import replace
 from typing import Any, Unpack
 
-from policyserve.checkpoints.base import Checkpoint
+from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.checkpoints.readers.bundle.manifest import damaged
-from policyserve.checkpoints.readers.bundle.reader import BundleCheckpoint
+from policyserve.checkpoints.recordings import Recording
 from policyserve.checkpoints.source_options import (
     SourceKeywords,
     SourceOptions,
@@ -21,8 +21,7 @@ from policyserve.errors import (
 from policyserve.policy.function import PolicyFunction
 from policyserve.verification.comparison import Verification, compare
 from policyserve.verification.proofs import FILE, read_proof
-from policyserve.verification.recordings import Recording
-from policyserve.verification.references import Wish
+from policyserve.verification.references import RecordingOptions
 
 
 @spelling_out_options
@@ -51,7 +50,7 @@ def verify(
         if not isinstance(value, int) or value < least:
             raise InputError(f"{name}: expected a whole number from {least}, received {value!r}.")
     chosen = SourceOptions.of(options)
-    wish = Wish(
+    wanted = RecordingOptions(
         seeds=list(range(seed, seed + episodes)),
         max_steps=max_steps,
         module_id=module_id,
@@ -64,19 +63,18 @@ def verify(
         if checkpoint.options.guards:
             notes.append("Actions were compared before the guards, which RLlib does not have.")
         return {
-            name: checkpoint.build(name, device=device, runtime=runtime, guarded=False)
-            for name in module_ids
+            name: checkpoint.load(name, device=device, runtime=runtime)[1] for name in module_ids
         }
 
     if python is not None:
-        from policyserve.verification.visits import Visit
+        from policyserve.verification.owners_run import OwnersRun
 
-        visit = Visit(python, source, chosen, wish)
-        recording = visit.recording
+        run = OwnersRun(python, source, chosen, wanted)
+        recording = run.recording
         try:
-            functions = build(visit.read_here(imports=True), recording.module_ids)
+            functions = build(run.read_here(imports=True), recording.module_ids)
         except PolicyServeError:
-            functions = build(visit.handed_over(), recording.module_ids)
+            functions = build(run.read_traced(), recording.module_ids)
             notes.append(
                 "This checkpoint does not load here by itself, so what was compared is the bundle "
                 "that `export --python` makes of it."
@@ -86,20 +84,20 @@ def verify(
         # Where it is known which module will act, our own refusal of it comes first.
         is_known = module_id is not None or len(checkpoint.module_ids) == 1
         functions = build(checkpoint, [checkpoint.choose_module(module_id)] if is_known else [])
-        if isinstance(checkpoint, BundleCheckpoint):
+        if checkpoint.is_bundle:
             recording = _proof(checkpoint).only(functions or checkpoint.module_ids)
             functions = functions or build(checkpoint, recording.module_ids)
         else:
             from policyserve.verification.checkpoint_check import check_checkpoint
 
             result = check_checkpoint(
-                checkpoint, wish, lambda ids: functions or build(checkpoint, ids)
+                checkpoint, wanted, lambda ids: functions or build(checkpoint, ids)
             )
             return replace(result, notes=(*result.notes, *dict.fromkeys(notes)))
     try:
         result = compare(recording, functions)
     except InputError as error:
-        if python is None and isinstance(checkpoint, BundleCheckpoint):
+        if python is None and checkpoint.is_bundle:
             why = f"its steps do not fit the policy: {str(error).rstrip('.')}"
             raise damaged(checkpoint.location / FILE, why) from error
         raise

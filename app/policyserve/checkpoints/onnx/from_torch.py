@@ -14,8 +14,8 @@ from policyserve import nests
 from policyserve.checkpoints.onnx.check import find_difference
 from policyserve.checkpoints.rllib.modules import forward
 from policyserve.checkpoints.rllib.modules.device_arrays import close, to_tensors
+from policyserve.checkpoints.rllib.modules.network import TorchNetwork
 from policyserve.checkpoints.rllib.modules.probes import Examples, explores_with_other_logits
-from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
 from policyserve.checkpoints.rllib.process_state import hushed
 from policyserve.checkpoints.rllib.rllib_private import batch_size_left_open
 from policyserve.nests import Array, Nest
@@ -33,11 +33,11 @@ class ExportError(Exception):
 
 def why_greedy_only(network: TorchNetwork, examples: Examples) -> str | None:
     """Why a graph of the module could not explore as the module does."""
-    if network.habits.chooses_actions:
+    if network.traits.chooses_actions:
         return "it picks its actions itself, or with a distribution of its own"
-    if network.habits.cannot_explore:
+    if network.traits.cannot_explore:
         return None
-    if network.habits.draws_when_exploring or explores_with_other_logits(network, examples):
+    if network.traits.draws_when_exploring or explores_with_other_logits(network, examples):
         return "it has another forward pass for exploring"
     return None
 
@@ -50,10 +50,10 @@ def read_actions(network: TorchNetwork, examples: Examples, space: Space) -> Rea
 
 def export_network(network: TorchNetwork, examples: Examples) -> OnnxNetwork:
     """Of its greedy pass. `network` must be on the CPU."""
-    chooses = network.habits.chooses_actions
-    if network.habits.draws_when_greedy:
+    chooses = network.traits.chooses_actions
+    if network.traits.draws_when_greedy:
         raise ExportError("it draws random numbers even when it does not explore")
-    if network.habits.mixes_rows:
+    if network.traits.mixes_rows:
         raise ExportError("it takes one row at a time, or a row's output depends on the others")
 
     def act(inputs: dict[str, Nest]) -> list[torch.Tensor]:
@@ -173,7 +173,7 @@ def _both_outputs(
 ) -> Iterator[tuple[str, Array, Array]]:
     inputs = examples(rows)
     ours, theirs = (n.run(inputs, None, VALUE in original.extras) for n in (exported, original))
-    if original.habits.chooses_actions:
+    if original.traits.chooses_actions:
         theirs[LOGITS] = _joined(theirs[ACTIONS]).numpy()
     if VALUE in ours:  # it can be in the hundreds, and its rounding errors grow with it
         scale = max(1.0, np.abs(theirs[VALUE]).max())

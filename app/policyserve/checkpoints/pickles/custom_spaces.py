@@ -9,12 +9,12 @@ from typing import Any
 from gymnasium import Space
 
 from policyserve.checkpoints.pickles.inert import attributes, is_name, name_of
-from policyserve.errors import UnsupportedError
+from policyserve.errors import Cure, UnsupportedError
 from policyserve.spaces import unsupported_space
 
 LIBRARIES = ("gymnasium.spaces", "gym.spaces", "ray.rllib.utils.spaces")
 
-_noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
+_noted: ContextVar[list[UnsupportedError] | None] = ContextVar("noted", default=None)
 
 
 class UnknownSpace(Space[Any]):
@@ -54,18 +54,19 @@ def unknown_space(saved: Any) -> UnknownSpace:
     name = name_of(saved).replace(":", ".")
     if (base := library_base(saved)) is None:
         why = f"The space {name} is not one of Gymnasium's. Give its module with --import."
+        error = UnsupportedError(why, Cure.IMPORT)
     else:
-        why = str(unsupported_space(name if base == "Space" else base))
+        error = unsupported_space(name if base == "Space" else base)
     if (noted := _noted.get()) is None:
-        raise UnsupportedError(why)
-    noted.append(why)
+        raise error
+    noted.append(error)
     return UnknownSpace(name)
 
 
 @contextmanager
-def noting_unknown_spaces() -> Iterator[list[str]]:
+def noting_unknown_spaces() -> Iterator[list[UnsupportedError]]:
     """For describing a checkpoint. The list gets the reason why each such space cannot act."""
-    token = _noted.set(noted := list[str]())
+    token = _noted.set(noted := list[UnsupportedError]())
     try:
         yield noted
     finally:

@@ -113,6 +113,16 @@ def read_part(file: Location) -> bytes:
     return data
 
 
+def holds_code(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(holds_code, value.items()))
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "V" or (value.dtype.hasobject and holds_code(value.tolist()))
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(map(holds_code, value))
+    return isinstance(value, Inert) or is_name(value)
+
+
 def damaged(where: object, why: str) -> CheckpointError:
     return CheckpointError(
         f"{where} is cut short or damaged ({why}). Copy the checkpoint again, or use another one."

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from policyserve import envs, nests, spaces
-from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
+from policyserve.checkpoints.rllib.modules.network import TorchNetwork
 from policyserve.checkpoints.rllib.process_state import seeded
 from policyserve.errors import UnsupportedError
 from policyserve.nests import Array, Nest

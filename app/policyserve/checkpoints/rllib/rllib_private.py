@@ -10,7 +10,7 @@ from ray.rllib.core.models.torch.heads import TorchFreeLogStdMLPHead
 from ray.tune.registry import RLLIB_ACTION_DIST, RLLIB_MODEL, _global_registry
 
 from policyserve.checkpoints.rllib.unpickling import require_present
-from policyserve.errors import CheckpointError
+from policyserve.errors import CheckpointError, Cure
 
 _KINDS = {"custom_model": RLLIB_MODEL, "custom_action_dist": RLLIB_ACTION_DIST}
 
@@ -60,7 +60,8 @@ def registered(config: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
                 raise CheckpointError(
                     f"its {key}, {name}, is not registered here, and old-stack checkpoints do not "
                     f"hold that code. Give the module that calls ModelCatalog.register_{key} "
-                    "with --import."
+                    "with --import.",
+                    Cure.IMPORT,
                 )
             found[kind, name] = _global_registry.get(kind, name)
     return found

@@ -10,7 +10,7 @@ import pickle
 from typing import Any, ClassVar
 
 from policyserve.checkpoints.rllib.saved import SavedCode, SavedState
-from policyserve.errors import CheckpointError, summarize
+from policyserve.errors import CheckpointError, Cure, summarize
 from policyserve.verification.helper.bytecode import checked_code
 
 
@@ -22,12 +22,13 @@ def unpickle(saved: SavedCode, *, whole: bool = False) -> Any:
     except Exception as error:
         raise CheckpointError(
             f"{saved.file} cannot be loaded ({summarize(error)}). It holds your own code: use the "
-            "Python version and the packages that training used, or export it with --python."
+            "Python version and the packages that training used, or export it with --python.",
+            Cure.PYTHON,
         ) from error
     finally:
         unpickler.finished = True
     if whole and unpickler.problems:
-        raise CheckpointError(unpickler.problems[0])
+        raise CheckpointError(unpickler.problems[0], Cure.IMPORT)
     return value
 
 
@@ -43,7 +44,7 @@ def require_present(value: Any) -> None:
         for item in value:
             require_present(item)
     elif isinstance(value, _Missing) or (isinstance(value, type) and issubclass(value, _Missing)):
-        raise CheckpointError(value.problem)
+        raise CheckpointError(value.problem, Cure.IMPORT)
 
 
 class _Missing:
@@ -66,7 +67,7 @@ class _Missing:
     @classmethod
     def _absorb(cls, *_: Any, **__: Any) -> None:
         if cls.unpickler.finished:
-            raise CheckpointError(cls.problem)
+            raise CheckpointError(cls.problem, Cure.IMPORT)
 
     __call__ = __setstate__ = __setitem__ = __bool__ = __eq__ = append = extend = _absorb  # type: ignore[assignment]
     __hash__ = object.__hash__

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from policyserve.checkpoints.pickles.state_files import read_state
+from policyserve.checkpoints.pickles.state_files import find_state, read_state
 from policyserve.errors import CheckpointError
 from policyserve.storage import Location
 
@@ -21,7 +21,6 @@ Report = dict[str, Any]
 """One iteration's metrics, under names such as `env_runners/episode_return_mean`."""
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint_(\d+)")
-_STATE_FILES = re.compile(r"algorithm_state\.(pkl|msgpack|msgpck)")
 _PARALLEL_READS = 16
 
 
@@ -102,9 +101,9 @@ def _has_content(folder: Location) -> bool:
 
 def _saved_iteration(folder: Location) -> int | None:
     """Folder numbers count checkpoints from Ray 2.7 on, so the iteration is read from inside."""
-    files = folder.files()
-    records = [(file, "iteration") for file in files if file.name.endswith(".tune_metadata")]
-    records += [(file, "training_iteration") for file in files if _STATE_FILES.fullmatch(file.name)]
+    records = [(it, "iteration") for it in folder.files() if it.name.endswith(".tune_metadata")]
+    if state := find_state(folder, "algorithm_state"):
+        records.append((state, "training_iteration"))
     for file, key in records:
         try:
             record = read_state(file)

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from policyserve import nests
-from policyserve.checkpoints.base import Evaluation
+from policyserve.checkpoints.checkpoint import Evaluation
 from policyserve.checkpoints.pickles.inert import Inert
 from policyserve.envs import EnvSpec, redaction
 from policyserve.envs.sampler_rules import SamplerRules

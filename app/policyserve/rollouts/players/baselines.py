@@ -16,7 +16,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from policyserve import envs, nests, spaces
-from policyserve.checkpoints.base import DEFAULT_MODULE
+from policyserve.checkpoints.agent_map import DEFAULT_MODULE
 from policyserve.errors import EnvError, InputError, summarize
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, PolicyOutput

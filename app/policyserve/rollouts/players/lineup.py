@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from policyserve import envs, nests, spaces
-from policyserve.checkpoints.base import AgentMapping, Checkpoint
+from policyserve.checkpoints.checkpoint import AgentMapping, Checkpoint
 from policyserve.envs import global_rng
 from policyserve.errors import CheckpointError, EnvError, InputError, UnsupportedError, summarize
 from policyserve.nests import Array
@@ -81,13 +81,13 @@ class Lineup:
                     f"--agent {agent}={module}: expected one of the modules "
                     f"{list(checkpoint.module_ids)} of {checkpoint.location}."
                 )
-        unsaved, build = checkpoint.unsaved_modules, partial(checkpoint.build, device=device)
+        unsaved, build = checkpoint.agents.unsaved_modules, partial(checkpoint.build, device=device)
         if module_id is not None or (len(checkpoint.module_ids) == 1 and not unsaved):
             chosen = checkpoint.choose_module(module_id)
             actors = {name: build(name) for name in {chosen, *assigned.values()}}
             return cls(actors, _Always(chosen), assigned)
         try:
-            mapping = checkpoint.agent_mapping()
+            mapping = checkpoint.agents.mapping()
         except CheckpointError as error:
             why = f"{_not_saved(unsaved)}{error}"
             if not assigned:
@@ -95,13 +95,13 @@ class Lineup:
             actors = {name: build(name) for name in set(assigned.values())}
             return cls(actors, None, assigned, why)
         with global_rng.preserved():
-            agents = checkpoint.fixed_agents()
+            agents = checkpoint.agents.fixed()
         return cls(
             checkpoint.build_playing(assigned, device=device),
             mapping,
             assigned,
             agents=agents and {**agents, **assigned},
-            replaced_mapping=checkpoint.replaced_mapping(),
+            replaced_mapping=checkpoint.agents.replaced_mapping(),
             unsaved=unsaved,
         )
 

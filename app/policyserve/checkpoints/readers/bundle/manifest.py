@@ -6,17 +6,17 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from policyserve.checkpoints.readers.bundle import format_one
-from policyserve.errors import CheckpointError, UnsupportedError
+from policyserve.errors import CheckpointError, IncurableError
 from policyserve.storage import Location
 
 FILE = "manifest.json"
 FORMAT = "policyserve bundle"
 FORMAT_VERSION = 3
-"""The latest that is read. A bundle is written in the earliest that can hold it."""
 
 
 class _Model(BaseModel):
+    """A field that a later format added has a default."""
+
     model_config = ConfigDict(extra="forbid")
 
 
@@ -79,9 +79,7 @@ class Manifest(_Model):
     guards: dict[str, Any] | None = None
 
     def to_bytes(self) -> bytes:
-        # A field that a later format added has a default, and is left out while it is not set.
-        content = {"format": FORMAT, "format_version": 1} | self.model_dump(exclude_defaults=True)
-        content["format_version"] = _earliest_format(content)
+        content = self.model_dump()
         return _readable(content | {"sha256": _checksum(content)}).encode() + b"\n"
 
 
@@ -101,7 +99,7 @@ def read_manifest(folder: Location) -> Manifest:
         raise damaged(file, "it is not the manifest of a bundle")
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UnsupportedError(
+        raise IncurableError(
             f"{folder} is a bundle of format {version}, and this policyserve reads up to "
             f"{FORMAT_VERSION}. Upgrade policyserve."
         )
@@ -118,13 +116,6 @@ def damaged(file: Location, why: str) -> CheckpointError:
     return CheckpointError(
         f"The bundle's {file} is damaged ({why}). Copy the bundle again, or export it again."
     )
-
-
-def _earliest_format(content: dict[str, Any]) -> int:
-    assumes_order = any("assumes_order" in module for module in content["modules"].values())
-    if assumes_order or content["env"].keys() != {"name", "config"}:
-        return 3
-    return 1 if format_one.fits(content) else 2
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -12,12 +12,12 @@ import gymnasium
 import numpy as np
 
 from policyserve import spaces
-from policyserve.errors import UnsupportedError
-from policyserve.policy import distributions, old_transforms, transforms
+from policyserve.errors import IncurableError
+from policyserve.policy import distributions, old_stack_transforms, transforms
 
 _PARTS: dict[Any, Any] = {
     vars(cls)["name"]: cls
-    for module in (transforms, distributions, old_transforms)
+    for module in (transforms, distributions, old_stack_transforms)
     for cls in vars(module).values()
     if inspect.isclass(cls)
     and dataclasses.is_dataclass(cls)
@@ -47,7 +47,7 @@ def from_json(form: Any) -> Any:
     match form:
         case {"name": str(name), **fields}:
             if name not in _PARTS:
-                raise UnsupportedError(
+                raise IncurableError(
                     f"The bundle uses {name!r}, which this policyserve does not know. Upgrade it."
                 )
             return _PARTS[name](**{str(key): from_json(item) for key, item in fields.items()})

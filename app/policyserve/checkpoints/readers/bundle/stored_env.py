@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from policyserve.checkpoints.readers.bundle import env_config, manifest
 from policyserve.checkpoints.readers.bundle.named_code import check_env_config, check_env_name
-from policyserve.checkpoints.rllib.sampling import rules_of_release
+from policyserve.checkpoints.training.sampling import rules_of_release
 from policyserve.envs import EnvSpec, redaction
 from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.errors import EnvError, InputError, summarize

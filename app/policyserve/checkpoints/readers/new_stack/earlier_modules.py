@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete
 
 from policyserve.checkpoints.rllib.saved import SavedModule
 from policyserve.errors import UnsupportedError
-from policyserve.policy.old_transforms import AsFloat
+from policyserve.policy.old_stack_transforms import AsFloat
 from policyserve.policy.transforms import Transform
 
 _CLASS = re.compile(

@@ -1,12 +1,17 @@
-"""The two files that RLlib writes for each component: its constructor call, and its state."""
+"""The two files that RLlib writes for the algorithm and each part: its constructor and state."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from policyserve.checkpoints.layout import CONSTRUCTOR_FILE, INFO_FILE, Layout
 from policyserve.checkpoints.pickles import state_files
 from policyserve.checkpoints.pickles.inert import attributes, damaged, read_inert, short_name
-from policyserve.checkpoints.readers.new_stack.layout import CONSTRUCTOR_FILE
+from policyserve.checkpoints.training.config_file import read_training_config
+from policyserve.checkpoints.training.releases import ray_version
+from policyserve.checkpoints.training.run import Training
 from policyserve.storage import Location
+
+_STEPS = "num_env_steps_sampled_lifetime"
 
 
 @dataclass(frozen=True)
@@ -48,3 +53,27 @@ def read_state(file: Location) -> dict[Any, Any]:
     if not isinstance(state, dict):
         raise damaged(file, "it does not hold a dict")
     return state
+
+
+def read_training(layout: Layout, training_config: str | None = None) -> Training:
+    if layout.root is None:
+        given = read_training_config(training_config) if training_config else {}
+        return Training(given, given.get("run"), ray_version(layout.modules / "metadata.json"))
+    saved = read_constructor(layout.root)
+    config = attributes(saved.args[0] if saved.args else saved.kwargs.get("config"))
+    if not config:
+        raise damaged(layout.root / CONSTRUCTOR_FILE, "it does not hold a config")
+    version = ray_version(layout.root / INFO_FILE)
+    return Training(config, short_name(saved.cls), version)
+
+
+def read_timestep(root: Location) -> int | None:
+    """How many env steps were sampled, which sets DQN's epsilon."""
+    counts = []
+    if (file := state_file(root / "env_runner")).is_file():
+        counts.append(read_state(file).get(_STEPS))
+    if not any(counts) and (file := state_file(root, "algorithm_state")).is_file():
+        metrics = attributes(read_state(file).get("metrics_logger")).get("stats")
+        stat = attributes(metrics).get(f"env_runners--{_STEPS}")
+        counts.append(attributes(stat).get("lifetime_sum"))
+    return max((int(count) for count in counts if isinstance(count, int | float)), default=None)

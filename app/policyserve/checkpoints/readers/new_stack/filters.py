@@ -10,8 +10,7 @@ from policyserve.checkpoints.pickles.inert import damaged
 from policyserve.checkpoints.pickles.serialized import filter_moments
 from policyserve.checkpoints.readers.new_stack.files import read_state, state_file
 from policyserve.errors import CheckpointError, summarize
-from policyserve.policy.old_transforms import NormalizeParts
-from policyserve.policy.transforms import Normalize, RowMap
+from policyserve.policy.transforms import Normalize, NormalizeParts, RowMap
 from policyserve.storage import Location
 
 _EPSILON = 1e-6

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from policyserve.checkpoints.pickles.inert import damaged, is_name, name_of
-from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
-from policyserve.checkpoints.readers.new_stack.files import read_constructor
-from policyserve.checkpoints.readers.new_stack.layout import (
+from policyserve.checkpoints.layout import (
     CONSTRUCTOR_FILE,
     ENV_TO_MODULE,
     MODULE_TO_ENV,
 )
+from policyserve.checkpoints.pickles.inert import damaged, is_name, name_of
+from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
+from policyserve.checkpoints.readers.new_stack.files import read_constructor
 from policyserve.checkpoints.readers.new_stack.unlisted_connectors import infer_connectors
 from policyserve.errors import UnsupportedError
 from policyserve.spaces import Space

@@ -3,14 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from policyserve.checkpoints.base import DEFAULT_MODULE
+from policyserve.checkpoints.agent_map import DEFAULT_MODULE
+from policyserve.checkpoints.layout import CONSTRUCTOR_FILE, Layout
 from policyserve.checkpoints.pickles.inert import (
-    Inert,
     attributes,
     damaged,
-    is_name,
+    holds_code,
     name_of,
     read_part,
     short_name,
@@ -28,8 +26,6 @@ from policyserve.checkpoints.readers.new_stack.files import (
     read_state,
     state_file,
 )
-from policyserve.checkpoints.readers.new_stack.layout import CONSTRUCTOR_FILE, Layout
-from policyserve.checkpoints.rllib.releases import MIRRORED, ray_version, release_of
 from policyserve.checkpoints.rllib.saved import (
     KNOWN_CATALOGS,
     KNOWN_MODULES,
@@ -38,6 +34,7 @@ from policyserve.checkpoints.rllib.saved import (
     SavedModule,
     SavedState,
 )
+from policyserve.checkpoints.training.releases import MIRRORED, ray_version, release_of
 from policyserve.errors import UnsupportedError
 from policyserve.storage import Location
 
@@ -137,13 +134,3 @@ def _plain_model_config(saved: Any) -> dict[str, Any] | None:
     """None if it holds code, such as an activation class. Initializers no longer matter."""
     config = {k: v for k, v in attributes(saved).items() if "_initializer" not in str(k)}
     return None if holds_code(config) else config
-
-
-def holds_code(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(map(holds_code, value.items()))
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind == "V" or (value.dtype.hasobject and holds_code(value.tolist()))
-    if isinstance(value, list | tuple | set | frozenset):
-        return any(map(holds_code, value))
-    return isinstance(value, Inert) or is_name(value)

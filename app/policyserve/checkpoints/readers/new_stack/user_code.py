@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from policyserve.checkpoints.readers.new_stack.files import state_file
-from policyserve.checkpoints.readers.new_stack.layout import (
+from policyserve.checkpoints.layout import (
     CONSTRUCTOR_FILE,
     ENV_TO_MODULE,
     MODULE_TO_ENV,
 )
+from policyserve.checkpoints.readers.new_stack.files import state_file
 from policyserve.checkpoints.readers.new_stack.pipelines import (
     Pipelines,
     SavedConnector,

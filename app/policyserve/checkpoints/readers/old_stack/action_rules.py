@@ -10,17 +10,17 @@ from policyserve.checkpoints.readers.old_stack.refusals import (
     exploration_settings,
     exploration_type,
 )
-from policyserve.checkpoints.rllib.releases import Release
+from policyserve.checkpoints.training.releases import Release
 from policyserve.errors import UnsupportedError
 from policyserve.policy.distributions import (
     Categorical,
     Composite,
+    Deterministic,
     Distribution,
     EpsilonGreedy,
     Gaussian,
     MultiCategorical,
 )
-from policyserve.policy.old_transforms import Deterministic
 from policyserve.spaces import Space
 
 

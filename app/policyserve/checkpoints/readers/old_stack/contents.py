@@ -1,18 +1,17 @@
 """What the readers of the older layouts have in common: the contents, with the layout gone."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from policyserve.checkpoints.pickles.inert import attributes, is_name, name_of, reading
+from policyserve.checkpoints.pickles.inert import attributes, is_name, name_of
 from policyserve.checkpoints.pickles.saved_spaces import rebuild_space
 from policyserve.checkpoints.pickles.serialized import env_space
 from policyserve.checkpoints.pickles.space_texts import space_from_text
-from policyserve.checkpoints.rllib.releases import Release
+from policyserve.checkpoints.training.releases import Release
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.spaces import Space
 
@@ -51,6 +50,8 @@ class SavedPolicy:
     """Where the policy's class does not have to tell it."""
     other_readings: Sequence["SavedPolicy"] = ()
     """If no file names the release: the policy as each of the other likely ones would mean it."""
+    by_rollout_worker: bool = True
+    """False if an EnvRunner sampled for it, which casts each observation to its space."""
     lacks_config: bool = False
     """`config` has only defaults, which are good for a description and not for acting."""
     stated: dict[str, Any] | None = None
@@ -148,15 +149,3 @@ def _space(saved: Any, *, acts: bool) -> Space | None:
     if isinstance(saved, dict):
         return env_space(saved)
     return rebuild_space(attributes(saved).get("original_space", saved))
-
-
-@contextmanager
-def explaining(subject: str) -> Iterator[None]:
-    """Says which policy the clause in an error is about."""
-    try:
-        with reading(subject):
-            yield
-    except CheckpointError as error:
-        if str(error).startswith(("it ", "its ")):
-            raise type(error)(f"Cannot act with {subject}: {error}") from error
-        raise

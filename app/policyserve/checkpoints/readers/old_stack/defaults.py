@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from policyserve.checkpoints.rllib.releases import Release
+from policyserve.checkpoints.training.releases import Release
 from policyserve.envs import merged_config
 
 POLICY_GRADIENT = "policy gradient"

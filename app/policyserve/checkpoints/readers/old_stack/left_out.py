@@ -17,7 +17,7 @@ from policyserve.checkpoints.readers.old_stack.refusals import (
     exploration_settings,
     exploration_type,
 )
-from policyserve.checkpoints.required_keys import require_keys, scaling_keys
+from policyserve.checkpoints.training.required_keys import require_keys, scaling_keys
 
 _SIZES = {
     "fcnet_hiddens": r"^(?:action_model\.)?(?:_hidden_layers\.|action_)\d+\._model\.0\.bias$"

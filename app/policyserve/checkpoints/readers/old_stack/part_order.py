@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict, Tuple
 
-from policyserve.errors import UnsupportedError
+from policyserve.errors import Cure, UnsupportedError
 from policyserve.spaces import Repeated, Space
 
 
@@ -39,7 +39,8 @@ def sources(space: Space, values: list[Any]) -> Any:
         raise UnsupportedError(
             f"its env gives the parts of an observation now as {first} and now as {second}, and "
             "RLlib joined them as they came. No caller can tell which is meant. Make the env keep "
-            "one order, and name it with --env."
+            "one order, and name it with --env.",
+            Cure.ENV,
         )
     found = {
         place: (key, sources(space[place], [value[key] for value in values]))

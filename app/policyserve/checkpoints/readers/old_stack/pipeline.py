@@ -1,7 +1,6 @@
 """The old stack's preprocessor, filter and action scaling, as transforms."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
@@ -9,18 +8,19 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from policyserve import nests, spaces
 from policyserve.checkpoints.pickles.inert import attributes
 from policyserve.checkpoints.pickles.serialized import filter_moments
+from policyserve.checkpoints.plan import ModulePlan
 from policyserve.checkpoints.readers.old_stack import part_order
 from policyserve.checkpoints.readers.old_stack.action_rules import has_sorted_keys
 from policyserve.checkpoints.readers.old_stack.contents import SavedPolicy
 from policyserve.checkpoints.readers.old_stack.graphs.layers import WeightsError
 from policyserve.checkpoints.readers.old_stack.graphs.models import flat_size
 from policyserve.checkpoints.readers.old_stack.refusals import RETRAIN
-from policyserve.checkpoints.rllib.env_samples import Sampler
-from policyserve.checkpoints.rllib.given_types import NAME_THE_ENV, as_given
-from policyserve.checkpoints.rllib.releases import Release
-from policyserve.errors import CheckpointError, UnsupportedError
+from policyserve.checkpoints.training.env_samples import Sampler
+from policyserve.checkpoints.training.given_types import NAME_THE_ENV, as_given
+from policyserve.checkpoints.training.releases import Release
+from policyserve.errors import CheckpointError, Cure, UnsupportedError
 from policyserve.nests import Array
-from policyserve.policy import old_transforms
+from policyserve.policy import old_stack_transforms as old
 from policyserve.policy.transforms import Clip, Flatten, Normalize, Transform, Unsquash
 from policyserve.spaces import Space
 
@@ -29,6 +29,10 @@ _ATARI_RAM = (128,)
 _FILTER_CONNECTORS = (
     "MeanStdObservationFilterAgentConnector",
     "ConcurrentMeanStdObservationFilterAgentConnector",
+)
+_ASSUMES_ORDER = (
+    "RLlib joined the parts of an OrderedDict in the env's order, and the env could not be made. "
+    f"They are taken to have come as a plain dict or as declared. {NAME_THE_ENV}"
 )
 _KNOWN_CONNECTORS = {
     *_FILTER_CONNECTORS,
@@ -43,24 +47,7 @@ _KNOWN_CONNECTORS = {
 }
 
 
-@dataclass(frozen=True)
-class Observing:
-    space: Space
-    """The env's, with the types that it really gives."""
-    transforms: list[Transform]
-    shape: tuple[int, ...]
-    """Of what the network gets."""
-    dtype: Any
-    preprocessed: bool
-    notes: tuple[str, ...] = ()
-    assumes_order: bool = False
-
-    @property
-    def network_space(self) -> Space:
-        return Box(0, 1, self.shape, self.dtype.type)
-
-
-def check_connectors(policy: SavedPolicy) -> None:
+def _check_connectors(policy: SavedPolicy) -> None:
     for name, _ in policy.connectors or ():
         if name not in _KNOWN_CONNECTORS:
             raise UnsupportedError(
@@ -76,63 +63,80 @@ def is_preprocessed(policy: SavedPolicy) -> bool:
     )
 
 
-def observing(
-    policy: SavedPolicy, space: Space, sampler: Sampler = list, *, keep_nests: bool = False
-) -> Observing:
-    """Our graphs take one flat array even where RLlib's model took the nest."""
-    check_connectors(policy)
+def plan_transforms(
+    policy: SavedPolicy, declared: Space, actions: Space, sampler: Sampler
+) -> ModulePlan:
+    """All but the network. It gets a nest only if there was no preprocessor, and lists raw."""
+    _check_connectors(policy)
+    before, assumes_order = _arranging(policy, declared, sampler)
+    plan = ModulePlan(
+        observation_space=declared,
+        action_space=actions,
+        input_transforms=before,
+        action_transforms=action_transforms(policy, actions),
+        assumes_order=assumes_order,
+        notes=[_ASSUMES_ORDER] * assumes_order,
+    )
+    preprocessed, is_box = is_preprocessed(policy), isinstance(declared, Box)
+    if spaces.is_ragged(declared):
+        if policy.config["observation_filter"] != "NoFilter" or not preprocessed:
+            raise UnsupportedError("its lists of observations are filtered, or not preprocessed.")
+        return replace(plan, observation_space=as_given(declared, sampler, {}).space)
+    shape = declared.shape if isinstance(declared, Box) else (flat_size(declared),)
+    if preprocessed:
+        before += counting(declared, policy.release)
+        before += [] if is_box else [Flatten(declared)]
+        before += _preprocess(declared, policy.release, order_seen=not assumes_order)
+    normalize = _normalize(policy, shape)
+    is_joined = preprocessed and isinstance(declared, Dict | Tuple | Discrete | MultiDiscrete)
+    if normalize and not (is_box or is_joined):
+        raise UnsupportedError(
+            f"it filters {spaces.shorthand(declared)} observations without a preprocessor. "
+            + RETRAIN
+        )
+    if isinstance(declared, Box) and not before:
+        return _for_raw_box(plan, policy, declared, sampler, normalize)
+    casts_parts = not preprocessed and policy.config["framework"] == "tf"  # as its graph is fed
+    return replace(
+        plan,
+        observation_space=declared if casts_parts else as_given(declared, sampler, {}).space,
+        input_transforms=[*before, normalize] if normalize else before,
+        network_space=Box(0, 1, shape, np.float32),
+    )
+
+
+def flat_transforms(plan: ModulePlan, policy: SavedPolicy) -> list[Transform]:
+    """For a network that takes one array, even where RLlib's model took the nest."""
+    space = plan.observation_space
     if spaces.is_ragged(space):
         raise UnsupportedError(f"its observations are lists. {RETRAIN}")
-    preprocessed = is_preprocessed(policy)
-    seen = arranging(policy, space, sampler)
-    transforms = list(seen.transforms)
-    transforms += counting(space, policy.release) if preprocessed else []
-    if isinstance(space, Box):
-        shape = space.shape
-    else:
-        shape = (flat_size(space),)
-        transforms += [Flatten(space)] * (preprocessed or not keep_nests)
-    if preprocessed:
-        transforms += _preprocess(space, policy.release, order_seen=not seen.assumes_order)
-    normalize = _normalize(policy, shape)
-    if normalize and not (
-        preprocessed and isinstance(space, Dict | Tuple | Discrete | MultiDiscrete)
-    ):
-        _require_box(space)
-    if isinstance(space, Box) and not transforms:
-        return _observing_raw(policy, space, sampler, normalize)
-    if preprocessed or policy.config["framework"] != "tf":  # whose graph would cast each part
-        space = as_given(space, sampler, {}).space
-    transforms += [normalize] if normalize else []
-    return replace(seen, space=space, transforms=transforms, shape=shape)
+    is_flat = is_preprocessed(policy) or isinstance(space, Box)
+    return [*plan.input_transforms, *([] if is_flat else [Flatten(space)])]
 
 
-def arranging(policy: SavedPolicy, space: Space, sampler: Sampler) -> Observing:
-    """The first step alone: where the parts of a Dict go."""
-    unchanged = Observing(space, [], (), np.dtype(np.float32), is_preprocessed(policy))
-    if not (unchanged.preprocessed and part_order.can_vary(space)):
-        return unchanged
+def _arranging(policy: SavedPolicy, space: Space, sampler: Sampler) -> tuple[list[Transform], bool]:
+    """Where the parts of a Dict go, and whether that had to be assumed."""
+    if not (is_preprocessed(policy) and part_order.can_vary(space)):
+        return [], False
     values = [sample.value for sample in sampler() if part_order.fits(space, sample.value)]
-    if not values:
-        note = (
-            "RLlib joined the parts of an OrderedDict in the env's order, and the env could not be "
-            f"made. They are taken to have come as a plain dict or as declared. {NAME_THE_ENV}"
-        )
-        return replace(unchanged, assumes_order=True, notes=(note,))
-    sources = part_order.sources(space, values)
-    return replace(unchanged, transforms=[old_transforms.SwapParts(sources)] if sources else [])
+    sources = values and part_order.sources(space, values)
+    return [old.SwapParts(sources)] if sources else [], not values
 
 
 def counting(space: Space, release: Release) -> list[Transform]:
     """Since Ray 2.1 the preprocessor's one-hot form begins at a discrete part's `start`."""
     starts = (getattr(part, "start", 0) for part in nests.leaves(spaces.structure(space)))
     has_start = release >= (2, 1) and any(map(np.any, starts))
-    return [old_transforms.CountFromZero(space)] if has_start else []
+    return [old.CountFromZero(space)] if has_start else []
 
 
-def _observing_raw(
-    policy: SavedPolicy, declared: Box, sampler: Sampler, normalize: Normalize | None
-) -> Observing:
+def _for_raw_box(
+    plan: ModulePlan,
+    policy: SavedPolicy,
+    declared: Box,
+    sampler: Sampler,
+    normalize: Normalize | None,
+) -> ModulePlan:
     """A Box goes to the filter, and on to the model, in whichever type the env gave it."""
     casts_back = policy.release >= (1, 10)
     transforms: list[Transform] = [normalize] if normalize else []
@@ -141,24 +145,27 @@ def _observing_raw(
         later = [sample for sample in sampler() if not sample.first]
         then_floats = {np.asarray(s.value).dtype.kind for s in later} == {"f"}
         if then_floats and len(firsts) == 1 and (first := firsts.pop()).kind != "f":
-            transforms.append(old_transforms.DropFractions(first.name, first_step_only=True))
+            transforms.append(old.DropFractions(first.name, first_step_only=True))
             sampler = later.copy
     filters = {"": [normalize]} if normalize else {}
     space, notes = as_given(declared, sampler, filters, casts_back=casts_back)
-    dtype = np.dtype(space.dtype)
+    dtype: Any = np.dtype(space.dtype)
     if policy.config["framework"] == "tf" and dtype.kind == "f" != np.dtype(declared.dtype).kind:
-        transforms.append(old_transforms.DropFractions(str(declared.dtype)))  # as its graph is fed
-    if isinstance(normalize, old_transforms.NormalizeAsFloat):
+        transforms.append(old.DropFractions(str(declared.dtype)))  # as its graph is fed
+    if isinstance(normalize, old.NormalizeAsFloat):
         dtype = np.dtype(np.float32)
-    return Observing(space, transforms, declared.shape, dtype, is_preprocessed(policy), notes)
+    fed = Box(0, 1, declared.shape, dtype.type)
+    return replace(
+        plan, observation_space=space, input_transforms=transforms, network_space=fed, notes=notes
+    )
 
 
 def recurrent_inputs(policy: SavedPolicy, action_space: Space) -> list[Transform]:
     model, transforms = policy.config["model"], list[Transform]()
     if model.get("use_lstm") and model["lstm_use_prev_action"]:
-        transforms.append(old_transforms.FeedPreviousAction(action_space))
+        transforms.append(old.FeedPreviousAction(action_space))
     if model.get("use_lstm") and model["lstm_use_prev_reward"]:
-        transforms.append(old_transforms.FeedPreviousReward(*reward_clipping(policy)))
+        transforms.append(old.FeedPreviousReward(*reward_clipping(policy)))
     return transforms
 
 
@@ -177,14 +184,14 @@ def action_transforms(policy: SavedPolicy, space: Space) -> list[Transform]:
         names = dict(policy.connectors)
         unsquash, clip = "NormalizeActionsConnector" in names, "ClipActionsConnector" in names
         if unsquash and clip and not all(box.is_bounded() for box in boxes):
-            return [old_transforms.UnsquashThenClip(space)]
+            return [old.UnsquashThenClip(space)]
     elif policy.release < (1, 13):
         in_wrapper = policy.release < (1, 5)
         unsquash = unsquash and (isinstance(space, Box) or not in_wrapper)
         if unsquash and not all(box.is_bounded() and box.low.dtype.kind == "f" for box in boxes):
             raise UnsupportedError(f"it normalizes actions that have no float bounds. {RETRAIN}")
         if unsquash and clip and in_wrapper:
-            return [old_transforms.ClipThenUnsquash(space)]
+            return [old.ClipThenUnsquash(space)]
     return [Unsquash(space)] if unsquash else [Clip(space)] if clip else []
 
 
@@ -195,13 +202,14 @@ def _preprocess(space: Space, release: Release, *, order_seen: bool) -> list[Tra
         raise UnsupportedError(
             "its observations are raw Atari screens, which RLlib resized with whichever image "
             "library was installed. Give as --env a factory that returns the env with the "
-            "wrappers it was trained with, or resize in an env wrapper and train again."
+            "wrappers it was trained with, or resize in an env wrapper and train again.",
+            Cure.ENV,
         )
     if release < (1, 2) and any(isinstance(part, MultiDiscrete) for part in parts.values()):
         raise WeightsError(f"its Ray did not encode MultiDiscrete observations. {RETRAIN}")
     transforms: list[Transform] = []
     if not has_sorted_keys(space):
-        transforms.append(old_transforms.Reorder(_own_order(space, parts, order_seen)))
+        transforms.append(old.Reorder(_own_order(space, parts, order_seen)))
     ram = [
         np.full(flat_size(part), part.shape == _ATARI_RAM and not isinstance(part, MultiDiscrete))
         for part in parts.values()
@@ -209,7 +217,7 @@ def _preprocess(space: Space, release: Release, *, order_seen: bool) -> list[Tra
     if len(columns := np.flatnonzero(np.concatenate(ram))):
         if release < (1, 3) and any(part.dtype == np.uint8 for part in parts.values()):
             raise UnsupportedError(f"its Ray let bytes overflow as it centred them. {RETRAIN}")
-        transforms.append(old_transforms.CentreBytes(columns))
+        transforms.append(old.CentreBytes(columns))
     return transforms
 
 
@@ -231,17 +239,11 @@ def _own_order(space: Space, parts: dict[str, Space], order_seen: bool) -> Array
     if not order_seen and all(a.shape == b.shape for a, b in pairs):
         raise UnsupportedError(
             "its observation Dict's keys are not in sorted order, so the order in which RLlib "
-            f"joined the parts depended on the type of dict that the env gave. {NAME_THE_ENV}"
+            f"joined the parts depended on the type of dict that the env gave. {NAME_THE_ENV}",
+            Cure.ENV,
         )
     ends = dict(zip(by_key, np.cumsum([flat_size(part) for part in by_key.values()]), strict=True))
     return np.concatenate([np.arange(ends[k] - flat_size(p), ends[k]) for k, p in parts.items()])
-
-
-def _require_box(space: Space) -> None:
-    if not isinstance(space, Box):
-        raise UnsupportedError(
-            f"it filters {spaces.shorthand(space)} observations without a preprocessor. {RETRAIN}"
-        )
 
 
 def _normalize(policy: SavedPolicy, shape: tuple[int, ...]) -> Normalize | None:
@@ -277,7 +279,7 @@ def _normalize(policy: SavedPolicy, shape: tuple[int, ...]) -> Normalize | None:
     scale = np.sqrt(squares / (count - 1)) + (1e-8 if early else 1e-6)
     # A TensorFlow graph casts to the observation's type when it is fed, whatever the filter gave.
     as_float = early and policy.config["framework"] != "tf"
-    return (old_transforms.NormalizeAsFloat if as_float else Normalize)(
+    return (old.NormalizeAsFloat if as_float else Normalize)(
         mean if fields["demean"] else np.zeros(shape),
         scale if fields["destd"] else np.ones(shape),
         fields["clip"] and float(fields["clip"]),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from policyserve.checkpoints.pickles.inert import is_name, short_name
-from policyserve.errors import UnsupportedError
+from policyserve.errors import Cure, UnsupportedError
 
 RETRAIN = "Export it with the Ray that wrote it."
 
@@ -36,7 +36,9 @@ def check_model(model: Mapping[str, Any], *, recurrent: bool) -> None:
             raise UnsupportedError(
                 f"it uses the custom {part} {_named(model[key])}, whose code old-stack checkpoints "
                 "do not hold. Export it with --python, and give the module that registers it with "
-                "--import. Or port it to an RLModule, which is served as it is."
+                "--import. Or port it to an RLModule, which is served as it is.",
+                Cure.IMPORT,
+                Cure.PYTHON,
             )
     if model.get("use_attention"):
         raise UnsupportedError(

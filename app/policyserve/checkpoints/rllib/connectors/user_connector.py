@@ -13,9 +13,12 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.columns import Columns
 
 from policyserve import nests
-from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.code_identity import identify_class
-from policyserve.checkpoints.rllib.connectors.company import Company, OneAgent, made_up_past
+from policyserve.checkpoints.rllib.connectors.agents_episode import (
+    AllAgents,
+    OneAgent,
+    made_up_past,
+)
 from policyserve.checkpoints.rllib.connectors.episode_window import (
     UNKNOWN_STEP,
     Needs,
@@ -25,12 +28,18 @@ from policyserve.checkpoints.rllib.connectors.episode_window import (
 )
 from policyserve.checkpoints.rllib.connectors.rebuilding import identify_attributes, own_attributes
 from policyserve.checkpoints.rllib.modules.device_arrays import close
-from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
+from policyserve.checkpoints.rllib.modules.network import TorchNetwork
 from policyserve.checkpoints.rllib.process_state import hushed, seeded
 from policyserve.checkpoints.rllib.rllib_private import freeze_filter
 from policyserve.checkpoints.rllib.saved import SavedState
 from policyserve.checkpoints.rllib.unpickling import open_state
-from policyserve.errors import ActionError, CheckpointError, UnsupportedError, summarize
+from policyserve.errors import (
+    ActionError,
+    CheckpointError,
+    IncurableError,
+    UnsupportedError,
+    summarize,
+)
 from policyserve.nests import Nest
 from policyserve.policy.fingerprint import Revised
 from policyserve.policy.networks.network import ACTIONS, LOG_PROB, Q_VALUES, VALUE
@@ -112,20 +121,20 @@ class UserConnector(Transform):
 
     def apply(self, turn: Turn) -> None:
         with self._lock:
-            rows = [self._run([Seat(self, turn, row)])[0] for row in range(turn.size)]
+            rows = [self._run([AgentRow(self, turn, row)])[0] for row in range(turn.size)]
             if self._starts_taking_notes():
-                rows = [self._run([Seat(self, turn, row)])[0] for row in range(turn.size)]
+                rows = [self._run([AgentRow(self, turn, row)])[0] for row in range(turn.size)]
             if not self._settled and turn.seeds is None and not self.random:
-                self._find_randomness(Seat(self, turn, 0), rows[0])
+                self._find_randomness(AgentRow(self, turn, 0), rows[0])
         self._take(turn, rows)
 
     def apply_together(self, step: Sequence[tuple["UserConnector", Turn]]) -> None:
         """Once for all agents of an env step. Each module has its own copy of the connector."""
-        seats = [Seat(twin, turn, row) for twin, turn in step for row in range(turn.size)]
+        rows = [AgentRow(twin, turn, row) for twin, turn in step for row in range(turn.size)]
         with self._lock:
-            results = self._run(seats, real=True)
+            results = self._run(rows, real=True)
             if self._starts_taking_notes():
-                results = self._run(seats, real=True)
+                results = self._run(rows, real=True)
         remaining = iter(results)
         for twin, turn in step:
             twin._take(turn, list(islice(remaining, turn.size)))
@@ -151,10 +160,10 @@ class UserConnector(Transform):
         self._takes_notes = True
         return True
 
-    def _find_randomness(self, seat: "Seat", first: dict[str, Nest]) -> None:
-        if _same(first, self._run([seat])):
+    def _find_randomness(self, agent_row: "AgentRow", first: dict[str, Nest]) -> None:
+        if _same(first, self._run([agent_row])):
             return
-        if not _same(self._run([seat], seed=0), self._run([seat], seed=0)):
+        if not _same(self._run([agent_row], seed=0), self._run([agent_row], seed=0)):
             raise IncurableError(
                 f"The connector {self.class_name} gives another result for the same input and "
                 "seed. Let it keep nothing between calls, and draw from NumPy's global generator."
@@ -162,33 +171,33 @@ class UserConnector(Transform):
         self.random = True
 
     def _run(
-        self, seats: list["Seat"], *, real: bool = False, seed: int | None = None
+        self, rows: list["AgentRow"], *, real: bool = False, seed: int | None = None
     ) -> list[dict[str, Nest]]:
-        _, turn, row = seats[0]
+        _, turn, row = rows[0]
         seeds = turn.greedy_seeds if turn.seeds is None else turn.seeds
         if seed is None and (seeds is not None or self._takes_notes):
             seed = int(fresh_seeds(1)[0] if seeds is None else seeds[row])
-        results = self._call(self._connector, seats, real, seed)
+        results = self._call(self._connector, rows, real, seed)
         if self._takes_notes:  # they are harmless while it acts as if it had taken none
-            unused = self._call(copy.deepcopy(self._as_saved), seats, real, seed)
+            unused = self._call(copy.deepcopy(self._as_saved), rows, real, seed)
             self._remembers = self._remembers or not _same(results, unused)
             if self._remembers:
                 raise self._refusal(_REMEMBERS)
         return results
 
     def _call(
-        self, connector: Any, seats: list["Seat"], real: bool, seed: int | None
+        self, connector: Any, rows: list["AgentRow"], real: bool, seed: int | None
     ) -> list[dict[str, Nest]]:
-        needs, turn = self._needs, seats[0].turn
+        needs, turn = self._needs, rows[0].turn
         needs.refused = None
-        episodes = {seat.agent: seat.owner._episode(seat, needs) for seat in seats}
+        episodes = {it.agent: it.owner._episode(it, needs) for it in rows}
         batch: dict[str, Any] = {}
-        for (_, its_turn, row), episode in zip(seats, episodes.values(), strict=True):
+        for (_, its_turn, row), episode in zip(rows, episodes.values(), strict=True):
             for column, values in self._columns(its_turn).items():
                 connector.add_batch_item(batch, column, _row_copy(values, row), episode)
         shared: dict[str, Any] = {}
         extras = {name: Unavailable(needs, f"the runner's {name}") for name in _PASSED_BY_RUNNER}
-        modules = {seat.owner._module_id: seat.owner._actor for seat in seats}
+        modules = {it.owner._module_id: it.owner._actor for it in rows}
         try:
             with nullcontext() if seed is None else seeded(seed):
                 batch = connector(
@@ -209,7 +218,7 @@ class UserConnector(Transform):
                 ) from error
         if needs.others and not (self.joint or self._settled or self.after_network):
             self.joint = needs.agent = True
-            return self._call(connector, seats, real, seed)
+            return self._call(connector, rows, real, seed)
         if needs.refused or shared:
             raise self._refusal(needs.refused or "keeps things in shared_data")
         return results
@@ -229,7 +238,7 @@ class UserConnector(Transform):
         everyone = self._connector.input_observation_space.spaces
         if not real:
             episodes = {a: self._made_up(a, first) for a in everyone} | episodes
-        return Company(self._needs, episodes, len(everyone))
+        return AllAgents(self._needs, episodes, len(everyone))
 
     def _result(self, batch: dict[str, Any], agent: Any, episode: WindowEpisode) -> dict[str, Nest]:
         key = episode.id_, agent, episode.module_id
@@ -256,12 +265,12 @@ class UserConnector(Transform):
         for_env = {} if turn.actions is None else {Columns.ACTIONS_FOR_ENV: turn.actions}
         return columns | {ACTIONS: turn.module_actions} | for_env
 
-    def _episode(self, seat: "Seat", needs: Needs) -> WindowEpisode:
-        _, turn, row = seat
+    def _episode(self, agent_row: "AgentRow", needs: Needs) -> WindowEpisode:
+        _, turn, row = agent_row
         history = turn.history
         return self._window_episode(
             needs,
-            seat.agent,
+            agent_row.agent,
             None if history is None else int(history.step[row]),
             _row_copy(turn.observations, row),
             lambda what, age: _row_copy(getattr(history, what), (row, -age)),
@@ -328,7 +337,7 @@ class UserConnector(Transform):
         )
 
 
-class Seat(NamedTuple):
+class AgentRow(NamedTuple):
     """One agent's row, and the copy of the connector that its module has."""
 
     owner: UserConnector

@@ -28,16 +28,16 @@ _TRIALS = 4
 class Member(torch.nn.Module):
     """Looks like an RLModule, and acts through its container.
 
-    One that needs the other agents is given made-up `company`, and one row at a time. That serves
+    One that needs the other agents is given made-up `others`, and one row at a time. That serves
     the probes and warm-up; real steps go to the container whole.
     """
 
-    def __init__(self, container: Any, module_id: str, company: dict[str, Nest]) -> None:
+    def __init__(self, container: Any, module_id: str, others: dict[str, Nest]) -> None:
         super().__init__()
         self.parts = torch.nn.ModuleList(
             part for part in (container, *container.values()) if isinstance(part, torch.nn.Module)
         )
-        self.container, self.module_id, self.company = container, module_id, company
+        self.container, self.module_id, self.others = container, module_id, others
         own = container[module_id]
         self.action_space, self.is_stateful = own.action_space, own.is_stateful
         self.get_initial_state = own.get_initial_state
@@ -51,24 +51,24 @@ class Member(torch.nn.Module):
         return self._act(batch, t)
 
     def _act(self, batch: dict[str, Nest], explore_at: int | None) -> Any:
-        if not self.company:
+        if not self.others:
             return forward.call(self.container, {self.module_id: batch}, explore_at)[self.module_id]
         device = str(tree.flatten(batch)[0].device)
         step = {
             name: forward.as_batch(self.container[name], to_tensors(inputs, device))
-            for name, inputs in self.company.items()
+            for name, inputs in self.others.items()
         }
-        mates = step[self.module_id]
+        fellows = step[self.module_id]
         step[self.module_id] = {
-            column: tree.map_structure(_in_first_place, own, mates.get(column, own))
+            column: tree.map_structure(_in_first_place, own, fellows.get(column, own))
             for column, own in batch.items()
         }
         outputs = forward.call(self.container, step, explore_at)[self.module_id]
         return tree.map_structure(lambda leaf: leaf[:1], outputs)
 
 
-def _in_first_place(own: torch.Tensor, mates: torch.Tensor) -> torch.Tensor:
-    return torch.cat([own, mates[1:].to(own.dtype)])
+def _in_first_place(own: torch.Tensor, fellows: torch.Tensor) -> torch.Tensor:
+    return torch.cat([own, fellows[1:].to(own.dtype)])
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def recipes_for(
     module_id: str,
     headcount: Callable[[], Mapping[str, int]],
 ) -> Iterator[Recipe]:
-    """Alone if it can be. A container may also hand it a part, without any forward pass."""
+    """Alone if it can be. A container may also give it a part, without any forward pass."""
     if container is None or not _has_own_forward_pass(container):
         with hushed():
             recipe = ModuleRecipe.of(saved)
@@ -149,11 +149,11 @@ def _has_own_forward_pass(saved: SavedContainer) -> bool:
 
 
 def _acts_alone(recipe: MemberRecipe, headcount: dict[str, int]) -> bool:
-    """Whether its output is the same in any company. NaN shows even a path that weighs nothing."""
+    """Whether its output is the same beside any agents. NaN shows even a path of no weight."""
     member, own = recipe.build(inference_only=True), recipe.module_id
 
-    def run(inputs: dict[str, Nest], company: dict[str, Nest]) -> Nest:
-        member.company = company
+    def run(inputs: dict[str, Nest], others: dict[str, Nest]) -> Nest:
+        member.others = others
         with torch.no_grad(), seeded(0):
             return to_arrays(forward.forward(member, to_tensors(inputs, "cpu")))
 
@@ -163,9 +163,9 @@ def _acts_alone(recipe: MemberRecipe, headcount: dict[str, int]) -> bool:
     try:
         for seed in range(_TRIALS):
             inputs = _made_up(member.container, {own: 1}, _TRIALS + seed)[own]
-            company = _made_up(member.container, headcount, seed)
-            company = company if seed else nests.map_leaves(spoilt, company)
-            if not close(run(inputs, {}), run(inputs, company)):
+            others = _made_up(member.container, headcount, seed)
+            others = others if seed else nests.map_leaves(spoilt, others)
+            if not close(run(inputs, {}), run(inputs, others)):
                 return False
     except Exception:  # it looked for another agent's batch
         return False
@@ -173,13 +173,13 @@ def _acts_alone(recipe: MemberRecipe, headcount: dict[str, int]) -> bool:
 
 
 def _made_up(container: Any, headcount: Mapping[str, int], seed: int) -> dict[str, Nest]:
-    company = {}
+    others = {}
     for index, (name, count) in enumerate(headcount.items()):
         space = spaces.adopted(container[name].observation_space)
-        company[name] = {OBSERVATIONS: spaces.examples(space, count, 100 * seed + index)}
+        others[name] = {OBSERVATIONS: spaces.examples(space, count, 100 * seed + index)}
         if state := to_arrays(container[name].get_initial_state()):
-            company[name][STATE_IN] = nests.stack([state] * count)
-    return company
+            others[name][STATE_IN] = nests.stack([state] * count)
+    return others
 
 
 def _from_bytes(data: bytes) -> MemberRecipe:

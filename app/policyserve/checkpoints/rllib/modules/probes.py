@@ -6,14 +6,13 @@ import numpy as np
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 
 from policyserve import nests
-from policyserve.checkpoints.readers.old_stack.live.policy_module import PolicyModule
-from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.modules import rules
 from policyserve.checkpoints.rllib.modules.device_arrays import close
 from policyserve.checkpoints.rllib.modules.forward import acts_as_dqn
+from policyserve.checkpoints.rllib.modules.network import TorchNetwork
 from policyserve.checkpoints.rllib.modules.purity import require_pure
-from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork
-from policyserve.errors import summarize
+from policyserve.checkpoints.rllib.old_stack.policy_module import PolicyModule
+from policyserve.errors import IncurableError, summarize
 from policyserve.nests import Nest
 from policyserve.policy.distributions import Distribution
 from policyserve.policy.networks.network import (
@@ -33,7 +32,7 @@ _MANY_ROWS = 48
 
 
 def study(network: TorchNetwork, examples: Examples, timestep: int | None) -> Distribution | None:
-    """Sets the network's habits. Gives the rule for its logits, or None if it picks actions."""
+    """Sets the network's traits. Gives the rule for its logits, or None if it picks actions."""
     greedy = _first_outputs(network, examples(_ROWS))
     inputs = examples(_ROWS)
     try:
@@ -45,7 +44,7 @@ def study(network: TorchNetwork, examples: Examples, timestep: int | None) -> Di
     network.learn(chooses_actions=rule is None)
 
     def outputs(explore: bool, seed: int = 0) -> dict[str, Nest]:
-        explore = explore and not network.habits.cannot_explore
+        explore = explore and not network.traits.cannot_explore
         return network.repeatably(inputs, seed=seed, explore=explore)
 
     if not network.recipe.known:
@@ -101,14 +100,14 @@ def _find_rule(
 
 
 def _study_own_code(network: TorchNetwork, examples: Examples) -> None:
-    witness = require_pure(network, examples)
+    reference = require_pure(network, examples)
     inputs = examples(_MANY_ROWS)
     draws = not close(network.repeatably(inputs), network.repeatably(inputs, seed=1))
     inputs = examples(_ROWS)
     alone = [network.repeatably(nests.take(inputs, slice(i, i + 1))) for i in range(_ROWS)]
     mixes = not draws and not close(nests.concatenate(alone), network.repeatably(inputs))
-    network.learn(draws_when_greedy=draws, mixes_agents=mixes, witness=witness)
-    network.learn(mixes_rows=mixes or network.habits.mixes_rows)
+    network.learn(draws_when_greedy=draws, mixes_agents=mixes, reference=reference)
+    network.learn(mixes_rows=mixes or network.traits.mixes_rows)
 
 
 def _gives_values(network: TorchNetwork, inputs: dict[str, Nest]) -> bool:

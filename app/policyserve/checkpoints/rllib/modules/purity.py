@@ -8,29 +8,31 @@ from dataclasses import replace
 from typing import Any
 
 from policyserve import nests
-from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.modules.attributes import Attribute
-from policyserve.checkpoints.rllib.modules.torch_network import TorchNetwork, Witness, keeps_memory
+from policyserve.checkpoints.rllib.modules.network import ReferenceCall, TorchNetwork, keeps_memory
+from policyserve.errors import IncurableError
 from policyserve.nests import Nest
 
 _ROUNDS = 24
 _LEAPS = (10**2, 10**3, 10**4, 10**6, 10**9)
 
 
-def require_pure(network: TorchNetwork, examples: Callable[[int], dict[str, Nest]]) -> Witness:
+def require_pure(
+    network: TorchNetwork, examples: Callable[[int], dict[str, Nest]]
+) -> ReferenceCall:
     """Gives the call that the network repeats whenever its module has changed itself."""
     pool = examples(16)
     for rows in (8, 1):  # a memory may start anew whenever the size of the batch changes
         inputs, *others = (nests.take(pool, slice(i, i + rows)) for i in range(4))
-        witness = Witness(inputs, network.rebuilt().repeatably(inputs))
+        reference = ReferenceCall(inputs, network.rebuilt().repeatably(inputs))
         used = network.rebuilt()
         # Uneven runs of other inputs, so that no period stays out of step with the comparison.
         for turn in range(_ROUNDS):
             for other in others[: 1 + turn % 3]:
                 used.repeatably(other)
-            if not witness.holds_for(used):
+            if not reference.holds_for(used):
                 raise keeps_memory(network)
-    if not witness.holds_for(network.rebuilt(seed=1)):
+    if not reference.holds_for(network.rebuilt(seed=1)):
         raise IncurableError(
             f"{network.recipe.name} has random weights that its checkpoint does not hold, "
             "so they cannot be restored. Register every layer and tensor (nn.ModuleList, "
@@ -40,17 +42,19 @@ def require_pure(network: TorchNetwork, examples: Callable[[int], dict[str, Nest
     used.repeatably(others[0])
     scratch = set()
     for name, attribute in used.attributes.changed_since(before).items():
-        if _holds_with(used, witness, attribute, object()):
+        if _holds_with(used, reference, attribute, object()):
             scratch.add(name)  # written before it is read
-        elif not all(_holds_with(used, witness, attribute, v) for v in _later(attribute.value)):
+        elif not all(_holds_with(used, reference, attribute, v) for v in _later(attribute.value)):
             raise keeps_memory(network, name)
-    return replace(witness, scratch=frozenset(scratch))
+    return replace(reference, scratch=frozenset(scratch))
 
 
-def _holds_with(network: TorchNetwork, witness: Witness, attribute: Attribute, value: Any) -> bool:
+def _holds_with(
+    network: TorchNetwork, reference: ReferenceCall, attribute: Attribute, value: Any
+) -> bool:
     attribute.holder[attribute.key] = value
     try:
-        return witness.holds_for(network)
+        return reference.holds_for(network)
     except Exception:  # it used the value, and could not
         return False
     finally:

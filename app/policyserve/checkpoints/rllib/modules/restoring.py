@@ -21,7 +21,7 @@ from policyserve.checkpoints.rllib.code_identity import identify_class, is_users
 from policyserve.checkpoints.rllib.process_state import hushed, seeded
 from policyserve.checkpoints.rllib.saved import SavedModule
 from policyserve.checkpoints.rllib.unpickling import require_present, unpickle
-from policyserve.errors import CheckpointError, PolicyServeError, summarize
+from policyserve.errors import CheckpointError, Cure, PolicyServeError, summarize
 
 
 class Recipe(Protocol):
@@ -57,7 +57,8 @@ def building(what: str, seed: int) -> Iterator[None]:
         place = f"{os.path.basename(frame.filename)} line {frame.lineno}"
         raise CheckpointError(
             f"Building {what} failed ({summarize(error)}, at {place}). Use the versions of "
-            "its code, Ray and Python that training used, which --python does."
+            "its code, Ray and Python that training used, which --python does.",
+            Cure.PYTHON,
         ) from error
 
 

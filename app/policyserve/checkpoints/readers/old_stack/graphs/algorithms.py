@@ -20,10 +20,14 @@ from policyserve.checkpoints.readers.old_stack.refusals import (
     check_model,
     rewards_curiosity,
 )
-from policyserve.checkpoints.remedies import IncurableError
-from policyserve.errors import UnsupportedError
-from policyserve.policy.distributions import Categorical, Distribution, Gaussian
-from policyserve.policy.old_transforms import Deterministic, TanhGaussian
+from policyserve.errors import IncurableError, UnsupportedError
+from policyserve.policy.distributions import (
+    Categorical,
+    Deterministic,
+    Distribution,
+    Gaussian,
+    TanhGaussian,
+)
 
 _POLICY_CLASS = re.compile(r"(\w+?)(?:Torch|TF|TF1|TF2)Policy(?:_eager)?(?:_traced)?")
 _ALGORITHM_OF_CLASS = {"Impala": "IMPALA", "VTrace": "IMPALA", "AsyncPPO": "APPO"}

@@ -2,7 +2,7 @@
 
 from policyserve.checkpoints.readers.old_stack.contents import SavedPolicy
 from policyserve.checkpoints.readers.old_stack.defaults import has_weight
-from policyserve.errors import CheckpointError, InputError, UnsupportedError
+from policyserve.errors import CheckpointError, Cure, InputError, UnsupportedError
 
 _UNKNOWN = (
     "it is an LSTM, whose gates differ between TensorFlow 1 and 2, and no file tells which of them "
@@ -22,7 +22,8 @@ def has_hard_gates(policy: SavedPolicy) -> bool:
     if (version := config.get("tensorflow_version")) is None:
         raise CheckpointError(
             f'{_UNKNOWN} Put `tensorflow_version: "1"` or `"2"` in a YAML file, and give that with '
-            "--training-config. It amends any config that is beside the checkpoint."
+            "--training-config. It amends any config that is beside the checkpoint.",
+            Cure.TRAINING_CONFIG,
         )
     if (major := str(version).strip().partition(".")[0]) not in ("1", "2"):
         raise InputError(f'tensorflow_version: expected one such as "1.15", received {version!r}.')

@@ -9,11 +9,10 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from policyserve import nests, spaces
 from policyserve.checkpoints.onnx.builder import Tensor
 from policyserve.checkpoints.readers.old_stack.graphs.layers import Layers
-from policyserve.checkpoints.remedies import IncurableError
-from policyserve.checkpoints.rllib.releases import Release
-from policyserve.errors import UnsupportedError
+from policyserve.checkpoints.training.releases import Release
+from policyserve.errors import IncurableError, UnsupportedError
 from policyserve.policy.networks.network import STATE_IN
-from policyserve.policy.old_transforms import PREVIOUS_ACTION, PREVIOUS_REWARD
+from policyserve.policy.old_stack_transforms import PREVIOUS_ACTION, PREVIOUS_REWARD
 from policyserve.policy.transforms import Flatten
 from policyserve.spaces import Space
 

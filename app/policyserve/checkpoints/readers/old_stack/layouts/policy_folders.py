@@ -3,37 +3,28 @@
 from functools import cache, partial
 from typing import Any
 
-from policyserve.checkpoints.base import DEFAULT_MODULE
-from policyserve.checkpoints.pickles.inert import attributes, reading
+from policyserve.checkpoints.agent_map import DEFAULT_MODULE
+from policyserve.checkpoints.layout import INFO_FILE, Layout, read_info
+from policyserve.checkpoints.pickles.inert import attributes, holds_code, reading
 from policyserve.checkpoints.pickles.state_files import find_state, read_json, read_state
-from policyserve.checkpoints.readers.new_stack.saved_modules import holds_code
 from policyserve.checkpoints.readers.old_stack.contents import (
     SavedPolicy,
     SavedRun,
     class_name,
     policy_from_state,
 )
-from policyserve.checkpoints.rllib.releases import release_of
+from policyserve.checkpoints.source_options import SourceOptions
+from policyserve.checkpoints.training.releases import release_of
 from policyserve.errors import CheckpointError
 from policyserve.storage import Location
 
-_INFO = "rllib_checkpoint.json"
 
-
-def holds_policies(folder: Location) -> bool:
-    """An algorithm's folder, even one that lost its policies, or the folder of one policy."""
-    if (folder / "policies").is_dir() or find_state(folder, "policy_state"):
-        return True
-    info = read_json(folder / _INFO) if (folder / _INFO).is_file() else {}
-    return info.get("type") == "Policy" or bool(info.get("policy_ids"))
-
-
-def read_policy_folders(given: Location) -> SavedRun:
-    info = read_json(given / _INFO) if (given / _INFO).is_file() else {}
+def read_policy_folders(layout: Layout, _: SourceOptions) -> SavedRun:
+    root, alone = layout.root, layout.root is None or layout.only is not None
+    own = layout.modules / layout.only if layout.only else layout.given
+    info = read_info(own)
     version = info.get("ray_version")
-    alone = info.get("type") == "Policy" or find_state(given, "policy_state") is not None
-    root = given.parent.parent if alone and given.parent.name == "policies" else given
-    state_file = find_state(root, "algorithm_state")
+    state_file = find_state(root or own, "algorithm_state")
     with reading(state_file):
         state = read_state(state_file) if state_file else {}
         worker = state.get("worker") or {}
@@ -46,12 +37,12 @@ def read_policy_folders(given: Location) -> SavedRun:
         return _read_policy(folder, version, filters.get(policy_id))
 
     if alone:
-        folders = {given.name if root != given else DEFAULT_MODULE: given}
+        folders = {layout.only or DEFAULT_MODULE: own}
     else:
-        found = [folder.name for folder in (given / "policies").folders()]
-        with reading(given / _INFO):
+        found = [folder.name for folder in layout.modules.folders()]
+        with reading(own / INFO_FILE):
             names = sorted({*map(str, info.get("policy_ids") or ()), *found})
-        folders = {name: given / "policies" / name for name in names or [DEFAULT_MODULE]}
+        folders = {name: layout.modules / name for name in names or [DEFAULT_MODULE]}
     return SavedRun(
         ray_version=version and str(version),
         algorithm=algorithm,
@@ -68,7 +59,7 @@ def _read_policy(folder: Location, version: Any, saved_filter: Any) -> SavedPoli
         raise CheckpointError(
             f"{folder / 'policy_state.pkl'} is missing. Copy the whole checkpoint folder again."
         )
-    version = version or read_json(folder / _INFO).get("ray_version")
+    version = version or read_json(folder / INFO_FILE).get("ray_version")
     state = read_state(file)
     with reading(file):
         spec = state["policy_spec"]

@@ -1,10 +1,10 @@
 """The layout of Ray 1.0 to 2.0: one `checkpoint-N` file, with the config in the folder above."""
 
-import re
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+from policyserve.checkpoints.layout import Layout
 from policyserve.checkpoints.pickles.inert import (
     Inert,
     attributes,
@@ -23,25 +23,23 @@ from policyserve.checkpoints.readers.old_stack.contents import (
 from policyserve.checkpoints.readers.old_stack.graphs.algorithms import ALGORITHMS, told_algorithm
 from policyserve.checkpoints.readers.old_stack.layouts.trial_config import trial_config
 from policyserve.checkpoints.readers.old_stack.left_out import revealed
-from policyserve.checkpoints.remedies import IncurableError
-from policyserve.checkpoints.rllib.releases import Release, release_of
-from policyserve.checkpoints.training_config import HandWritten, as_config, read_training_config
+from policyserve.checkpoints.source_options import SourceOptions
+from policyserve.checkpoints.training.config_file import (
+    HandWritten,
+    as_config,
+    read_training_config,
+)
+from policyserve.checkpoints.training.releases import Release, release_of
 from policyserve.envs import merged_config
-from policyserve.errors import UnsupportedError
+from policyserve.errors import IncurableError, UnsupportedError
 from policyserve.storage import Location
 
-_NAME = re.compile(r"(checkpoint-\d+)(\.tune_metadata)?")
 _SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
 _OLDEST = (1, 0)
 
 
-def find_single_file(folder: Location) -> Location | None:
-    """Even if only its metadata is left, so that the error can name it."""
-    names = (_NAME.fullmatch(file.name) for file in folder.files())
-    return next((folder / name[1] for name in names if name), None)
-
-
-def read_single_file(file: Location, training_config: str | None) -> SavedRun:
+def read_single_file(layout: Layout, options: SourceOptions) -> SavedRun:
+    file, training_config = layout.modules, options.training_config
     saved, metadata = read_inert(file), _read_metadata(file)
     with reading(file):
         if "worker" not in saved:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from policyserve.checkpoints.pickles.inert import attributes, is_name, read_inert
-from policyserve.checkpoints.training_config import as_config, read_training_config
+from policyserve.checkpoints.training.config_file import as_config, read_training_config
 from policyserve.storage import Location
 
 

@@ -1,4 +1,4 @@
-"""Transforms and action rules that only RLlib's old API stack, or an earlier release, has."""
+"""Transforms that only RLlib's old API stack, or its first RLModules, have."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,15 +7,11 @@ from typing import Any
 import numpy as np
 
 from policyserve import nests, spaces
-from policyserve.errors import ActionError
 from policyserve.nests import Array, Nest
-from policyserve.policy.distributions import Distribution, Gaussian, draw_normal
-from policyserve.policy.noise import Noise
 from policyserve.policy.state.memory import Lookback
 from policyserve.policy.transforms import (
     OBSERVATIONS,
     Clip,
-    Filter,
     Flatten,
     Normalize,
     RowMap,
@@ -133,21 +129,6 @@ class NormalizeAsFloat(Normalize):
 
     def convert(self, values: Array) -> Array:
         return super().convert(values.astype(np.float64)).astype(np.float32)
-
-
-@dataclass(frozen=True, eq=False)
-class NormalizeParts(Filter):
-    """A filter on a Dict or Tuple: one for each part in sorted key order, None if discrete."""
-
-    name = "normalize_parts"
-    parts: tuple[Normalize | None, ...]
-
-    def convert(self, values: Nest) -> Nest:
-        pairs = zip(self.parts, nests.leaves(values), strict=True)
-        return nests.rebuild(values, [part.convert(leaf) if part else leaf for part, leaf in pairs])
-
-    def describe(self) -> str:
-        return "normalize each Box with its trained mean and deviation"
 
 
 @dataclass(frozen=True, eq=False)
@@ -299,33 +280,3 @@ class ClipThenUnsquash(RowMap):
 
     def describe(self) -> str:
         return "clip actions to their bounds, then unsquash them from [-1, 1] to those bounds"
-
-
-@dataclass(frozen=True)
-class TanhGaussian(Gaussian):
-    """SAC's rule on the old stack, where the greedy action passes through tanh too."""
-
-    name = "tanh_gaussian"
-    min_log_std: float
-
-    def greedy(self, logits: Array) -> Array:
-        return np.asarray(np.tanh(super().greedy(logits)))
-
-    def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:
-        mean, log_std = np.split(logits, 2, axis=1)
-        raw, log_probs = draw_normal(mean, log_std.clip(self.min_log_std, 2), noise)
-        actions = np.tanh(raw)
-        return actions.astype(np.float32), log_probs - np.log(1 - actions**2 + 1e-6).sum(axis=1)
-
-
-@dataclass(frozen=True)
-class Deterministic(Distribution):
-    """DDPG's and TD3's rule: the network gives the action."""
-
-    name = "deterministic"
-
-    def greedy(self, logits: Array) -> Array:
-        return logits
-
-    def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:
-        raise ActionError("A deterministic policy has no distribution to sample.")

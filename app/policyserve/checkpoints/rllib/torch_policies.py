@@ -1,13 +1,11 @@
-"""Put a module and its transforms together as a policy function."""
+"""Restore a plan's torch network, probe how it acts, and choose the runtime for it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-
-from gymnasium.spaces import Dict
+from collections.abc import Callable
+from dataclasses import replace
 
 from policyserve import spaces
 from policyserve.checkpoints.onnx import from_torch
-from policyserve.checkpoints.remedies import IncurableError
+from policyserve.checkpoints.plan import ModulePlan, TorchSource
 from policyserve.checkpoints.rllib.code_identity import identify_files
 from policyserve.checkpoints.rllib.connectors.connector_probe import settle_connectors
 from policyserve.checkpoints.rllib.connectors.user_connector import UserConnector
@@ -15,12 +13,14 @@ from policyserve.checkpoints.rllib.examples import Examples
 from policyserve.checkpoints.rllib.modules import probes
 from policyserve.checkpoints.rllib.modules.device_arrays import choose_device
 from policyserve.checkpoints.rllib.modules.members import MemberRecipe
+from policyserve.checkpoints.rllib.modules.network import TorchNetwork, Traits
 from policyserve.checkpoints.rllib.modules.restoring import Recipe
-from policyserve.checkpoints.rllib.modules.torch_network import Habits, TorchNetwork
-from policyserve.envs import EnvSpec
 from policyserve.errors import (
     ActionError,
     CheckpointError,
+    Cure,
+    IncurableError,
+    InputError,
     PolicyServeError,
     UnsupportedError,
     summarize,
@@ -31,123 +31,121 @@ from policyserve.policy.fingerprint import fingerprint, former_fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks import onnx_network
 from policyserve.policy.networks.network import Network
-from policyserve.policy.transforms import Transform
-from policyserve.spaces import MASK_KEY, Space
 
 _TRIAL_ROWS = 32
 
 
-@dataclass(frozen=True)
-class Parts:
-    recipe: Recipe
-    _: KW_ONLY
-    observation_space: Space
-    action_space: Space
-    input_transforms: Sequence[Transform]
-    action_transforms: Sequence[Transform]
-    masked: bool
-    algorithm: str
-    timestep: int | None
-    env: EnvSpec
-    """Made only if the module fails on every made-up observation."""
-    several_agents: bool = False
-    """Whether RLlib may have given it more than one agent's rows at once."""
+Assemble = Callable[[ModulePlan, Network, str], PolicyFunction]
+"""From a plan, its network and its version."""
 
 
-def assemble_first(ways: Iterable[Parts], device: str, runtime: str) -> PolicyFunction:
-    """The first way that works, or the first one's error."""
-    errors = []
-    for parts in ways:
+def restore(plan: ModulePlan, device: str, runtime: str, assemble: Assemble) -> PolicyFunction:
+    """By the first recipe that works, or with the first one's error."""
+    source, errors = plan.network, []
+    assert isinstance(source, TorchSource)
+    if source.cpu_only and runtime != "onnx":
+        if device.startswith("cuda"):
+            raise InputError(
+                f"device: RLlib runs {plan.network_name} on the CPU here. Try runtime='onnx'."
+            )
+        device = "cpu"
+    for recipe in source.recipes():
         try:
-            return assemble(parts, device, runtime)
+            return _restore(plan, source, recipe, device, runtime, assemble)
         except CheckpointError as error:
             errors.append(error)
     raise errors[0]
 
 
-def assemble(parts: Parts, device: str, runtime: str) -> PolicyFunction:
-    recipe = parts.recipe
-    habits = Habits(mixes_rows=isinstance(recipe, MemberRecipe) and bool(recipe.headcount))
+def _restore(
+    plan: ModulePlan,
+    source: TorchSource,
+    recipe: Recipe,
+    device: str,
+    runtime: str,
+    assemble: Assemble,
+) -> PolicyFunction:
+    traits = Traits(mixes_rows=isinstance(recipe, MemberRecipe) and bool(recipe.headcount))
     torch_device = "cpu" if runtime == "onnx" else choose_device(device)
-    module = TorchNetwork(recipe, habits, parts.timestep or 0, torch_device)
-    for connector in _user_connectors(parts):
-        connector.attach(module, ragged=spaces.is_ragged(parts.observation_space))
-    examples = Examples(module, parts.observation_space, parts.input_transforms)
+    module = TorchNetwork(recipe, traits, source.timestep or 0, torch_device)
+    for connector in _user_connectors(plan):
+        connector.attach(module, ragged=spaces.is_ragged(plan.observation_space))
+    examples = Examples(module, plan.observation_space, plan.input_transforms)
+
+    def finish(examples: Examples) -> PolicyFunction:
+        function = _probed(plan, source, examples, assemble)
+        _choose_runtime(function, examples, device, runtime)
+        return replace(function)  # works out its memory and its extras anew
+
     try:
-        return _assemble(parts, examples, device, runtime)
+        return finish(examples)
     except ActionError as error:
         failure = error
-    module.habits = habits
-    samples: Nest = examples.find_samples(parts.env)
+    module.traits = traits
+    samples: Nest = examples.find_samples(source.env)
     try:
         if samples is not None:
-            return _assemble(parts, replace(examples, samples=samples), device, runtime)
+            return finish(replace(examples, samples=samples))
     except ActionError as error:
         failure = error
     raise CheckpointError(
         f"{recipe.name} cannot act on a made-up member of its observation space, "
-        f"{spaces.shorthand(parts.observation_space)}. {failure} If it takes only what its env "
-        "gives, name that with --env. Otherwise check that the checkpoint's parts are from one run."
+        f"{spaces.shorthand(plan.observation_space)}. {failure} If it takes only what its env "
+        "gives, name that with --env. Otherwise check that the checkpoint's parts are from one "
+        "run.",
+        Cure.ENV,
     ) from failure
 
 
-def has_mask(space: Space) -> bool:
-    return isinstance(space, Dict) and bool(getattr(space.spaces.get(MASK_KEY), "shape", None))
-
-
-def _assemble(parts: Parts, examples: Examples, device: str, runtime: str) -> PolicyFunction:
-    module, recipe = examples.network, parts.recipe
+def _probed(
+    plan: ModulePlan, source: TorchSource, examples: Examples, assemble: Assemble
+) -> PolicyFunction:
+    module, recipe = examples.network, examples.network.recipe
     try:
-        rule = probes.study(module, examples, parts.timestep)
+        rule = probes.study(module, examples, source.timestep)
     except PolicyServeError:
         raise
     except Exception as error:
         raise ActionError(f"It failed with {summarize(error)}.") from error
-    transforms = [*parts.input_transforms, *parts.action_transforms]
-    identity = [parts.observation_space, parts.action_space, transforms, rule]
+    transforms = [*plan.input_transforms, *plan.action_transforms]
+    identity = [plan.observation_space, plan.action_space, transforms, rule]
     identity.append(recipe.identity(module.critic))
     previous, former = fingerprint(identity), former_fingerprint(identity)
-    named = [connector.cls for connector in _user_connectors(parts)]
+    named = [connector.cls for connector in _user_connectors(plan)]
     is_stock = recipe.known and not named
     files = {} if is_stock else identify_files(recipe.classes + named, module.critic, identity)
-    function = PolicyFunction(
-        observation_space=parts.observation_space,
-        action_space=parts.action_space,
-        input_transforms=parts.input_transforms,
-        network=module,
-        distribution=rule,
-        action_transforms=parts.action_transforms,
-        version=fingerprint([previous, files]) if files else previous,
-        previous_version=previous if files else None,
-        former_version=None if former == previous else former,
-        algorithm=parts.algorithm,
-        masked=parts.masked,
-        cannot_explore=module.habits.cannot_explore or _why_no_exploring(rule),
-        samples=examples.samples,
-    )
+    cannot_explore = module.traits.cannot_explore or _why_no_exploring(rule) or plan.cannot_explore
+    plan = replace(plan, rule=rule, cannot_explore=cannot_explore, samples=examples.samples)
+    function = assemble(plan, module, fingerprint([previous, files]) if files else previous)
+    function.previous_version = previous if files else None
+    function.former_version = None if former == previous else former
     if not recipe.known:
         function(function.example_batch(_TRIAL_ROWS))
-    if connectors := _user_connectors(parts):
+    if connectors := _user_connectors(plan):
         settle_connectors(function, connectors)
-    _note_traits(function, parts, module)
-    _choose_runtime(function, examples, device, runtime)
-    return replace(function)  # works out its memory and its extras anew
+    _note_traits(function, module, connectors, source.several_agents)
+    return function
 
 
-def _user_connectors(parts: Parts) -> list[UserConnector]:
-    transforms = (*parts.input_transforms, *parts.action_transforms)
+def _user_connectors(plan: ModulePlan) -> list[UserConnector]:
+    transforms = (*plan.input_transforms, *plan.action_transforms)
     return [transform for transform in transforms if isinstance(transform, UserConnector)]
 
 
-def _note_traits(function: PolicyFunction, parts: Parts, module: TorchNetwork) -> None:
-    recipe, connectors, notes = parts.recipe, _user_connectors(parts), []
-    random = [recipe.name] * module.habits.draws_when_greedy
+def _note_traits(
+    function: PolicyFunction,
+    module: TorchNetwork,
+    connectors: list[UserConnector],
+    several_agents: bool,
+) -> None:
+    recipe, notes = module.recipe, []
+    random = [recipe.name] * module.traits.draws_when_greedy
     random += [connector.class_name for connector in connectors if connector.random]
     notes += [f"{name} samples even when it is not exploring, as in RLlib." for name in random]
     joint = [f"the connector {c.class_name} reads the other agents" for c in connectors if c.joint]
     if isinstance(recipe, MemberRecipe) and recipe.headcount:
         joint.append(f"{recipe.cls.__name__} runs its modules together")
-    mixes_agents = parts.several_agents and module.habits.mixes_agents and not joint
+    mixes_agents = several_agents and module.traits.mixes_agents and not joint
     if mixes_agents:
         notes.append(
             f"In {recipe.name} one row's output depends on the other rows. `act` gives it one "
@@ -179,7 +177,7 @@ def _choose_runtime(
     except Exception as error:
         why = _export_failure(error)
         if runtime == "onnx":
-            lasting = module.habits.draws_when_greedy or function.needs_all_agents
+            lasting = module.traits.draws_when_greedy or function.needs_all_agents
             raise (IncurableError if lasting else UnsupportedError)(
                 f"{name} cannot be captured as an ONNX graph: {why}. It can run in torch."
             ) from error
@@ -190,7 +188,7 @@ def _choose_runtime(
             f"The graph of {name} holds only its greedy action, since {greedy_only}. To explore, "
             "load the checkpoint with runtime='torch'."
         )
-    if module.habits.chooses_actions:
+    if module.traits.chooses_actions:
         function.distribution = from_torch.read_actions(module, examples, function.action_space)
     function.network, notes = _placed(exported, device if runtime == "onnx" else "cpu")
     function.notes = [*notes, *function.notes]

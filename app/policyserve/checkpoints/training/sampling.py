@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from policyserve.checkpoints.pickles.inert import Inert, PickledClass, is_name, name_of
-from policyserve.checkpoints.rllib.releases import Release, release_of
+from policyserve.checkpoints.training.releases import Release, release_of
 from policyserve.envs.sampler_rules import SamplerRules
 
 _RAY_1 = (1, 13)

@@ -1,4 +1,4 @@
-"""Put RLlib's own Policy between our transforms."""
+"""Rebuild RLlib's own Policy, and find what its sampler would feed it."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,66 +9,41 @@ from ray.rllib.models.preprocessors import get_preprocessor
 
 from policyserve import nests, spaces
 from policyserve.checkpoints.pickles.repickling import repickle
+from policyserve.checkpoints.plan import ModulePlan
 from policyserve.checkpoints.readers.old_stack import pipeline
-from policyserve.checkpoints.readers.old_stack.action_rules import why_not_explore
-from policyserve.checkpoints.readers.old_stack.live.plan import Plan
-from policyserve.checkpoints.readers.old_stack.live.policy_module import views_of
-from policyserve.checkpoints.readers.old_stack.live.recipe import PolicyRecipe
-from policyserve.checkpoints.rllib.assembly import Parts, assemble, has_mask
+from policyserve.checkpoints.readers.old_stack.contents import SavedPolicy
 from policyserve.checkpoints.rllib.examples import Examples
 from policyserve.checkpoints.rllib.modules.device_arrays import close
-from policyserve.checkpoints.rllib.modules.torch_network import Habits, TorchNetwork
-from policyserve.checkpoints.rllib.releases import MIRRORED
-from policyserve.envs import EnvSpec
-from policyserve.errors import InputError, UnsupportedError
+from policyserve.checkpoints.rllib.modules.network import TorchNetwork, Traits
+from policyserve.checkpoints.rllib.old_stack.policy_module import views_of
+from policyserve.checkpoints.rllib.old_stack.recipe import PolicyRecipe
+from policyserve.errors import UnsupportedError
 from policyserve.nests import Array, Nest
-from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.network import ACTIONS, LOGITS, STATE_OUT
-from policyserve.policy.old_transforms import FeedPast
+from policyserve.policy.old_stack_transforms import FeedPast
 from policyserve.policy.transforms import OBSERVATIONS, RowMap, Transform
 
 _COMPARED_ROWS = 8
 
 
-def build(plan: Plan, algorithm: str, env: EnvSpec, device: str, runtime: str) -> PolicyFunction:
-    policy = plan.policy
-    if device.startswith("cuda") and runtime != "onnx":
-        raise InputError(f"device: RLlib runs {plan.name} on the CPU here. Try runtime='onnx'.")
-    saved = repickle(policy.spec, "The policy's config")
-    recipe = PolicyRecipe.of(plan.name, saved, policy.weights, plan.rule, known=plan.known)
-    network = TorchNetwork(recipe, Habits(), 0, "cpu")
-    space, before = plan.observing.space, list(plan.observing.transforms)
+def rebuild(
+    plan: ModulePlan, saved: SavedPolicy, name: str, *, known: bool
+) -> tuple[PolicyRecipe, list[Transform]]:
+    """Its recipe, and the plan's input transforms with those that only the Policy can tell."""
+    spec = repickle(saved.spec, "The policy's config")
+    recipe = PolicyRecipe.of(name, spec, saved.weights, plan.rule, known=known)
+    network = TorchNetwork(recipe, Traits(), 0, "cpu")
+    space, before = plan.observation_space, list(plan.input_transforms)
     if spaces.is_ragged(space):
         before.append(Preprocess(recipe.spaces[0].original_space))
-    before += _past_inputs(plan, network.actor.policy)
+    before += _past_inputs(plan, saved, network.actor.policy)
     if not _acts_by_its_model(Examples(network, space, before)):
         recipe = replace(recipe, by_its_model=False, known=False)
-    parts = Parts(
-        recipe,
-        observation_space=space,
-        action_space=plan.action_space,
-        input_transforms=before,
-        action_transforms=plan.action_transforms,
-        masked=has_mask(space) and bool(plan.own_code),
-        algorithm=algorithm,
-        timestep=policy.timestep,
-        env=env,
-    )
-    function = assemble(parts, device if runtime == "onnx" else "cpu", runtime)
-    function.cannot_explore = function.cannot_explore or why_not_explore(policy, plan.rule)
-    function.notes = [*function.notes, *plan.observing.notes]
-    function.assumes_order = plan.observing.assumes_order
-    if policy.release != MIRRORED:
-        function.notes = [
-            *function.notes,
-            f"Another Ray trained {plan.name}, and the installed one runs it. To prove that they "
-            "act alike, use `policyserve verify` with --python.",
-        ]
-    return function
+    return recipe, before
 
 
-def _past_inputs(plan: Plan, policy: Any) -> list[Transform]:
-    saved, feeds = plan.policy, list[Transform]()
+def _past_inputs(plan: ModulePlan, saved: SavedPolicy, policy: Any) -> list[Transform]:
+    feeds = list[Transform]()
     actions = spaces.structure(plan.action_space)
     nested = isinstance(actions, dict | tuple)
     width = sum(int(np.prod(part.shape)) for part in nests.leaves(actions))
@@ -76,7 +51,10 @@ def _past_inputs(plan: Plan, policy: Any) -> list[Transform]:
     if not (nested and saved.config.get("_disable_action_flattening")):
         forms["actions"] = ((width,), np.float32) if nested else (actions.shape, actions.dtype)
     if policy.observation_space.shape is not None:
-        forms[OBSERVATIONS] = policy.observation_space.shape, plan.observing.dtype
+        forms[OBSERVATIONS] = (
+            policy.observation_space.shape,
+            getattr(plan.network_space, "dtype", np.float32),
+        )
     for name, (source, shifts) in views_of(policy).items():
         if name.startswith("state_in_") or (name, shifts) == (OBSERVATIONS, (0,)):
             continue

@@ -7,8 +7,8 @@ from typing import Any
 from gymnasium.spaces import Box
 
 from policyserve import nests, spaces
-from policyserve.checkpoints.training_config import HandWritten
-from policyserve.errors import CheckpointError
+from policyserve.checkpoints.training.config_file import HandWritten
+from policyserve.errors import CheckpointError, Cure
 from policyserve.spaces import Space
 
 _OF_A_MODULE = {
@@ -33,7 +33,8 @@ def require_keys(
         raise CheckpointError(
             "The training config leaves out what changes the actions, and what the checkpoint does "
             "not reveal. Give Tune's params.json with --training-config, or add each of these with "
-            "the value that training used, even if that was the default:" + "".join(lines)
+            "the value that training used, even if that was the default:" + "".join(lines),
+            Cure.TRAINING_CONFIG,
         )
 
 

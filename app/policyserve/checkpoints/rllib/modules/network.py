@@ -10,14 +10,13 @@ import torch
 import tree
 
 from policyserve import nests
-from policyserve.checkpoints.remedies import IncurableError
 from policyserve.checkpoints.rllib.modules import forward
 from policyserve.checkpoints.rllib.modules.attributes import Attributes
 from policyserve.checkpoints.rllib.modules.device_arrays import close, to_arrays, to_tensors
 from policyserve.checkpoints.rllib.modules.members import Member
 from policyserve.checkpoints.rllib.modules.restoring import Recipe
 from policyserve.checkpoints.rllib.process_state import full_precision, seeded
-from policyserve.errors import UnsupportedError
+from policyserve.errors import IncurableError, UnsupportedError
 from policyserve.nests import Array, Nest
 from policyserve.policy.networks.network import GREEDY_SEEDS, VALUE
 from policyserve.policy.noise import fresh_seeds
@@ -27,7 +26,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
-class Witness:
+class ReferenceCall:
     """One call and its outputs, which a module with no hidden memory gives again at any time."""
 
     inputs: dict[str, Nest]
@@ -40,7 +39,7 @@ class Witness:
 
 
 @dataclass(frozen=True)
-class Habits:
+class Traits:
     """What probes found out about a module. The defaults hold for RLlib's own."""
 
     extras: frozenset[str] = frozenset()
@@ -56,35 +55,35 @@ class Habits:
     cannot_explore: str | None = None
     state_types: tuple[str, ...] = ()
     """Of the state's leaves, where the first state's types would not hold the later ones."""
-    witness: Witness | None = None
+    reference: ReferenceCall | None = None
 
 
 class TorchNetwork:
     runtime = "torch"
 
-    def __init__(self, recipe: Recipe, habits: Habits, timestep: int, device: str) -> None:
-        self.recipe, self.habits, self.timestep, self.device = recipe, habits, timestep, device
+    def __init__(self, recipe: Recipe, traits: Traits, timestep: int, device: str) -> None:
+        self.recipe, self.traits, self.timestep, self.device = recipe, traits, timestep, device
         self.critic = self._placed(recipe.build())
         # A user's module may act differently once it is built for inference only.
         self._act_with(self.critic if recipe.known else recipe.build(inference_only=True))
         self.initial_state = to_arrays(self.actor.get_initial_state())
-        self.learn(state_types=habits.state_types)
+        self.learn(state_types=traits.state_types)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.recipe, self.habits, self.timestep, self.device)
+        return type(self), (self.recipe, self.traits, self.timestep, self.device)
 
     @property
     def extras(self) -> frozenset[str]:
-        return self.habits.extras
+        return self.traits.extras
 
-    def learn(self, **habits: Any) -> None:
-        self.habits = replace(self.habits, **habits)
-        if types := habits.get("state_types"):
+    def learn(self, **traits: Any) -> None:
+        self.traits = replace(self.traits, **traits)
+        if types := traits.get("state_types"):
             leaves = map(np.asarray, nests.leaves(self.initial_state), types)
             self.initial_state = nests.rebuild(self.initial_state, list(leaves))
 
     def on_cpu(self) -> "TorchNetwork":
-        return TorchNetwork(self.recipe, self.habits, self.timestep, "cpu")
+        return TorchNetwork(self.recipe, self.traits, self.timestep, "cpu")
 
     def rebuilt(self, seed: int = 0) -> "TorchNetwork":
         """With an actor that has never been called, and was built from this seed."""
@@ -98,21 +97,21 @@ class TorchNetwork:
     ) -> dict[str, Nest]:
         """One pass, with every generator in a known state."""
         with self._seeded(seed):
-            if self.habits.mixes_rows:
+            if self.traits.mixes_rows:
                 return self._row_by_row(inputs, None, explore, want_value=False)
             return self._run(inputs, explore, want_value=False)
 
     def run(
         self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
     ) -> dict[str, Nest]:
-        habits, explore = self.habits, seeds is not None
-        draws = habits.draws_when_exploring if explore else habits.draws_when_greedy
+        traits, explore = self.traits, seeds is not None
+        draws = traits.draws_when_exploring if explore else traits.draws_when_greedy
         if GREEDY_SEEDS in inputs:
             inputs = dict(inputs)
             seeds = inputs.pop(GREEDY_SEEDS)
-        if seeds is None and draws and habits.own_generators:  # or replicas would draw alike
+        if seeds is None and draws and traits.own_generators:  # or replicas would draw alike
             seeds = fresh_seeds(_count(inputs))
-        if draws or habits.mixes_rows:
+        if draws or traits.mixes_rows:
             return self._watching(self._row_by_row, inputs, seeds, explore, want_value)
         return self._watching(self._run, inputs, explore, want_value)
 
@@ -130,7 +129,7 @@ class TorchNetwork:
         """The same for all the networks whose agents go through one forward pass."""
         if isinstance(self.actor, Member):
             return type(self.actor.container).__qualname__
-        return self if self.habits.mixes_agents else None
+        return self if self.traits.mixes_agents else None
 
     def _act_with(self, actor: Any) -> None:
         self.actor = self._placed(actor)
@@ -145,19 +144,19 @@ class TorchNetwork:
     @contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
         with seeded(seed, self.device):
-            if self.habits.own_generators:
+            if self.traits.own_generators:
                 self.attributes.reseed(seed)
             yield
 
     def _watching(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        witness = self.habits.witness
-        if witness is None:
+        reference = self.traits.reference
+        if reference is None:
             return work(*arguments)
         # A memory that only rare inputs set gets past every probe, so each call is watched.
         before = self.attributes.snapshot()
         outputs = work(*arguments)
-        changed = self.attributes.changed_since(before).keys() - witness.scratch
-        if changed and not witness.holds_for(self):
+        changed = self.attributes.changed_since(before).keys() - reference.scratch
+        if changed and not reference.holds_for(self):
             self._memory = min(changed)
         if self._memory:
             raise keeps_memory(self, self._memory)
@@ -181,7 +180,7 @@ class TorchNetwork:
                 self.actor,
                 tree.map_structure(torch.clone, tensors) if want_value else tensors,
                 explore_at=self.timestep if explore else None,
-                choose=self.habits.chooses_actions,
+                choose=self.traits.chooses_actions,
             )
             if want_value:  # afterwards, so that it takes none of the action's random numbers
                 outputs[VALUE] = forward.values(self.critic, tensors)
@@ -201,7 +200,7 @@ class TorchNetwork:
                     container[name],
                     dict(outputs[name]),
                     explore=explore,
-                    choose=network.habits.chooses_actions,
+                    choose=network.traits.chooses_actions,
                 )
                 for name, (network, _) in zip(inputs, step, strict=True)
             ]

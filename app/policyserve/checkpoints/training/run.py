@@ -1,32 +1,25 @@
 """What a checkpoint tells of the run that made it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from policyserve.checkpoints.base import Evaluation
 from policyserve.checkpoints.pickles.inert import (
     Inert,
     PickledClass,
     attributes,
-    damaged,
+    holds_code,
     is_name,
     name_of,
     short_name,
 )
 from policyserve.checkpoints.pickles.repickling import repickle
-from policyserve.checkpoints.readers.new_stack.files import read_constructor, read_state, state_file
-from policyserve.checkpoints.readers.new_stack.layout import CONSTRUCTOR_FILE, Layout
-from policyserve.checkpoints.readers.new_stack.saved_modules import holds_code
-from policyserve.checkpoints.rllib.releases import ray_version
-from policyserve.checkpoints.rllib.sampling import new_stack_rules
-from policyserve.checkpoints.training_config import read_training_config
+from policyserve.checkpoints.training.sampling import new_stack_rules
 from policyserve.envs import EnvSpec, merged_config
 from policyserve.errors import CheckpointError, EnvError
 from policyserve.policy.fingerprint import fingerprint
-from policyserve.storage import Location
 
-_STEPS = "num_env_steps_sampled_lifetime"
 _ACTING_KEYS = (
     "policy_mapping_fn",
     "multiagent",
@@ -42,12 +35,22 @@ _ACTING_KEYS = (
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """Where the run's `evaluation_config` departs from training, in what bears on a score."""
+
+    env: str | None = None
+    env_config: Mapping[str, Any] | None = None
+    explore: bool = False
+    others: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Training:
-    algorithm: str | None
-    ray_version: str | None
     config: dict[str, Any]
     """The AlgorithmConfig's attributes, inert; empty for a module without its checkpoint."""
+    algorithm: str | None = None
+    ray_version: str | None = None
 
     @property
     def offline(self) -> bool:
@@ -126,27 +129,3 @@ def _rebuild_env_class(saved: Any) -> Any:
         return unpickle(repickle(saved, f"The checkpoint's env, {name_of(saved)},"), whole=True)
     except CheckpointError as error:
         raise EnvError(f"{error} Or name the env with --env.") from error
-
-
-def read_training(layout: Layout, training_config: str | None = None) -> Training:
-    if layout.root is None:
-        given = read_training_config(training_config) if training_config else {}
-        return Training(given.get("run"), ray_version(layout.modules / "metadata.json"), given)
-    saved = read_constructor(layout.root)
-    config = attributes(saved.args[0] if saved.args else saved.kwargs.get("config"))
-    if not config:
-        raise damaged(layout.root / CONSTRUCTOR_FILE, "it does not hold a config")
-    version = ray_version(layout.root / "rllib_checkpoint.json")
-    return Training(short_name(saved.cls), version, config)
-
-
-def read_timestep(root: Location) -> int | None:
-    """How many env steps were sampled, which sets DQN's epsilon."""
-    counts = []
-    if (file := state_file(root / "env_runner")).is_file():
-        counts.append(read_state(file).get(_STEPS))
-    if not any(counts) and (file := state_file(root, "algorithm_state")).is_file():
-        metrics = attributes(read_state(file).get("metrics_logger")).get("stats")
-        stat = attributes(metrics).get(f"env_runners--{_STEPS}")
-        counts.append(attributes(stat).get("lifetime_sum"))
-    return max((int(count) for count in counts if isinstance(count, int | float)), default=None)

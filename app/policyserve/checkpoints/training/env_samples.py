@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, Tuple
 
 from policyserve import envs, nests, spaces
+from policyserve.checkpoints.agent_map import AgentMap
 from policyserve.envs import global_rng
 from policyserve.spaces import MASK_KEY, RAGGED, Repeated, Space
 
@@ -36,11 +37,11 @@ class EnvSamples:
     def __init__(self, env: envs.EnvSpec) -> None:
         self._env = env
 
-    def of(self, space: Space, plays: Callable[[Any], bool]) -> list[Sample]:
+    def of(self, space: Space, agents: AgentMap, module_id: str) -> list[Sample]:
         """Those of this space: of the agents that the module plays, if any of them appeared."""
         fitting = [sample for sample in self._samples if _fits(space, sample.value)]
-        agents = {agent for agent in {s.agent for s in fitting} if agent is None or plays(agent)}
-        return [sample for sample in fitting if sample.agent in agents] or fitting
+        own = {a for a in {s.agent for s in fitting} if a is None or agents.may_play(module_id, a)}
+        return [sample for sample in fitting if sample.agent in own] or fitting
 
     @cached_property
     def _samples(self) -> list[Sample]:

@@ -8,14 +8,14 @@ from ray import cloudpickle
 from ray.rllib.algorithms.registry import get_policy_class
 from ray.rllib.policy.policy import PolicySpec
 
-from policyserve.checkpoints.readers.old_stack.live.policy_module import PolicyModule
 from policyserve.checkpoints.rllib.code_identity import identify_class, is_users
 from policyserve.checkpoints.rllib.modules.restoring import building, check_fit
+from policyserve.checkpoints.rllib.old_stack.policy_module import PolicyModule
 from policyserve.checkpoints.rllib.process_state import hushed
 from policyserve.checkpoints.rllib.rllib_private import policy_to_act, register, registered
 from policyserve.checkpoints.rllib.saved import SavedCode
 from policyserve.checkpoints.rllib.unpickling import require_present, unpickle
-from policyserve.errors import CheckpointError
+from policyserve.errors import CheckpointError, Cure
 from policyserve.policy.distributions import Distribution
 
 _ON_THE_CPU = {
@@ -51,7 +51,9 @@ class PolicyRecipe:
         require_present(kind)
         if isinstance(kind, str) and get_policy_class(kind) is None:
             raise CheckpointError(
-                f"it is a {kind}, which the installed RLlib does not have. Export it with --python."
+                f"it is a {kind}, which the installed RLlib does not have. "
+                "Export it with --python.",
+                Cure.PYTHON,
             )
         with building(name, 0):
             spec = PolicySpec.deserialize(fields)

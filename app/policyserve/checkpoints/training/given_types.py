@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
-from policyserve.checkpoints.rllib.env_samples import Sampler
-from policyserve.errors import UnsupportedError
+from policyserve.checkpoints.training.env_samples import Sampler
+from policyserve.errors import Cure, UnsupportedError
 from policyserve.nests import Array
 from policyserve.policy.transforms import Normalize
 from policyserve.spaces import Repeated, Simplex, Space
@@ -85,7 +85,8 @@ def _filtered_type(
         raise UnsupportedError(
             f"Its env gives observation{path} now as {' and now as '.join(sorted(map(str, types)))}"
             ", and RLlib's filter drops the fractions of its result for integers alone. No caller "
-            "can tell which is meant. Make the env give one type, and name it with --env."
+            "can tell which is meant. Make the env give one type, and name it with --env.",
+            Cure.ENV,
         )
     given = np.result_type(*types)
     if given.kind != "f":

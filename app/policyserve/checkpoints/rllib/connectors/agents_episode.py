@@ -32,7 +32,7 @@ class OneAgent(Unavailable):
         return (lambda: only) if name == "get_agents_that_stepped" else only
 
 
-class Company:
+class AllAgents:
     """RLlib counts back by env steps. That is each agent's own past only while all take part."""
 
     id_ = "episode"
@@ -89,16 +89,16 @@ class Company:
 
 
 class _Present(Mapping[Any, WindowEpisode]):
-    def __init__(self, company: Company, episodes: dict[Any, WindowEpisode]) -> None:
-        self._company, self._episodes = company, episodes
+    def __init__(self, whole: AllAgents, episodes: dict[Any, WindowEpisode]) -> None:
+        self._whole, self._episodes = whole, episodes
 
     def __getitem__(self, agent: Any) -> WindowEpisode:
         if agent not in self._episodes:
-            self._company.require_everyone()
+            self._whole.require_everyone()
         return self._episodes[agent]
 
     def __iter__(self) -> Iterator[Any]:
-        self._company.require_everyone()
+        self._whole.require_everyone()
         return iter(self._episodes)
 
     def __len__(self) -> int:
@@ -106,7 +106,7 @@ class _Present(Mapping[Any, WindowEpisode]):
 
 
 def made_up_past(connector: Any, agent: Any) -> dict[str, Any]:
-    """One item of each kind, for an agent that keeps another company in a probe."""
+    """One item of each kind, for an agent that stands beside the one that is probed."""
 
     def example(by_agent: Any) -> Any:
         return nests.take(spaces.examples(spaces.adopted(by_agent[agent]), 1), 0)

@@ -1,12 +1,13 @@
 """Translate saved connectors into transforms, for the agents that one module serves."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from gymnasium.spaces import Dict, Discrete, MultiBinary
 
 from policyserve import nests, spaces
+from policyserve.checkpoints.plan import ModulePlan
 from policyserve.checkpoints.readers.new_stack.filters import UntrainedFilterError, read_filter
 from policyserve.checkpoints.readers.new_stack.pipelines import (
     ADD_OBSERVATIONS,
@@ -17,85 +18,72 @@ from policyserve.checkpoints.readers.new_stack.pipelines import (
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.policy import transforms as t
 from policyserve.policy.fingerprint import fingerprint
-from policyserve.policy.old_transforms import NormalizeParts
+from policyserve.policy.transforms import NormalizeParts
 from policyserve.spaces import Space
 
 UserCode = Callable[[SavedConnector, bool, Any], tuple[t.Transform, Space | None]]
 """From (connector, whether it follows the network, agent) to its transform and output space."""
 
 
-@dataclass(frozen=True)
-class Chain:
-    observation_space: Space
-    action_space: Space
-    before_network: list[t.Transform]
-    after_network: list[t.Transform]
-    network_space: Space
-    """The observation space after the transforms."""
-
-    def settings(self) -> Any:
-        return [self.observation_space, self.action_space, self.before_network, self.after_network]
-
-
-def chains_by_agent(pipelines: Pipelines, user_code: UserCode) -> dict[Any, Chain]:
+def plans_by_agent(pipelines: Pipelines, user_code: UserCode) -> dict[Any, ModulePlan]:
     """A lone agent's key is None."""
     if not pipelines.multi_agent:
         return {None: _translate(pipelines, None, user_code)}
     assert isinstance(pipelines.observation_space, Dict)
-    chains, untrained = {}, None
+    plans, untrained = {}, None
     for agent in pipelines.observation_space.spaces:
         try:
-            chains[agent] = _translate(pipelines, agent, user_code)
+            plans[agent] = _translate(pipelines, agent, user_code)
         except UntrainedFilterError as error:
             untrained = error
-    if untrained and not chains:
+    if untrained and not plans:
         raise untrained
-    return chains
+    return plans
 
 
-def fitting(chains: dict[Any, Chain], observations: Space, actions: Space) -> dict[Any, Chain]:
+def fitting(
+    plans: dict[Any, ModulePlan], observations: Space, actions: Space
+) -> dict[Any, ModulePlan]:
     """The agents that a module with these spaces could act for."""
-    acts = {a: c for a, c in chains.items() if spaces.same_layout(c.action_space, actions)}
-    sees = {a: c for a, c in acts.items() if spaces.same_layout(c.network_space, observations)}
-    return sees or acts or chains  # a user's connector need not declare its spaces
+    acts = {a: p for a, p in plans.items() if spaces.same_layout(p.action_space, actions)}
+    sees = {a: p for a, p in acts.items() if spaces.same_layout(p.fed_space, observations)}
+    return sees or acts or plans  # a user's connector need not declare its spaces
 
 
-def all_alike(chains: dict[Any, Chain]) -> bool:
-    return len({fingerprint(chain) for chain in chains.values()}) == 1
+def all_alike(plans: dict[Any, ModulePlan]) -> bool:
+    return len({fingerprint(plan.around_network()) for plan in plans.values()}) == 1
 
 
-def merge(chains: dict[Any, Chain]) -> Chain:
-    """One chain for all these agents, which asks for `agent_id` only where they differ."""
-    first, *others = chains.values()
+def merge(plans: dict[Any, ModulePlan]) -> ModulePlan:
+    """One plan for all these agents, which asks for `agent_id` only where they differ."""
+    first, *others = plans.values()
 
     def refuse(what: str) -> UnsupportedError:
         return UnsupportedError(
-            f"The agents {list(chains)} may share one module but differ in {what}. Give them the "
+            f"The agents {list(plans)} may share one module but differ in {what}. Give them the "
             "same spaces and connectors, or a module each."
         )
 
-    if not all(spaces.same_layout(first.observation_space, c.observation_space) for c in others):
+    if not all(spaces.same_layout(first.observation_space, p.observation_space) for p in others):
         raise refuse("their observation spaces")
 
-    def join(sides: list[list[t.Transform]]) -> list[t.Transform]:
+    def join(sides: list[Sequence[t.Transform]]) -> list[t.Transform]:
         if len({tuple(map(type, side)) for side in sides}) > 1:
             raise refuse("their connectors")
-        return [_join(list(chains), steps) for steps in zip(*sides, strict=True)]
+        return [_join(list(plans), steps) for steps in zip(*sides, strict=True)]
 
-    return Chain(
-        first.observation_space,
-        first.action_space,
-        join([chain.before_network for chain in chains.values()]),
-        join([chain.after_network for chain in chains.values()]),
-        first.network_space,
+    return replace(
+        first,
+        input_transforms=join([plan.input_transforms for plan in plans.values()]),
+        action_transforms=join([plan.action_transforms for plan in plans.values()]),
     )
 
 
-def raw_filters(chain: Chain) -> dict[str, list[t.Normalize]]:
+def raw_filters(plan: ModulePlan) -> dict[str, list[t.Normalize]]:
     """The filters that see a Box as the env gave it, by the Box's dotted path."""
-    paths = list(nests.named_leaves(spaces.structure(chain.observation_space), ""))
+    paths = list(nests.named_leaves(spaces.structure(plan.observation_space), ""))
     found: dict[str, list[t.Normalize]] = {}
-    steps = (s for s in chain.before_network if not isinstance(s, t.StackFrames | t.FixInput))
+    steps = (s for s in plan.input_transforms if not isinstance(s, t.StackFrames | t.FixInput))
     first = next(steps, None)
     for step in first.by_agent.values() if isinstance(first, t.PerAgent) else [first]:
         parts = step.parts if isinstance(step, NormalizeParts) else [step]
@@ -113,7 +101,7 @@ def _join(agents: list[Any], steps: Sequence[t.Transform]) -> t.Transform:
     return t.PerAgent(dict(zip(map(str, agents), maps, strict=True)))
 
 
-def _translate(pipelines: Pipelines, agent: Any, user_code: UserCode) -> Chain:
+def _translate(pipelines: Pipelines, agent: Any, user_code: UserCode) -> ModulePlan:
     raw, actions = (
         space if agent is None else space[agent]  # type: ignore[index]
         for space in (pipelines.observation_space, pipelines.action_space)
@@ -139,7 +127,13 @@ def _translate(pipelines: Pipelines, agent: Any, user_code: UserCode) -> Chain:
             after.append(user_code(connector, True, agent)[0])
         elif known := _action_transform(connector, actions):
             after.append(known)
-    return Chain(raw, actions, before, after, space)
+    return ModulePlan(
+        observation_space=raw,
+        action_space=actions,
+        input_transforms=before,
+        action_transforms=after,
+        network_space=space,
+    )
 
 
 def _input_transform(

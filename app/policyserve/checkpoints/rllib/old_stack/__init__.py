@@ -1,0 +1,1 @@
+"""An old-stack Policy, rebuilt with the installed RLlib."""
