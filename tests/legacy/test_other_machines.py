@@ -13,9 +13,9 @@ import policyserve
 from legacy.crafted_pickles import Call, with_extra
 from legacy.recordings import load_quickly, replay
 from policyserve import CheckpointError
-from policyserve.checkpoints.checkpoint import SourceOptions
 from policyserve.checkpoints.rllib.saved import SavedCode
 from policyserve.checkpoints.rllib.unpickling import unpickle
+from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.verification.helper.bytecode import checked_code
 
@@ -124,6 +124,12 @@ def test_a_lambda_of_this_python_runs():
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="Python 3.11 pickled the mapping")
+def test_a_policy_pickles_although_its_config_names_what_is_lost(recorded):
+    case = recorded("2.61.0/old-torch-ppo_attention")
+    policy = policyserve.load(case / "checkpoint", runtime="torch")
+    replay(case, lambda *_: pickle.loads(pickle.dumps(policy)), fields=())
+
+
 def test_the_mapping_of_an_earlier_release_runs(recorded):
     checkpoint = open_checkpoint(recorded(TWO_AGENTS) / "checkpoint", SourceOptions())
     assert checkpoint.agents.mapping()("second", "episode") == "second"

@@ -1,8 +1,8 @@
 """Pickle policies with the installed policyserve, and record what they do.
 
 Usage: python -m released.make_pickles OUT NAME=SOURCE... The files in pickles/ were made this way
-by the first release, from checkpoints of parity.zoo and fixtures/, and must never be remade.
-The folder that they name in their error messages was then made relative.
+by the release that names their folder, from checkpoints of parity.zoo and fixtures/, and must never
+be remade. The folder that they name in their error messages was then made relative.
 """
 
 import pickle

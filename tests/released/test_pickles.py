@@ -1,17 +1,20 @@
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from fixtures import recording_envs
 from policyserve import nests
 from released.make_pickles import play
 
-PICKLES = sorted(Path(__file__).with_name("pickles").glob("*.pkl"))
+PICKLES = sorted(Path(__file__).with_name("pickles").glob("*/*.pkl"))
 
 
-@pytest.mark.parametrize("file", PICKLES, ids=lambda file: file.stem)
-def test_a_policy_pickled_by_the_first_release_acts_as_it_did(file):
+@pytest.mark.parametrize("file", PICKLES, ids=lambda file: f"{file.parent.name}-{file.stem}")
+def test_a_policy_pickled_by_a_release_acts_as_it_did(file, monkeypatch):
+    monkeypatch.setitem(sys.modules, "recording_envs", recording_envs)  # as a config names it
     policy, observations, recorded = pickle.loads(file.read_bytes())
     for again in (policy, pickle.loads(pickle.dumps(policy))):
         steps = play(again, observations)

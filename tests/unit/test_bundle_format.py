@@ -12,13 +12,39 @@ import pytest
 
 import policyserve
 from policyserve import CheckpointError, InputError, UnsupportedError, nests
-from policyserve.checkpoints.readers.bundle import format_one
 from policyserve.checkpoints.readers.bundle.parts import _PARTS
 from policyserve.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "bundles" / "format-1"
 RECORDED = json.loads((STORED / "recorded.json").read_text())
+RELEASED_PARTS = {
+    "add_previous": "action_space actions rewards",
+    "as_float": "",
+    "categorical": "",
+    "centre_bytes": "columns",
+    "clip": "space",
+    "clip_then_unsquash": "space",
+    "composite": "space parts sizes",
+    "deterministic": "",
+    "epsilon_greedy": "epsilon",
+    "feed_previous_action": "space",
+    "feed_previous_reward": "sign limit",
+    "fix_input": "",
+    "flatten": "space drop",
+    "gaussian": "",
+    "multi_categorical": "sizes",
+    "normalize": "mean scale clip",
+    "normalize_as_float": "mean scale clip",
+    "normalize_parts": "parts",
+    "per_agent": "by_agent",
+    "reorder": "columns",
+    "squashed_gaussian": "",
+    "stack_frames": "count",
+    "tanh_gaussian": "min_log_std",
+    "unsquash": "space",
+    "unsquash_then_clip": "space",
+}
 
 
 @pytest.fixture
@@ -37,7 +63,7 @@ def test_released_bundles_and_state_tokens_still_work(case):
 
 def test_released_parts_keep_their_names_and_fields():
     """Manifests hold these names, and the stored samples do not use them all."""
-    for name, fields in format_one.PARTS.items():
+    for name, fields in RELEASED_PARTS.items():
         taken = inspect.signature(_PARTS[name]).parameters
         required = {field for field, it in taken.items() if it.default is it.empty}
         assert required <= set(fields.split()) <= set(taken), name

@@ -112,7 +112,7 @@ class JobCheck:
         if isinstance(found, CheckError):
             raise CheckError(f"{policy.name} gets no score{where}. {found}")
         if isinstance(found, PolicyServeError):
-            return Checked(checked=None, reason=str(found).partition("\n")[0])
+            return Checked(checked=None, reason=getattr(found, "reason", str(found)))
         if found.task_set_by and (scenario or policy.origin.options.env_config is not None):
             why = f"In training, {found.task_set_by} set the env's task."
             return Checked(checked="actions", reason=why)

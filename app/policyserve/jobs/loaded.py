@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 from policyserve import envs, nests
-from policyserve.checkpoints.checkpoint import Checkpoint, Evaluation
+from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.checkpoints.imports import Imported, import_modules
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
+from policyserve.checkpoints.training.run import Evaluation
 from policyserve.envs import EnvMaker, EnvSpec, redaction
 from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.errors import EnvError, InputError

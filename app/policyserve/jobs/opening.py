@@ -12,7 +12,7 @@ from typing import Any
 from policyserve.checkpoints.agent_map import DEFAULT_MODULE
 from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import SourceOptions
-from policyserve.checkpoints.sources import best_checkpoints, open_checkpoint, open_ranked
+from policyserve.checkpoints.sources import best_checkpoints, find_source, open_checkpoint
 from policyserve.errors import CheckpointError, InputError, StorageError
 from policyserve.jobs.loaded import LoadedPolicy
 from policyserve.jobs.report import caveats
@@ -131,7 +131,7 @@ def _best_of_each(named: list[Named], top: int, options: SourceOptions) -> list[
     best: list[Named] = []
     picked = False
     for item in named:
-        if not _is_stored(item.source) or open_ranked(item.source, options)[1] is None:
+        if not _is_stored(item.source) or find_source(item.source, options).ranking is None:
             best.append(item)  # a baseline to compare them with
             continue
         picked = True

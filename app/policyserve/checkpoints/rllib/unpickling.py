@@ -7,6 +7,7 @@ it is used. Foreign bytecode would otherwise crash the interpreter.
 import io
 import pathlib
 import pickle
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from policyserve.checkpoints.rllib.saved import SavedCode, SavedState
@@ -26,7 +27,7 @@ def unpickle(saved: SavedCode, *, whole: bool = False) -> Any:
             Cure.PYTHON,
         ) from error
     finally:
-        unpickler.finished = True
+        unpickler.progress.finished = True
     if whole and unpickler.problems:
         raise CheckpointError(unpickler.problems[0], Cure.IMPORT)
     return value
@@ -49,7 +50,8 @@ def require_present(value: Any) -> None:
 
 class _Missing:
     problem: ClassVar[str]
-    unpickler: ClassVar["_TolerantUnpickler"]
+    progress: ClassVar[SimpleNamespace]
+    """Its unpickler's, which would not pickle with the policy that holds this."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "_Missing":
         cls._absorb()
@@ -57,6 +59,9 @@ class _Missing:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (type(self),)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -66,7 +71,7 @@ class _Missing:
 
     @classmethod
     def _absorb(cls, *_: Any, **__: Any) -> None:
-        if cls.unpickler.finished:
+        if cls.progress.finished:
             raise CheckpointError(cls.problem, Cure.IMPORT)
 
     __call__ = __setstate__ = __setitem__ = __bool__ = __eq__ = append = extend = _absorb  # type: ignore[assignment]
@@ -77,7 +82,7 @@ class _TolerantUnpickler(pickle.Unpickler):
     def __init__(self, saved: SavedCode) -> None:
         super().__init__(io.BytesIO(saved.data))
         self._file = saved.file
-        self.finished = False
+        self.progress = SimpleNamespace(finished=False)
         self.problems: list[str] = []
 
     def find_class(self, module: str, name: str) -> Any:
@@ -108,7 +113,7 @@ class _TolerantUnpickler(pickle.Unpickler):
             "with --import."
         )
         self.problems.append(problem)
-        return type("Missing", (_Missing,), {"problem": problem, "unpickler": self})
+        return type("Missing", (_Missing,), {"problem": problem, "progress": self.progress})
 
 
 def _cpu(*_: Any) -> Any:

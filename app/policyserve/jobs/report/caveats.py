@@ -9,8 +9,8 @@ from pathlib import PurePath
 from typing import Any
 
 from policyserve import nests
-from policyserve.checkpoints.checkpoint import Evaluation
 from policyserve.checkpoints.pickles.inert import Inert
+from policyserve.checkpoints.training.run import Evaluation
 from policyserve.envs import EnvSpec, redaction
 from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.policy.fingerprint import fingerprint

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from policyserve import envs, nests, spaces
-from policyserve.checkpoints.checkpoint import AgentMapping, Checkpoint
+from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.envs import global_rng
 from policyserve.errors import CheckpointError, EnvError, InputError, UnsupportedError, summarize
 from policyserve.nests import Array
-from policyserve.policy.agents.mapping import EpisodeId, module_for
+from policyserve.policy.agents.mapping import AgentMapping, EpisodeId, module_for
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.noise import mix, seeds_by_agent
@@ -91,7 +91,7 @@ class Lineup:
         except CheckpointError as error:
             why = f"{_not_saved(unsaved)}{error}"
             if not assigned:
-                raise type(error)(f"{why} {_HOW_TO_MAP}") from error
+                raise error.reworded(why) from error
             actors = {name: build(name) for name in set(assigned.values())}
             return cls(actors, None, assigned, why)
         with global_rng.preserved():
@@ -213,7 +213,7 @@ class Lineup:
                 f"({summarize(error)}). Check --env. {_HOW_TO_MAP}"
             ) from error
         if module is None:
-            raise InputError(f"No module plays {agent!r}. {self.why_unmapped} {_HOW_TO_MAP}")
+            raise InputError(f"No module plays {agent!r}. {self.why_unmapped or _HOW_TO_MAP}")
         if module not in self.actors:
             raise EnvError(
                 f"The checkpoint maps the agent {agent!r} to {module!r}, which is not among the "

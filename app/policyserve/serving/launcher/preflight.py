@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from policyserve.checkpoints.readers.bundle.reader import is_bundle
+from policyserve.checkpoints.readers.bundle.reader import find_bundle
 from policyserve.checkpoints.sources import locate
 from policyserve.errors import CheckpointError, PolicyServeError
 from policyserve.serving.arguments import PolicyArgs
@@ -30,7 +30,7 @@ def preflight(
     for name, args in policies.items():
         try:
             place = locate(args.source)
-            if is_bundle(place) if place.is_dir() else not place.is_file():  # or it is missing
+            if find_bundle(place) if place.is_dir() else not place.is_file():  # or it is missing
                 loaded[name] = Loaded(args, pin(args))
         except PolicyServeError as error:
             raise type(error)(f"policy {name}: {error}") from None

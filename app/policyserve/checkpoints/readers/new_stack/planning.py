@@ -151,8 +151,8 @@ class Planner:
         if root is None:
             if any(config.get(f"_{side}") for side in (ENV_TO_MODULE, MODULE_TO_ENV)):
                 raise CheckpointError(
-                    f"The config of {self._layout.given} adds connectors, and they are not beside the "
-                    "module. Give the whole checkpoint."
+                    f"The config of {self._layout.given} adds connectors, and they are not "
+                    "beside the module. Give the whole checkpoint."
                 )
             return
         if not self._training.offline:

@@ -1,6 +1,7 @@
 """The old stack's preprocessor, filter and action scaling, as transforms."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple

@@ -119,20 +119,21 @@ class Planner:
             # `inspect` comes here too, so the checkpoint's own objects are left out.
             plain = {k: v for k, v in env.config.items() if not (env.rebuild and holds_code(v))}
             return env.overridden(None, plain).make()
-        cause = "Name the env that it trained on with --env."
+        cause, cures = "Name the env that it trained on with --env.", [Cure.ENV]
         if env.name and not may_make_env:
             cause = f"Its env, {env.name}, would tell them with --load or --env."
         elif env.name:
             try:
                 return env.make()
             except EnvError as error:
+                cures.append(Cure.IMPORT)  # it may be a name that their code registers
                 cause = (
                     f"Its env would tell them, but cannot be made. {error} Or name it with --env."
                 )
         raise UnsupportedError(
             f"it stores no spaces, as Ray saved none before 1.6. {cause} Or give "
             "observation_space and action_space in its training config.",
-            Cure.ENV,
+            *cures,
         )
 
 
