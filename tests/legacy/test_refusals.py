@@ -10,8 +10,8 @@ import pytest
 import policyserve
 from legacy.recordings import ENV, load_case, replay
 from policyserve import CheckpointError, UnsupportedError
-from policyserve.checkpoints.checkpoint import SourceOptions
 from policyserve.checkpoints.pickles.inert import attributes, parse_inert
+from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 
 POLICY = "checkpoint/policies/default_policy"

@@ -12,7 +12,7 @@ from pyarrow import fs
 
 import policyserve
 from policyserve import CheckpointError, InputError
-from policyserve.checkpoints.checkpoint import SourceOptions
+from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import best_checkpoints
 from policyserve.cli.main import main
 from s3_server import BUCKET, running_s3

@@ -37,7 +37,7 @@ def test_an_ordinary_export_replays_rllibs_steps_without_ray(bundle, run_python)
     )
     done = run_python("-c", script, bundle)
     assert "All 600 actions of 3 episode(s) agree with RLlib 2.61" in done.stdout, done.stderr
-    assert json.loads((bundle / "manifest.json").read_text())["format_version"] == 1
+    assert json.loads((bundle / "manifest.json").read_text())["format_version"] == 3
 
 
 def test_changed_weights_fail_the_proof_though_the_checksums_hold(bundle, capsys):

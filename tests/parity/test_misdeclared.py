@@ -22,8 +22,8 @@ from parity.misdeclared import KINDS, STEPS
 from parity.training import algorithm_of
 from parity.zoo import cases
 from policyserve import EnvError, InputError, UnsupportedError
-from policyserve.checkpoints.checkpoint import SourceOptions
 from policyserve.checkpoints.readers.old_stack import part_order, pipeline
+from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.training import given_types
 from policyserve.policy.old_stack_transforms import DropFractions
 from policyserve.verification.comparison import compare

@@ -7,9 +7,9 @@ from api.toy_policies import Linear
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.network import LOGITS
-from policyserve.policy.old_stack_transforms import NormalizeParts, Reorder
+from policyserve.policy.old_stack_transforms import Reorder
 from policyserve.policy.queries import read_batch_query
-from policyserve.policy.transforms import AddPrevious, Flatten, Normalize, PerAgent
+from policyserve.policy.transforms import AddPrevious, Flatten, Normalize, NormalizeParts, PerAgent
 
 ANY = Box(-np.inf, np.inf, (1,))
 MARKET = Dict(day=Discrete(100), price=ANY)

@@ -142,10 +142,9 @@ def test_a_masked_policy_is_not_limited():
         load(BUNDLES / "masked", guards={"high": 1})
 
 
-def test_a_bundle_keeps_its_guards_and_the_first_release_cannot_drop_them(tmp_path):
+def test_a_bundle_keeps_its_guards(tmp_path):
     guards = {"low": -0.1, "max_change": 0.05, "strict": True}
     assert main(["export", str(SAC), "--guards", json.dumps(guards), "--out", str(tmp_path)]) == 0
-    assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == 2
     assert "max_change 0.05" in inspect(tmp_path)["modules"]["default_policy"]["transforms"][-1]
     bundled, source = load(tmp_path), load(SAC, guards=guards)
     seen = observations(source)

@@ -2,8 +2,8 @@
 
 from policyserve.checkpoints.plan import GraphSource, ModulePlan
 from policyserve.errors import InputError
+from policyserve.policy.devices import check_device
 from policyserve.policy.function import PolicyFunction
-from policyserve.policy.networks.devices import check_device
 from policyserve.policy.networks.network import Network
 from policyserve.policy.networks.onnx_network import OnnxNetwork, choose_device
 

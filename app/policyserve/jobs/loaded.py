@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from policyserve import envs, nests
+from policyserve import envs
 from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.checkpoints.imports import Imported, import_modules
 from policyserve.checkpoints.source_options import SourceOptions

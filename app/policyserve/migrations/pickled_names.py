@@ -62,7 +62,7 @@ def _with_fields_renamed(cls: type, fields: dict[str, str]) -> type:
     class Pickled:
         def __setstate__(self, state: dict[str, Any]) -> None:
             vars(self).update({fields.get(key, key): value for key, value in state.items()})
-            self.__class__ = cls  # type: ignore[assignment]
+            self.__class__ = cls
 
     return Pickled
 

@@ -79,7 +79,7 @@ class Manifest(_Model):
     guards: dict[str, Any] | None = None
 
     def to_bytes(self) -> bytes:
-        content = self.model_dump()
+        content = self.model_dump() | {"format_version": FORMAT_VERSION}
         return _readable(content | {"sha256": _checksum(content)}).encode() + b"\n"
 
 
