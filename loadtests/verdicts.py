@@ -85,8 +85,8 @@ WORLDS = {
     "A canary that is 2% worse refuses its hardest 8%": World(
         (0.5, 0.5), gain=-2, refuses_below=70
     ),
-    "The same at a share of 10%": World((0.1, 0.1), gain=-2, refuses_below=70),
-    "An equal canary refuses its hardest 2%": World((0.5,) * 5, refuses_below=59),
+    "Share 10%; the canary refuses its hardest 11%": World((0.1, 0.1), refuses_below=75),
+    "Share 50%; the canary refuses its hardest 2%": World((0.5,) * 5, refuses_below=59),
 }
 STEADY = [(share, gain) for gain in (5, 20) for share in (0.5, 0.1)]
 

@@ -83,6 +83,20 @@ def test_a_network_that_fails_and_a_full_queue_are_logged(tmp_path, lane):
     assert refusals(tmp_path, "refusal", "request_id") == told
 
 
+def test_a_request_that_its_caller_gives_up_on_is_logged(tmp_path):
+    async def give_up():
+        body = {"observations": [STILL], "episode_ids": ["e"], "steps": [0]}
+        request = asyncio.create_task(policy.app.relay(b"id " + pack(body)))
+        await asyncio.sleep(0)
+        request.cancel()
+        await asyncio.wait([request])
+        await policy.close()
+
+    policy = host("new", linear(), log=str(tmp_path))
+    asyncio.run(give_up())
+    assert refusals(tmp_path, "episode_id", "refusal") == [["e", "cancelled"]]
+
+
 def test_a_request_that_finds_no_slot_is_logged(tmp_path):
     begun, held, function = threading.Event(), threading.Event(), linear()
     function.network.device, run = "slow", function.network.run  # so its passes run in a thread

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from policyserve import InputError
-from policyserve.serving.launcher.config import check_config, load_config, read_config
+from policyserve.serving.launcher.config import check_config, load_config
 from policyserve.serving.launcher.serve_schema import KEYS
 
 SHIPPED = Path(__file__).parents[2] / "serve_config.yaml"
@@ -14,7 +14,8 @@ BOMB = ", ".join(f"&a{i + 1} [*a{i}, *a{i}]" for i in range(20))
 
 def read(tmp_path, text, encoding="utf-8"):
     (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
-    return read_config(tmp_path / "config.yaml")
+    check_config(loaded := load_config(tmp_path / "config.yaml"))
+    return loaded
 
 
 def scaled(lines):

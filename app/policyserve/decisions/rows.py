@@ -44,10 +44,9 @@ class Decided(NamedTuple):
 
 class Refused(NamedTuple):
     time_us: int
+    size: int
     request_id: str
-    episode_id: str | None
-    step: int | None
-    agent_id: str | None
+    keys: Sequence[StepKey]
     refusal: str
     split: Split | None
 
@@ -116,19 +115,19 @@ def _routing(splits: list[Split | None], policy: str) -> dict[str, Any]:
 
 
 def refusal_columns(held: Sequence[Refused], policy: str) -> dict[str, Any]:
-    return _transposed(held) | _routing([row.split for row in held], policy)
+    names = "time", "request_id", "refusal", "episode_id", "step", "agent_id"
+    rows = [(it.time_us, it.request_id, it.refusal, *key) for it in held for key in it.keys]
+    # An alias chooses only at an episode's start.
+    splits = [None if step else it.split for it in held for _, step, _ in it.keys]
+    return dict(zip(names, zip(*rows, strict=True), strict=True)) | _routing(splits, policy)
 
 
 def reward_columns(held: Sequence[Rewarded], observation_space: Space) -> dict[str, Any]:
-    columns = _transposed(held)
+    columns = dict(zip(("time", *Rewarded._fields[1:]), zip(*held, strict=True), strict=True))
     finals = [nest for nest in columns["observation"] if nest is not None]
     # With none, an example that no row points to gives the column its type.
     given = to_column(nests.concatenate(finals or [spaces.examples(observation_space, 1)]))
     return columns | {"observation": spread(given, _are_given(columns["observation"]))}
-
-
-def _transposed(held: Sequence[Refused | Rewarded]) -> dict[str, Any]:
-    return dict(zip(("time", *held[0]._fields[1:]), zip(*held, strict=True), strict=True))
 
 
 def _are_given(parts: Sequence[Any]) -> Array:

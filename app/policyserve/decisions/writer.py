@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -85,8 +85,7 @@ class DecisionLog:
             outcome.included.pop("log_prob", None)
         size = self._batch_bytes + batch.size * self._row_bytes
         if batch.keys:
-            characters = sum(len(key[0] or "") + len(key[2] or "") for key in batch.keys if key)
-            size += batch.size * _KEY_BYTES + characters * _BYTES_PER_CHARACTER
+            size += _key_bytes(batch.keys)
         if batch.splits:
             size += sum(len(split.text) for split in batch.splits if split)
         decided = rows.Decided(
@@ -109,16 +108,11 @@ class DecisionLog:
         self._hold(DECISIONS, decided, batch.size, size)
         return outcome
 
-    def refuse(
-        self, request_id: str, keys: Iterable[StepKey], code: str, split: Split | None
-    ) -> None:
+    def refuse(self, request_id: str, keys: list[StepKey], code: str, split: Split | None) -> None:
         """Logs that these steps got no action, and the error's code."""
-        now = time.time_ns() // 1000
-        for key in keys:
-            own = None if key[1] else split  # an alias chooses only at an episode's start
-            characters = len(key[0] or "") + len(key[2] or "") + len(own.text if own else "")
-            size = _BATCH_BYTES + characters * _BYTES_PER_CHARACTER
-            self._hold(REFUSALS, rows.Refused(now, request_id, *key, code, own), 1, size)
+        size = _BATCH_BYTES + _key_bytes(keys) + len(keys) * len(split.text if split else "")
+        refused = rows.Refused(time.time_ns() // 1000, len(keys), request_id, keys, code, split)
+        self._hold(REFUSALS, refused, len(keys), size)
 
     def reward(
         self,
@@ -187,7 +181,7 @@ class DecisionLog:
                 told = dropped
 
     def _encode(self, kind: str, entries: list[Any]) -> PendingFile | None:
-        count = sum(entry.size for entry in entries) if kind == DECISIONS else len(entries)
+        count = len(entries) if kind == REWARDS else sum(entry.size for entry in entries)
         try:
             if kind == DECISIONS:
                 columns = rows.decision_columns(entries, self._origin.policy)
@@ -210,6 +204,11 @@ class DecisionLog:
             self.queued_bytes -= len(file.content)
             (self.written if is_stored else self.dropped)[file.kind] += file.rows
             self._on_change(self)
+
+
+def _key_bytes(keys: Sequence[StepKey | None]) -> int:
+    characters = sum(len(key[0] or "") + len(key[2] or "") for key in keys if key)
+    return len(keys) * _KEY_BYTES + characters * _BYTES_PER_CHARACTER
 
 
 def _bytes(space: Space) -> tuple[int, int]:

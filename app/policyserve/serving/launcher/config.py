@@ -93,12 +93,6 @@ def as_config(config: Any, path: str | os.PathLike[str]) -> Config:
     return served | {"http_options": build_config({})["http_options"] | given}
 
 
-def read_config(path: str | os.PathLike[str]) -> Config:
-    config = load_config(path)
-    check_config(config)
-    return config
-
-
 def check_config(config: Config, *, on_ray: bool = True) -> None:
     """Raise an InputError at the first mistake. Without Ray, options of Ray's alone pass."""
     serve_schema.check_keys(config)
