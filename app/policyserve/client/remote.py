@@ -96,9 +96,11 @@ class _Remote(Generic[E]):
             )
         return body
 
-    async def _ask(self, path: str, route: str, request: Document) -> Document:
+    async def _ask(
+        self, path: str, route: str, request: Document, stream: bool = False
+    ) -> Document:
         body = self._pack(request)
-        if route == "stream":
+        if stream and route == "act":
             answer = await self._session.stream_packed(f"{path}/stream", body)
         else:
             answer = await self._session.post_packed(f"{path}/{route}", body)
@@ -109,8 +111,8 @@ class _Remote(Generic[E]):
     async def _step(self, request: Document, holder: str | None) -> tuple[Step, str | None]:
         """Also gives the ID that acted. `holder` is the one that did so at the last step."""
         if self._deadline is None:
-            answer = await self._answer(request, holder)
-        elif not (answer := await self._deadline.within(self._answer(request, holder))):
+            answer = await self._answer("act", request, holder)
+        elif not (answer := await self._deadline.within(self._answer("act", request, holder))):
             action = nests.row_of(self._deadline.actions([request["observation"]]), 0)
             return Step(action, request.get("state"), FALLBACK), holder
         step = Step(answer["action"], answer["state"], answer["version"])
@@ -140,32 +142,36 @@ class _Remote(Generic[E]):
             return False
         return True
 
-    def _answer(self, request: Document, holder: str | None) -> Awaitable[Document]:
-        if self._alias is None:
-            return self._ask(self._path, "stream" if self._stream else "act", request)
-        return _follow(partial(self._act_by_alias, holder), self._alias, request)
+    def _answer(
+        self, route: str, request: Document, holder: str | None = None
+    ) -> Awaitable[Document]:
+        if self._alias is not None:
+            return self._follow(self._alias, route, request, holder)
+        return self._ask(self._path, route, request, self._stream)
 
-    def _answer_batch(self, request: Document) -> Awaitable[Document]:
-        if self._alias is None:
-            return self._ask(self._path, "act_batch", request)
-        return _follow(self._batch_by_alias, self._alias, request)
+    async def _follow(
+        self, alias: AliasRoutes, route: str, request: Document, holder: str | None
+    ) -> Document:
+        """If an episode's ID has gone or changed, another may serve its version."""
+        if hasattr(request.get("include"), "__next__"):  # the request may be packed more than once
+            request["include"] = list(request["include"])
+        one = partial(self._by_alias, route, holder)
+        ask = self._batch_by_alias if route == "act_batch" else one
+        try:
+            return await ask(alias, request, False)
+        except (UnknownPolicyError, StateVersionError):
+            return await ask(alias, request, True)
 
-    async def _act_by_alias(
-        self,
-        holder: str | None,
-        alias: AliasRoutes,
-        request: Document,
-        refresh: bool,
-        route: str = "act",
+    async def _by_alias(
+        self, route: str, holder: str | None, alias: AliasRoutes, request: Document, refresh: bool
     ) -> Document:
         if holder is None or refresh:
             [holder], log_fields = await alias.choose(
                 [request.get("state")], [request.get("episode_id")], refresh
             )
             request = request | log_fields if route == "act" else request
-        if route == "act" and self._stream and holder != self.id:
-            route = "stream"
-        answer = await self._ask(policy_path(holder), route, request)
+        stream = self._stream and holder != self.id  # an alias cannot redirect a stream
+        answer = await self._ask(policy_path(holder), route, request, stream)
         return {**answer, "state": answer["state"] or mark(holder), "holder": holder}
 
     async def _batch_by_alias(
@@ -200,8 +206,8 @@ class AsyncRemotePolicy(_Remote[AsyncEpisode]):
         space = self.observation_space
         request["observations"] = batches.for_the_wire(space, request["observations"])
         if self._deadline is None:
-            answer = await self._answer_batch(request)
-        elif not (answer := await self._deadline.within(self._answer_batch(request))):
+            answer = await self._answer("act_batch", request)
+        elif not (answer := await self._deadline.within(self._answer("act_batch", request))):
             columns = batches.by_row(space, request)
             rows = range(len(columns["observations"]))
             actions = self._deadline.actions(columns["observations"])
@@ -222,12 +228,7 @@ class AsyncRemotePolicy(_Remote[AsyncEpisode]):
             request[field] = {name: by_agent[k] for name, k in agent_keys(field, by_agent).items()}
         if isinstance(request.get("done"), list | tuple | Set):
             request["done"] = list(map(str, request["done"]))
-        if self._alias is None:
-            answer = await self._ask(self._path, "act_agents", request)
-        else:
-            answer = await _follow(
-                partial(self._act_by_alias, None, route="act_agents"), self._alias, request
-            )
+        answer = await self._answer("act_agents", request)
         actions = {keys[name]: action for name, action in answer["actions"].items()}
         return AgentsStep(actions, answer["state"], answer["version"])
 
@@ -237,20 +238,6 @@ class RemotePolicy(_Remote[Episode], BasePolicy, BaseAgents):
     _act = blocking(AsyncRemotePolicy._act)
     _act_batch = blocking(AsyncRemotePolicy._act_batch)
     _act_agents = blocking(AsyncRemotePolicy._act_agents)
-
-
-async def _follow(
-    ask: Callable[[AliasRoutes, Document, bool], Awaitable[Document]],
-    alias: AliasRoutes,
-    request: Document,
-) -> Document:
-    """If an episode's ID has gone or changed, another may serve its version. If not, it raises."""
-    if hasattr(request.get("include"), "__next__"):  # the request may be packed more than once
-        request["include"] = list(request["include"])
-    try:
-        return await ask(alias, request, False)
-    except (UnknownPolicyError, StateVersionError):
-        return await ask(alias, request, True)
 
 
 def _request(method: Callable[..., Any], arguments: Document) -> Document:

@@ -12,7 +12,7 @@ from policyserve.errors import InputError, OutsideSpaceError
 from policyserve.nests import Array, Nest
 from policyserve.spaces import Space
 from policyserve.storage.yaml_file import as_number, parse_settings, read_bytes
-from policyserve.wire.observations import describe_value
+from policyserve.wire.observations import mismatch
 
 KINDS = {"bounds": 1, "change": 2}
 """The bit that each kind of intervention sets in `PolicyOutput.interventions`."""
@@ -28,10 +28,7 @@ def read_guards(guards: Any) -> dict[str, Any]:
     elif isinstance(guards, str | os.PathLike):
         guards = parse_settings(read_bytes(guards), guards)
     if not isinstance(guards, Mapping):
-        raise InputError(
-            f"guards: expected a mapping with keys from {list(KEYS)}, received "
-            f"{describe_value(guards)}."
-        )
+        raise mismatch("guards", f"a mapping with keys from {list(KEYS)}", guards)
     for key in guards:
         if key not in KEYS:
             raise InputError(f"guards: expected keys from {list(KEYS)}, received {key!r}.")

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from policyserve.errors import InputError
-from policyserve.wire.observations import describe_value
+from policyserve.wire.observations import mismatch
 
 _LONGEST = 16_384
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
@@ -32,9 +31,7 @@ def write_split(alias: str, weights: Mapping[str, float]) -> str:
 def read_split(text: Any) -> Split:
     if isinstance(text, str) and len(text) <= _LONGEST and (split := _parse(text)):
         return split
-    raise InputError(
-        f"split: expected the one in an alias's redirect, received {describe_value(text)}."
-    )
+    raise mismatch("split", "the one in an alias's redirect", text)
 
 
 @lru_cache(64)

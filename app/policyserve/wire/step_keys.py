@@ -6,8 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from policyserve.errors import InputError
-from policyserve.wire.observations import describe_value
+from policyserve.wire.observations import mismatch
 
 MAX_ID_LENGTH = 256
 
@@ -31,10 +30,7 @@ def read_key(
 
 def check_id(text: Any, field: str, name: Callable[[str], str] = str) -> None:
     if not (isinstance(text, str) and 0 < len(text) <= MAX_ID_LENGTH and _is_unicode(text)):
-        raise InputError(
-            f"{name(field)}: expected a string of 1 to {MAX_ID_LENGTH} characters, received "
-            f"{describe_value(text)}."
-        )
+        raise mismatch(name(field), f"a string of 1 to {MAX_ID_LENGTH} characters", text)
 
 
 def seed_of(key: StepKey | None) -> int | None:
@@ -49,10 +45,7 @@ def _read_step(step: Any, name: Callable[[str], str]) -> int:
     """Some languages write every number as 7.0."""
     is_whole = _is_whole(step) or (isinstance(step, float) and step.is_integer())
     if type(step) is bool or not is_whole or not 0 <= step < 2**53:
-        raise InputError(
-            f"{name('step')}: expected a whole number, counted from 0, received "
-            f"{describe_value(step)}."
-        )
+        raise mismatch(name("step"), "a whole number, counted from 0", step)
     return int(step)
 
 
