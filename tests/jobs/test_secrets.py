@@ -11,8 +11,8 @@ import policyserve
 from jobs.thread_server import jobs_server, served_demo
 from jobs.toy_envs import Walk
 from jobs.toy_jobs import returns, run
-from policyserve import InputError, PolicyServeError
-from policyserve.envs.redaction import HIDDEN, hidden_keys, redacted
+from policyserve import CheckpointError, InputError, PolicyServeError
+from policyserve.envs.redaction import HIDDEN, hidden_keys, hiding, redacted
 from policyserve.jobs import identity
 from policyserve.policy.fingerprint import fingerprint
 
@@ -168,3 +168,9 @@ def test_a_servers_workers_get_them_from_the_server_and_not_from_storage(tmp_pat
         done = [jobs.wait(jobs.submit([name], episodes=1, **more)) for name, more in asked]
     assert list(map(returns, done)) == [[0], [2], [2]]
     assert_clean(tmp_path, done)
+
+
+def test_a_refused_checkpoint_quotes_no_secret():
+    with pytest.raises(CheckpointError) as raised, hiding({"password": SECRET}):
+        raise CheckpointError(f"Logging in with {SECRET} failed.")
+    assert str(raised.value) == f"Logging in with {HIDDEN} failed."

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, unquote
 
-from policyserve.errors import PolicyServeError
+from policyserve.errors import CheckpointError, PolicyServeError
 
 HIDDEN = "[secret]"
 
@@ -78,6 +78,8 @@ def hiding(config: Mapping[str, Any]) -> Iterator[None]:
         yield
     except PolicyServeError as error:
         error.args = (without_secrets(str(error), config),)
+        if isinstance(error, CheckpointError):  # it is shown by its reason
+            error.reason = without_secrets(error.reason, config)
         raise
 
 
