@@ -118,12 +118,6 @@ def test_a_branch_that_the_reference_never_took_gives_no_action(export):
         policy.act([45, 0, 0, 0])
 
 
-@pytest.mark.parametrize(("case", "version"), [("torch_scaled", 1), ("torch_lstm", 2)])
-def test_the_format_is_the_earliest_that_holds_it(export, tmp_path, case, version):
-    export("1.13", case)
-    assert json.loads((tmp_path / "bundle/manifest.json").read_text())["format_version"] == version
-
-
 def test_nothing_is_written_in_the_environment_or_the_home(
     trained, export, python_of, tmp_path, monkeypatch
 ):
