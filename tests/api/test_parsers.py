@@ -108,7 +108,7 @@ def test_a_damaged_token_never_gives_another_state():
     version, record = "0" * 16, bytes(range(40))
     for token in damaged(tokens.encode(version, record).encode(), 4000):
         with suppress(PolicyServeError):
-            assert tokens.decode(token.decode("latin-1"), version, 40, "state") == record
+            assert tokens.decode(token.decode("latin-1"), [version], 40, "state") == record
 
 
 def resident(field):

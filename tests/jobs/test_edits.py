@@ -20,6 +20,7 @@ from policyserve.policy.agents.agents import Agents
 from policyserve.policy.agents.team import Team
 from policyserve.policy.code_files import code_files
 from policyserve.policy.policy import Policy
+from policyserve.policy.versions import known_versions
 from policyserve.rollouts.players.baselines import Baseline
 
 TASK = """
@@ -153,7 +154,7 @@ def test_a_job_that_knew_one_file_is_recognised_until_another_changes_it(project
     project.shop()
     first, rule = play("shop.task:rule"), Baseline.of("shop.task:rule")
     spec, shard = tmp_path / "out/spec.json", tmp_path / "out/episodes/00000.parquet"
-    spec.write_text(spec.read_text().replace(rule.version, rule.previous_version))
+    spec.write_text(spec.read_text().replace(rule.version, rule.earlier_versions[0]))
     facts = (table := pq.read_table(shard)).schema.metadata
     facts[b"policyserve.env_code"] = facts[b"policyserve.env_code"].partition(b"/")[0]
     pq.write_table(table.replace_schema_metadata(facts), shard)
@@ -166,7 +167,7 @@ def test_a_job_that_knew_one_file_is_recognised_until_another_changes_it(project
 
 def test_a_token_and_a_job_of_the_previous_version_are_recognised(tmp_path):
     then = walker()
-    now = replace(then, version="f" * 16, previous_version=then.version)
+    now = replace(then, version="f" * 16, earlier_versions=(then.version,) * 2)
     observation = Walk().reset(seed=0)[0]
     for guards in ({}, {"strict": True}):
         old, new = Policy(then.guarded(guards)), Policy(now.guarded(guards))
@@ -191,7 +192,7 @@ def test_a_teams_token_of_the_previous_version_is_recognised():
     seen = {"left": [0.0] * 4, "right": [0.0] * 4}
     state = team(version="a" * 16).act_agents(seen, state=None).state
     act = {"state": state, "prev_rewards": dict.fromkeys(seen, 0.0)}
-    now = team(version="b" * 16, previous_version="a" * 16)
+    now = team(version="b" * 16, earlier_versions=("a" * 16,) * 2)
     assert now.act_agents(seen, **act).state.startswith(f"1.{'b' * 16}.")
     with pytest.raises(StateVersionError):
         team(version="b" * 16).act_agents(seen, **act)
@@ -229,5 +230,5 @@ def test_a_policys_version_covers_the_files_that_its_classes_import(project, tmp
     assert policyserve.load(checkpoint).version == first.version
     project.write("shop/prices.py", "RATE = -1\n")
     edited = policyserve.load(checkpoint)._function
-    assert first.version not in edited.known_versions
-    assert edited.previous_version == first.previous_version
+    assert first.version not in known_versions(edited)
+    assert edited.earlier_versions == first.earlier_versions

@@ -16,7 +16,7 @@ from jobs.toy_jobs import returns, run, walker
 from parity.training import algorithm_of
 from policyserve import InputError
 from policyserve.jobs import identity
-from policyserve.policy.fingerprint import fingerprint, former_fingerprint
+from policyserve.policy.fingerprint import fingerprint, fingerprint_by_types
 
 
 @dataclass
@@ -54,11 +54,11 @@ def test_a_config_that_cannot_be_read_is_never_taken_for_another():
 def test_a_job_that_the_first_release_hashed_is_recognised_with_a_note(tmp_path, monkeypatch):
     config, policy = {"data": Path("train.csv")}, walker()
     with monkeypatch.context() as patch:
-        patch.setattr(identity, "CONFIG_HASHES", [former_fingerprint] * 3)
+        patch.setattr(identity, "hash_config", lambda config: [fingerprint_by_types(config)] * 3)
         then = run(tmp_path, config=config, policies=[policy])
     spec = tmp_path / "spec.json"
     spec.write_text(spec.read_text().replace('"notes": []', '"notes": null'))
-    renamed = replace(policy, version="f" * 16, former_version=policy.version)
+    renamed = replace(policy, version="f" * 16, earlier_versions=("f" * 16, policy.version))
     now = run(tmp_path, config=config, policies=[renamed])
     assert returns(now) == returns(then)
     assert "policy versions and env_config hash" in now["notes"][0]

@@ -140,7 +140,7 @@ def test_another_secret_is_another_job_and_its_hash_is_slow_to_guess(tmp_path):
 def test_a_job_that_an_earlier_release_stored_with_them_resumes(tmp_path, monkeypatch):
     options = {"episodes": 2, "scenarios": {"live": {"token": SECRET}}}
     with monkeypatch.context() as patch:
-        patch.setattr(identity, "CONFIG_HASHES", [fingerprint] * 3)
+        patch.setattr(identity, "hash_config", lambda config: [fingerprint(config)] * 3)
         then = run(tmp_path, ENV, config(), **options)
     spec = tmp_path / "spec.json"
     spec.write_text(spec.read_text().replace(HIDDEN, SECRET))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fixtures import recording_envs
-from policyserve import nests
+from policyserve import StateVersionError, nests
 from released.make_pickles import play
 
 PICKLES = sorted(Path(__file__).with_name("pickles").glob("*/*.pkl"))
@@ -24,3 +24,15 @@ def test_a_policy_pickled_by_a_release_acts_as_it_did(file, monkeypatch):
             assert ours.version == theirs.version
             for a, b in zip(nests.leaves(ours.action), nests.leaves(theirs.action), strict=True):
                 np.testing.assert_allclose(a, b, atol=1e-5)
+
+
+def test_a_pickled_policy_still_takes_tokens_of_the_earlier_version_that_it_knew():
+    file = Path(__file__).with_name("pickles") / "67c939b/old_stack_lstm.pkl"
+    policy, observations, recorded = pickle.loads(file.read_bytes())
+    token = recorded[0].state.replace(policy.version, "e" * 16)
+    with pytest.raises(StateVersionError):
+        policy.act(observations[1], state=token, prev_reward=0.5)
+    assert vars(policy._function)["former_version"] is None
+    policy._function.former_version = "e" * 16
+    step = policy.act(observations[1], state=token, prev_reward=0.5)
+    np.testing.assert_allclose(step.action, recorded[1].action, atol=1e-5)

@@ -95,11 +95,11 @@ def test_lists_of_another_length_are_refused():
 @given(st.binary(min_size=8, max_size=40), st.data())
 def test_a_token_round_trips_and_any_change_to_it_shows(record, data):
     token = tokens.encode(VERSION, record)
-    assert tokens.decode(token, VERSION, len(record), "state") == record
+    assert tokens.decode(token, [VERSION], len(record), "state") == record
     at = data.draw(st.integers(0, len(token) - 5))  # base64's last digit has spare bits
     other = data.draw(st.sampled_from("07fZ=é").filter(lambda digit: digit != token[at]))
     with pytest.raises(InputError):
-        tokens.decode(token[:at] + other + token[at + 1 :], VERSION, len(record), "state")
+        tokens.decode(token[:at] + other + token[at + 1 :], [VERSION], len(record), "state")
 
 
 def test_neighbouring_seeds_give_independent_normal_draws():

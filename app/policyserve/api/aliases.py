@@ -91,8 +91,8 @@ class Alias:
         """Who can finish each version's episodes. It need not be behind the alias any more."""
         by_weight = sorted(self.policies, key=lambda p: self.configured.get(p, -1))
         ready = [(p, known) for p in by_weight if (known := self.policies[p])]
-        keys = "former_version", "previous_version", "version"
-        return {it[key]: p for key in keys for p, it in ready if key in it}
+        earlier = {version: p for p, it in ready for version in it.get("earlier_versions", ())}
+        return earlier | {it["version"]: p for p, it in ready if "version" in it}
 
     def share_out(
         self, states: Iterable[Any] = (), episode_ids: Iterable[Any] = ()

@@ -6,7 +6,7 @@ from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.errors import CheckpointError, InputError
 from policyserve.policy.agents.mapping import takes_integers
 from policyserve.policy.agents.team import Team
-from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.versions import combine
 
 
 def build_team(
@@ -45,13 +45,7 @@ def build_team(
             f"The mapping of {checkpoint.location} uses {absent}, whose weights are not there. "
             f"Give those agents one of {list(known)}, with load_agents(agents=...)."
         )
-
-    def combined(release: int) -> str:
-        versions = {module: it.known_versions[release] for module, it in functions.items()}
-        alone = len(versions) == 1
-        return min(versions.values()) if alone else fingerprint([versions, assigned, replaced])
-
-    version, previous = combined(0), combined(1)
+    versions = combine(functions, assigned, replaced)
     return Team(
         functions=functions,
         agent_ids=checkpoint.agents.agent_ids,
@@ -59,8 +53,8 @@ def build_team(
         mapping=mapping,
         default=default,
         integer_ids=mapping is not None and not agents and takes_integers(mapping, known),
-        version=version,
-        previous_version=None if previous == version else previous,
+        version=versions.current,
+        earlier_versions=versions.earlier,
     )
 
 

@@ -7,20 +7,18 @@ from typing import Any
 
 from policyserve.envs import EnvMaker, redaction
 from policyserve.policy.code_files import code_files, hash_file
-from policyserve.policy.fingerprint import fingerprint, former_fingerprint
+from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.versions import Versions
 
 
-def hash_config(config: Mapping[str, Any]) -> str:
+def hash_config(config: Mapping[str, Any]) -> Versions:
     """A config that cannot be read is like no other, so its job is never taken for another."""
     digest = fingerprint(config, unreadable=uuid.uuid4().hex)
-    if not redaction.secrets_in(config):
-        return digest
-    # The rest of the config is shown, so a quick hash would let anyone try passwords against it.
-    return hashlib.scrypt(digest.encode(), salt=b"policyserve", n=2**14, r=8, p=1, dklen=8).hex()
-
-
-CONFIG_HASHES = (hash_config, fingerprint, former_fingerprint)
-"""This release's, and then those of the earlier ones, as in a policy's `known_versions`."""
+    if redaction.secrets_in(config):
+        # The rest of the config is shown, so a quick hash would let anyone try passwords on it.
+        slow = hashlib.scrypt(digest.encode(), salt=b"policyserve", n=2**14, r=8, p=1, dklen=8)
+        digest = slow.hex()
+    return Versions.of(config, digest)
 
 
 def env_code(maker: EnvMaker, scenarios: Mapping[str, Any]) -> str:

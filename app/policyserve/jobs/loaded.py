@@ -20,6 +20,7 @@ from policyserve.jobs.report import caveats
 from policyserve.jobs.settings import JobSettings, check_sources
 from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
 from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.versions import Versions, known_versions
 from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.rollouts.envs.sub_envs import make_as_sampled
 from policyserve.rollouts.episodes import Play
@@ -101,7 +102,7 @@ class LoadedPolicy:
         return PolicySpec(
             name=self.name,
             source=self.source,
-            version=lineup.known_versions[release],
+            version=known_versions(lineup)[release],
             algorithm=lineup.algorithm,
             modules=lineup.versions,
             agents=dict(lineup.agents) if lineup.agents else None,
@@ -132,7 +133,9 @@ class LoadedJob:
         object.__setattr__(self, "make_env", env.maker(whole_games=True))
         code = identity.env_code(self.make_env, self.settings["configs"])
         object.__setattr__(self, "env_code", code)
-        requested, *former = map(self._describe, range(len(identity.CONFIG_HASHES)))
+        configs: dict[Any, Any] = {None: self.make_env.spec.config, **self.settings["configs"]}
+        hashes = {name: identity.hash_config(config) for name, config in configs.items()}
+        requested, *former = (self._describe(hashes, it) for it in range(len(Versions._fields)))
         object.__setattr__(self, "requested", requested.model_copy(update={"former": former}))
 
     @property
@@ -209,24 +212,25 @@ class LoadedJob:
             )
         return rules
 
-    def _describe(self, release: int) -> RequestedSpec:
-        """With the hashes of the release that is this many before ours."""
+    def _describe(self, hashes: Mapping[str | None, Versions], release: int) -> RequestedSpec:
+        """As the release at this place in Versions hashed it. `hashes` are by scenario."""
         env, settings = self.make_env.spec, self.settings
         assert env.name is not None
-        hashed = identity.CONFIG_HASHES[release]
         options: Any = {name: it for name, it in settings.items() if name in SPEC_OPTIONS}
         return RequestedSpec(
             policies=[policy.describe(release) for policy in self.policies],
             env=EnvRecord(
                 name=env.name,
                 config=caveats.plain_config(env.config),
-                config_hash=hashed(env.config),
+                config_hash=hashes[None][release],
             ),
             **options,
             record=settings["record"],
             scenarios=[
                 ScenarioSpec(
-                    name=name, config=caveats.plain_config(config), config_hash=hashed(config)
+                    name=name,
+                    config=caveats.plain_config(config),
+                    config_hash=hashes[name][release],
                 )
                 for name, config in settings["configs"].items()
             ],

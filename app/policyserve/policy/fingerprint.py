@@ -27,8 +27,8 @@ def fingerprint(value: Any, *, unreadable: str = "") -> str:
     return _Contents(unreadable).digest(value)
 
 
-def former_fingerprint(value: Any) -> str:
-    """As the first release had it, which knew an object only by its type. The same for the rest."""
+def fingerprint_by_types(value: Any) -> str:
+    """The same, but an object that is not ours counts as its type alone."""
     return _Types().digest(value)
 
 
@@ -41,9 +41,9 @@ def modules_behind(value: Any) -> set[str]:
 
 @dataclass(frozen=True)
 class Revised:
-    """A part that the first release described less fully."""
+    """A part that each of the two fingerprints describes in its own way."""
 
-    former: Any
+    by_types: Any
     current: Any
 
 
@@ -86,7 +86,7 @@ class _Types:
 
     def _object(self, value: Any) -> Iterator[bytes]:
         if isinstance(value, Revised):
-            yield from self._chunks(value.former)
+            yield from self._chunks(value.by_types)
         elif isinstance(getattr(type(value), "settings", None), types.FunctionType):
             with suppress(TypeError):  # a user's own method of that name
                 yield from self._chunks(value.settings())

@@ -34,6 +34,7 @@ from policyserve.policy.networks.network import (
 from policyserve.policy.noise import Noise
 from policyserve.policy.state.memory import History, Lookback, MemoryLayout
 from policyserve.policy.transforms import PerAgent, RowMap, Transform, Turn
+from policyserve.policy.versions import known_versions
 from policyserve.spaces import Space
 
 ACTION_PROBABILITIES = "action_probabilities"
@@ -55,10 +56,7 @@ class PolicyFunction:
     """None where the network chooses the actions itself."""
     action_transforms: Sequence[Transform]
     version: str
-    previous_version: str | None = None
-    """What it was called before versions covered the user's files, if that differs."""
-    former_version: str | None = None
-    """What the first release called it, if that differs."""
+    earlier_versions: tuple[str, ...] = ()
     algorithm: str
     masked: bool = False
     """Whether the network obeys the observation's `action_mask`."""
@@ -96,12 +94,6 @@ class PolicyFunction:
                 self.lookback, turn.observations, turn.module_actions, state, given
             )
 
-    @property
-    def known_versions(self) -> list[str]:
-        """Its version, and what each earlier release called it. Their tokens and jobs say so."""
-        previous = self.previous_version or self.version
-        return [self.version, previous, self.former_version or previous]
-
     def __call__(self, batch: Batch, turn: Turn | None = None) -> PolicyOutput:
         """`turn` is given where it has been through the network already, with other agents'."""
         if self.guards:
@@ -130,14 +122,8 @@ class PolicyFunction:
                 "guards: the actions of a masked policy cannot be limited, since the nearest one "
                 "that is allowed may be masked. Put the limits into the action mask."
             )
-        version, previous = (fingerprint([it, guards.settings()]) for it in self.known_versions[:2])
-        return replace(
-            self,
-            guards=guards,
-            version=version,
-            previous_version=self.previous_version and previous,
-            former_version=None,
-        )
+        known = known_versions(self).map(lambda it: fingerprint([it, guards.settings()]))
+        return replace(self, guards=guards, version=known.current, earlier_versions=known.earlier)
 
     def begin(self, batch: Batch) -> Turn:
         history = state = None

@@ -17,6 +17,7 @@ from policyserve.policy.batch import Batch
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds
 from policyserve.policy.state import tokens
+from policyserve.policy.versions import known_versions
 from policyserve.spaces import MASK_KEY, Space
 from policyserve.wire.fields import PLURALS, Document
 from policyserve.wire.observations import (
@@ -145,11 +146,11 @@ def _complete(
     states = columns.get("state", nothing)
     if function.memory is not None:
         start, dtype = function.memory.initial_record, function.memory.dtype
-        version, *former = function.known_versions
+        versions = known_versions(function)
         records = (
             start
             if token is None
-            else tokens.decode(token, version, dtype.itemsize, name("state", row), former)
+            else tokens.decode(token, versions, dtype.itemsize, name("state", row))
             for row, token in enumerate(states)
         )
         batch.memory = np.frombuffer(b"".join(records), dtype)

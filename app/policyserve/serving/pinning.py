@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.errors import CheckpointError
+from policyserve.policy.versions import known_versions
 from policyserve.serving.arguments import PolicyArgs
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ def _pickled(function: "PolicyFunction") -> bytes | None:
 
 
 def _check_version(location: str, function: "PolicyFunction", expected: str) -> None:
-    if expected not in function.known_versions:
+    if expected not in known_versions(function):
         found = function.version
         raise CheckpointError(
             f"{location} holds policy version {found}, but this deployment is pinned to "

@@ -16,8 +16,7 @@ Description = dict[str, Any]
 def describe(policy_id: str, function: PolicyFunction, limits: Limits) -> Description:
     """Plain JSON types only."""
     optional = {
-        "previous_version": function.previous_version,
-        "former_version": function.former_version,
+        "earlier_versions": list(function.earlier_versions) or None,
         "guards": function.guards and function.guards.given,
     }
     return {

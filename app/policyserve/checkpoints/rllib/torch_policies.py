@@ -27,10 +27,11 @@ from policyserve.errors import (
 )
 from policyserve.nests import Nest
 from policyserve.policy.distributions import Distribution, EpsilonGreedy
-from policyserve.policy.fingerprint import fingerprint, former_fingerprint
+from policyserve.policy.fingerprint import fingerprint, fingerprint_by_types
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks import onnx_network
 from policyserve.policy.networks.network import Network
+from policyserve.policy.versions import Versions
 
 _TRIAL_ROWS = 32
 
@@ -110,15 +111,14 @@ def _probed(
     transforms = [*plan.input_transforms, *plan.action_transforms]
     identity = [plan.observation_space, plan.action_space, transforms, rule]
     identity.append(recipe.identity(module.critic))
-    previous, former = fingerprint(identity), former_fingerprint(identity)
     named = [connector.cls for connector in _user_connectors(plan)]
     is_stock = recipe.known and not named
     files = {} if is_stock else identify_files(recipe.classes + named, module.critic, identity)
     cannot_explore = module.traits.cannot_explore or _why_no_exploring(rule) or plan.cannot_explore
     plan = replace(plan, rule=rule, cannot_explore=cannot_explore, samples=examples.samples)
-    function = assemble(plan, module, fingerprint([previous, files]) if files else previous)
-    function.previous_version = previous if files else None
-    function.former_version = None if former == previous else former
+    known = Versions.of_code(fingerprint(identity), files, fingerprint_by_types(identity))
+    function = assemble(plan, module, known.current)
+    function.earlier_versions = known.earlier
     if not recipe.known:
         function(function.example_batch(_TRIAL_ROWS))
     if connectors := _user_connectors(plan):

@@ -16,6 +16,7 @@ from policyserve.jobs.run.shards import ShardPlayer, ShardReport
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.checks import Checks, write_checks
 from policyserve.jobs.store.folder import JobFolder
+from policyserve.policy.versions import known_versions
 from policyserve.rollouts.players.baselines import Baseline
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.storage import Location
@@ -105,8 +106,8 @@ def _policy(name: str, source: ServedSource | str, env: str | None, device: str)
     module, lineup = source.module_id, policy.lineup
     assert isinstance(lineup, Lineup)
     found = lineup.version if module is None else lineup.versions.get(module)
-    whole = module is None and source.version in lineup.known_versions
-    if not (whole or (module and lineup.has_version(module, source.version))):
+    held = lineup if module is None else lineup.actors.get(module)
+    if held is None or source.version not in known_versions(held):
         raise JobError(
             f"{source.location} now holds version {found} of the policy, and the job is for "
             f"{source.version}, which was being served. Restore the files, or deploy the new ones."

@@ -1,5 +1,6 @@
 """What a team remembers of each agent between env steps, and the token that carries it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +33,10 @@ def to_token(version: str, states: dict[str, AgentState], episode: EpisodeId | N
 
 
 def from_token(
-    token: Any, version: str, sizes: dict[str, int], previous: str | None = None
+    token: Any, versions: Sequence[str], sizes: dict[str, int]
 ) -> tuple[dict[str, AgentState], EpisodeId | None]:
     """`sizes` gives the bytes of each module's memory."""
-    record = tokens.decode(token, version, None, "state", [previous or version])
+    record = tokens.decode(token, versions, None, "state")
     try:
         rows = unpack(record, budget=_BUDGET)  # a caller can forge a token
         episode = rows.pop(_EPISODE, b"").hex()

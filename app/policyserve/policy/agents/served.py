@@ -39,8 +39,7 @@ class TeamFunction(PolicyFunction):
         self.team = team
         self.notes = list(dict.fromkeys(n for f in team.functions.values() for n in f.notes))
         if others:
-            self.version, self.former_version = team.version, None
-            self.previous_version = team.previous_version
+            self.version, self.earlier_versions = team.version, team.earlier_versions
             self.needs_all_agents = (
                 f"it is served with the other modules of its checkpoint, {list(team.functions)}, "
                 "and no module_id picks one"

@@ -17,6 +17,7 @@ from policyserve.policy.agents.together import ModuleBatch, act_together
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds, mix, seeds_by_agent
+from policyserve.policy.versions import known_versions
 from policyserve.wire.fields import Document
 from policyserve.wire.observations import agent_keys, describe_value, mismatch, read_observation
 from policyserve.wire.steps import OMITTED, AgentsStep
@@ -46,7 +47,7 @@ class Team:
     mapping: AgentMapping | None
     """For the other agents. It is asked once an episode, and the state keeps its answer."""
     version: str
-    previous_version: str | None = None
+    earlier_versions: tuple[str, ...] = ()
     default: str | None = None
     """The module of any other agent, if it is the only one."""
     integer_ids: bool = False
@@ -123,9 +124,7 @@ class Team:
             sizes = {
                 m: f.memory.dtype.itemsize if f.memory else 0 for m, f in self.functions.items()
             }
-            states, episode = agent_states.from_token(
-                state, self.version, sizes, self.previous_version
-            )
+            states, episode = agent_states.from_token(state, known_versions(self), sizes)
         if self.mapping is None:
             return states, None
         episode = episode or EpisodeId.of(seed)

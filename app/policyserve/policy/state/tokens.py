@@ -3,7 +3,7 @@
 import base64
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Any
 
 from policyserve.errors import InputError, StateVersionError
@@ -24,18 +24,17 @@ def version_of(token: Any) -> str | None:
     return header[2] if header else None
 
 
-def decode(
-    token: Any, version: str, size: int | None, field: str, former: Collection[str] = ()
-) -> bytes:
+def decode(token: Any, versions: Sequence[str], size: int | None, field: str) -> bytes:
+    """`versions` are those that are accepted, the current one first."""
     header = _HEADER.match(token) if isinstance(token, str) else None
     if header is None:
         raise InputError(
             f"{field}: expected the state token of the previous step, or null to start an "
             f"episode, received {describe_value(token)}."
         )
-    if header[2] not in (version, *former):
+    if header[2] not in versions:
         raise StateVersionError(
-            f"{field}: expected a token of policy version {version}, received one of version "
+            f"{field}: expected a token of policy version {versions[0]}, received one of version "
             f"{header[2]}. Finish the episode on that policy, or start a new one with null."
         )
     if header[1] != FORMAT:

@@ -22,6 +22,7 @@ from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.code_files import code_files, hash_file
 from policyserve.policy.fingerprint import fingerprint, names_in
+from policyserve.policy.versions import Versions
 from policyserve.rollouts.envs.pool import blame
 from policyserve.rollouts.players.lineup import Lineup, PolicyActor
 from policyserve.rollouts.players.rule_state import shared_state
@@ -64,8 +65,7 @@ class Baseline:
     """A function, a class or a callable object. None for `random`."""
     modules: tuple[str, ...] = ()
     """Those of its code."""
-    previous_version: str | None = None
-    """What it was called before versions covered the files that a rule imports."""
+    earlier_versions: tuple[str, ...] = ()
     agents, guarded = None, False
 
     @classmethod
@@ -82,17 +82,12 @@ class Baseline:
         # What cannot be read is like nothing else, so that its job is never taken for another.
         version = fingerprint(identity, unreadable=uuid.uuid4().hex)
         files = code_files([module, name.partition(":")[0]], [target, settings])
-        if files.keys() <= {module, "__main__"}:
-            return cls(name, version, target, tuple(files))
-        return cls(name, fingerprint([version, files]), target, tuple(files), version)
+        known = Versions.of_code(version, {} if files.keys() <= {module, "__main__"} else files)
+        return cls(name, known.current, target, tuple(files), known.earlier)
 
     @property
     def algorithm(self) -> str:
         return RANDOM if self.target is None else RULE
-
-    @property
-    def known_versions(self) -> list[str]:
-        return [self.version, *[self.previous_version or self.version] * 2]
 
     @property
     def versions(self) -> dict[str, str]:

@@ -15,8 +15,8 @@ from policyserve.errors import CheckpointError, EnvError, InputError, Unsupporte
 from policyserve.nests import Array
 from policyserve.policy.agents.mapping import AgentMapping, EpisodeId, module_for
 from policyserve.policy.batch import Batch, PolicyOutput
-from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.noise import mix, seeds_by_agent
+from policyserve.policy.versions import Versions, combine
 from policyserve.spaces import Space
 
 logger = logging.getLogger("policyserve")
@@ -148,27 +148,16 @@ class Lineup:
 
     @property
     def version(self) -> str:
-        """With one module, the version that it has everywhere else."""
-        return self._combine(self.versions)
+        return self._known_versions.current
 
     @property
-    def known_versions(self) -> list[str]:
-        """Its version, and then what each earlier release called it."""
-        by_release = zip(*map(self._known_versions, self.actors), strict=True)
-        return [self._combine(dict(zip(self.actors, it, strict=True))) for it in by_release]
+    def earlier_versions(self) -> tuple[str, ...]:
+        return self._known_versions.earlier
 
-    def has_version(self, module: str, version: str) -> bool:
-        return module in self.actors and version in self._known_versions(module)
-
-    def _known_versions(self, module: str) -> list[str]:
-        actor = self.actors[module]
-        return getattr(actor, "known_versions", [actor.version] * 3)
-
-    def _combine(self, versions: dict[str, str]) -> str:
-        if len(versions) == 1:
-            return next(iter(versions.values()))
+    @property
+    def _known_versions(self) -> Versions:
         mapping = self.module_for_all or self.replaced_mapping
-        return fingerprint([versions, dict(self.assigned), mapping])
+        return combine(self.actors, dict(self.assigned), mapping)
 
     def check_can_explore(self) -> None:
         for actor in self.actors.values():

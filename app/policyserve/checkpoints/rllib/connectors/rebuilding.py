@@ -15,7 +15,7 @@ from policyserve.checkpoints.rllib.process_state import hushed, seeded
 from policyserve.checkpoints.rllib.saved import SavedCode
 from policyserve.checkpoints.rllib.unpickling import require_present, unpickle
 from policyserve.errors import CheckpointError, PolicyServeError, UnsupportedError, summarize
-from policyserve.policy.fingerprint import fingerprint, former_fingerprint
+from policyserve.policy.fingerprint import fingerprint, fingerprint_by_types
 from policyserve.spaces import Space
 
 _SPACE_ARGUMENTS = ("input_observation_space", "input_action_space")
@@ -72,7 +72,7 @@ def learner_connectors(config: SavedCode, observations: Space, actions: Space) -
 
 def own_attributes(connector: Any) -> bytes:
     """A snapshot to tell whether a connector changed itself."""
-    return former_fingerprint(_unfolded(_attributes(connector))).encode()
+    return fingerprint_by_types(_unfolded(_attributes(connector))).encode()
 
 
 def identify_attributes(connector: Any) -> bytes:
@@ -203,7 +203,7 @@ def _find_in_config(
 
 def _without_spaces(options: dict[str, Any]) -> str:
     own = {k: v for k, v in options.items() if k not in _SPACE_ARGUMENTS}
-    return former_fingerprint(_unfolded(own))
+    return fingerprint_by_types(_unfolded(own))
 
 
 def _call_factory(config: SavedCode, after_network: bool, spaces: Any) -> list[Any]:
