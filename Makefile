@@ -34,8 +34,8 @@ test-all: $(VENV)/.extra-dev
 
 # Old releases of Ray, as owners have them. Building them takes several GB, and micromamba.
 test-environments: $(VENV)/.extra-dev
-	PYTHON=$(BIN)/python tests/owners/make_environments.sh .tools/environments
-	POLICYSERVE_TEST_ENVIRONMENTS=.tools/environments $(BIN)/pytest tests/owners $(ARGS)
+	PYTHON=$(BIN)/python tests/verification/owners/make_environments.sh .tools/environments
+	POLICYSERVE_TEST_ENVIRONMENTS=.tools/environments $(BIN)/pytest tests/verification/owners $(ARGS)
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 TESTS = Path(__file__).parent
+pytest_plugins = ["checkpoints.recorded_fixtures", "jobs.job_fixtures", "parity.zoo_fixtures"]
 
 
 def pytest_addoption(parser):
@@ -46,8 +47,11 @@ def checked_jobs(unchecked_jobs, monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Each policy of the zoo is trained once, so the files that use it stay together too."""
+    of_zoo = {item.path for item in items if "zoo" in item.fixturenames}
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        group = "zoo" if item.path in of_zoo else item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.hookimpl(wrapper=True)

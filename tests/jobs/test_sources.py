@@ -11,7 +11,6 @@ import policyserve
 from fixtures import recording_envs
 from jobs.toy_envs import Stroll
 from jobs.toy_jobs import return_by_hand, returns, rows_in
-from legacy.conftest import recorded  # noqa: F401
 from policyserve.cli.main import main
 
 DQN_BUNDLE = Path(__file__).parents[1] / "bundles" / "format-1" / "dqn"
@@ -51,7 +50,7 @@ def test_top_plays_the_best_checkpoints_of_an_experiment_beside_a_baseline(
     assert [result["policy"] for result in named] == [f"tuned:{name}" for name in names[:2]]
 
 
-def test_an_old_checkpoint_is_recorded_as_it_acts(recorded, tmp_path):  # noqa: F811
+def test_an_old_checkpoint_is_recorded_as_it_acts(recorded, tmp_path):
     case = recorded("2.9.3/old-torch-ppo")
     policyserve.rollout(case / "checkpoint", env=recording_envs.Recorder, out=tmp_path, episodes=2)
     policy, rows = policyserve.load(case / "checkpoint"), rows_in(tmp_path / "steps")
@@ -61,7 +60,7 @@ def test_an_old_checkpoint_is_recorded_as_it_acts(recorded, tmp_path):  # noqa: 
         np.testing.assert_allclose(action, policy.act(row["obs"]).action, atol=1e-5)
 
 
-def test_agents_stand_in_for_a_lambda_of_an_old_checkpoint(recorded):  # noqa: F811
+def test_agents_stand_in_for_a_lambda_of_an_old_checkpoint(recorded):
     source = recorded("2.9.3/old-torch-ppo_two_agents") / "checkpoint"
     with pytest.raises(policyserve.EnvError, match="'first', played by 'second'"):
         policyserve.evaluate(source, env=two_agents, agents={"first": "second", "second": "first"})

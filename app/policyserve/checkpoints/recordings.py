@@ -113,5 +113,5 @@ class Recording:
                 "from the space."
             ]
         why = f": {self.no_env.rstrip('.')}" if self.no_env else ""
-        why += ". --import or --env can supply it" if why and "--env" not in why else ""
-        return [f"Observations were drawn from the space, since no env was played{why}."]
+        cure = " --import or --env can supply it." if self.no_env else ""
+        return [f"Observations were drawn from the space, since no env was played{why}.{cure}"]

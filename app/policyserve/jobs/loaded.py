@@ -93,9 +93,9 @@ class LoadedPolicy:
             name or source, source, lineup, env, brings_env=False, imported=import_modules(imported)
         )
 
-    def seated(self, env: Any) -> Lineup:
+    def for_env(self, env: Any) -> Lineup:
         lineup = self.lineup
-        return lineup.seated(self.name, env) if isinstance(lineup, Baseline) else lineup
+        return lineup.for_env(self.name, env) if isinstance(lineup, Baseline) else lineup
 
     def describe(self, release: int = 0) -> PolicySpec:
         lineup = self.lineup
@@ -155,12 +155,12 @@ class LoadedJob:
 
     def lineups(self, env: Any) -> list[Lineup]:
         """One for each of the spec's matches, on an env that has been made."""
-        own = [policy.seated(env) for policy in self.policies]
+        own = [policy.for_env(env) for policy in self.policies]
         if self.settings["cross_play"]:
             rest = _other_side(env)
             pairs = matches(own, cross_play=True)
             return [ours.against(dict.fromkeys(rest, theirs or ours)) for ours, theirs in pairs]
-        theirs = {agent: policy.seated(env) for agent, policy in self.opponents.items()}
+        theirs = {agent: policy.for_env(env) for agent, policy in self.opponents.items()}
         return [lineup.against(theirs) for lineup in own] if theirs else own
 
     def play(self, lineup: Lineup, pool: EnvPool, **how: Any) -> None:

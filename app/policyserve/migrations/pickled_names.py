@@ -13,9 +13,10 @@ _NETWORK = [f"{_RLLIB}.modules.network"]
 _OLD_STACK = ["policy.old_stack_transforms", "policy.transforms", "policy.distributions"]
 _MODULES = {
     f"{_RLLIB}.modules.torch_network": _NETWORK,
+    f"{_RLLIB}.old_stack": [],
     f"{_RLLIB}.old_stack.live": [],
     f"{_RLLIB}.old_stack.live.building": ["checkpoints.readers.old_stack.networks.policy_inputs"],
-    f"{_RLLIB}.old_stack.live.recipe": [f"{_RLLIB}.old_stack.recipe"],
+    f"{_RLLIB}.old_stack.live.recipe": [f"{_RLLIB}.policy_recipe"],
     "client.aliases": ["client.assignments"],
     "observations": ["wire.observations"],
     "policy.legacy": _OLD_STACK,

@@ -1,7 +1,4 @@
-"""A bundle's proof: the steps that it reproduced when it was written. A stored format.
-
-The manifest does not name the file, so that a reader of format 1 can pass over it.
-"""
+"""A bundle's proof: the steps that it reproduced when it was written. A stored format."""
 
 import gzip
 import zlib

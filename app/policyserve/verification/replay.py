@@ -81,14 +81,14 @@ def replay(
 
 def _seated(lineup: Lineup, episode: PlayedEpisode) -> Lineup:
     """A mapping that varies goes by an episode's random ID, so RLlib's choice is taken."""
-    seats = {step.agent: step.module_id for step in episode.steps if step.agent is not None}
-    for agent, module in seats.items():
+    modules = {step.agent: step.module_id for step in episode.steps if step.agent is not None}
+    for agent, module in modules.items():
         if lineup.mapping is None or str(agent) in lineup.assigned:
             continue
         ours = possible_modules(agent, lineup.mapping)
         if len(ours) == 1 and module not in ours:
             raise _Differs(Difference.of("module", episode.seed, 0, agent, ours.pop(), module))
-    return replace(lineup, assigned={**lineup.assigned, **{str(a): m for a, m in seats.items()}})
+    return replace(lineup, assigned={**lineup.assigned, **{str(a): m for a, m in modules.items()}})
 
 
 class _ReplayPool(EnvPool):

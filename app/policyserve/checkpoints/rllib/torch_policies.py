@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from policyserve import spaces
-from policyserve.checkpoints.onnx import from_torch
 from policyserve.checkpoints.plan import ModulePlan, TorchSource
+from policyserve.checkpoints.rllib import onnx_export
 from policyserve.checkpoints.rllib.code_identity import identify_files
 from policyserve.checkpoints.rllib.connectors.connector_probe import settle_connectors
 from policyserve.checkpoints.rllib.connectors.user_connector import UserConnector
@@ -169,11 +169,11 @@ def _choose_runtime(
         return
     try:
         if function.needs_all_agents:
-            raise from_torch.ExportError(function.needs_all_agents)
-        greedy_only = from_torch.why_greedy_only(module, examples)
+            raise onnx_export.ExportError(function.needs_all_agents)
+        greedy_only = onnx_export.why_greedy_only(module, examples)
         if greedy_only and runtime == "auto":
-            raise from_torch.ExportError(greedy_only)
-        exported = from_torch.export_network(module, examples)
+            raise onnx_export.ExportError(greedy_only)
+        exported = onnx_export.export_network(module, examples)
     except Exception as error:
         why = _export_failure(error)
         if runtime == "onnx":
@@ -189,7 +189,7 @@ def _choose_runtime(
             "load the checkpoint with runtime='torch'."
         )
     if module.traits.chooses_actions:
-        function.distribution = from_torch.read_actions(module, examples, function.action_space)
+        function.distribution = onnx_export.read_actions(module, examples, function.action_space)
     function.network, notes = _placed(exported, device if runtime == "onnx" else "cpu")
     function.notes = [*notes, *function.notes]
 
@@ -202,7 +202,7 @@ def _placed(exported: onnx_network.OnnxNetwork, device: str) -> tuple[Network, l
 
 
 def _export_failure(error: Exception) -> str:
-    if isinstance(error, from_torch.ExportError):
+    if isinstance(error, onnx_export.ExportError):
         return str(error)
     if "DataDependent" in type(error).__name__:
         return "its forward pass branches on the data"

@@ -93,7 +93,7 @@ class Baseline:
     def versions(self) -> dict[str, str]:
         return {DEFAULT_MODULE: self.version}
 
-    def seated(self, name: str, env: Any) -> Lineup:
+    def for_env(self, name: str, env: Any) -> Lineup:
         """Agents that have the same spaces are one module, which is named for the first of them."""
         if not envs.is_multi_agent(env):
             return Lineup.alone(DEFAULT_MODULE, self._actor(name, env, None))

@@ -1,1 +1,1 @@
-"""Build a policy from what the helper handed over, for a checkpoint that cannot be read here."""
+"""The networks that the helper traced, of a checkpoint that cannot be read here."""

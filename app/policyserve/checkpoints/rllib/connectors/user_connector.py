@@ -229,7 +229,7 @@ class UserConnector(Transform):
         return self._network.actor
 
     def _whole(self, episodes: dict[Any, WindowEpisode], real: bool) -> Any:
-        """The episode that RLlib would hand over."""
+        """The episode that RLlib would give the connector."""
         first = next(iter(episodes.values()))
         if self._module_id is None:
             return first

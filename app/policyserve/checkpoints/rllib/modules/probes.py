@@ -10,8 +10,8 @@ from policyserve.checkpoints.rllib.modules import rules
 from policyserve.checkpoints.rllib.modules.device_arrays import close
 from policyserve.checkpoints.rllib.modules.forward import acts_as_dqn
 from policyserve.checkpoints.rllib.modules.network import TorchNetwork
+from policyserve.checkpoints.rllib.modules.policy_module import PolicyModule
 from policyserve.checkpoints.rllib.modules.purity import require_pure
-from policyserve.checkpoints.rllib.old_stack.policy_module import PolicyModule
 from policyserve.errors import IncurableError, summarize
 from policyserve.nests import Nest
 from policyserve.policy.distributions import Distribution

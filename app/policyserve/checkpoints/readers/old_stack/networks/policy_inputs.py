@@ -15,8 +15,8 @@ from policyserve.checkpoints.readers.old_stack.contents import SavedPolicy
 from policyserve.checkpoints.rllib.examples import Examples
 from policyserve.checkpoints.rllib.modules.device_arrays import close
 from policyserve.checkpoints.rllib.modules.network import TorchNetwork, Traits
-from policyserve.checkpoints.rllib.old_stack.policy_module import views_of
-from policyserve.checkpoints.rllib.old_stack.recipe import PolicyRecipe
+from policyserve.checkpoints.rllib.modules.policy_module import views_of
+from policyserve.checkpoints.rllib.policy_recipe import PolicyRecipe
 from policyserve.errors import UnsupportedError
 from policyserve.nests import Array, Nest
 from policyserve.policy.networks.network import ACTIONS, LOGITS, STATE_OUT

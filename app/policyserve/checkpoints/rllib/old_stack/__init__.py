@@ -1,1 +1,0 @@
-"""An old-stack Policy, rebuilt with the installed RLlib."""
