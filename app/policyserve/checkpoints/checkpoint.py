@@ -41,6 +41,8 @@ class Checkpoint:
     algorithm: str
     ray_version: str | None
     trained_env: EnvSpec
+    chosen_env: EnvSpec | None = None
+    """Stands in for the trained one and for the caller's choices."""
     evaluation: Evaluation = field(default_factory=Evaluation)
     has_callbacks: bool = False
     uses_given_config: bool = False
@@ -63,7 +65,8 @@ class Checkpoint:
     @property
     def env(self) -> EnvSpec:
         """With the caller's choices."""
-        return self.trained_env.overridden(self.options.env, self.options.env_config)
+        options = self.options
+        return self.chosen_env or self.trained_env.overridden(options.env, options.env_config)
 
     def plan(self, module_id: str, *, run_code: bool = False) -> ModulePlan:
         with self.refusing(module_id):

@@ -1,7 +1,9 @@
 """Build the modules that play a multi-agent source, with its mapping from agents to modules."""
 
 from collections.abc import Mapping
+from functools import partial
 
+from policyserve.checkpoints.agent_map import AgentMap
 from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.errors import CheckpointError, InputError
 from policyserve.policy.agents.mapping import takes_integers
@@ -13,7 +15,8 @@ def build_team(
     checkpoint: Checkpoint, assigned: Mapping[str, str], *, device: str, runtime: str
 ) -> Team:
     """`assigned` gives some agents a module in place of the mapping's."""
-    known, agents = checkpoint.module_ids, list(map(str, checkpoint.agents.agent_ids))
+    source, build = checkpoint.agents, partial(checkpoint.build, device=device, runtime=runtime)
+    known, agents = source.modules, list(map(str, source.agent_ids))
     for agent, module in assigned.items():
         if module not in known or (agents and agent not in agents):
             raise InputError(
@@ -23,23 +26,17 @@ def build_team(
     mapping = default = replaced = None
     fixed = dict(assigned)
     # One module of several must not answer for the others' agents, where we know which they are.
-    has_sides = checkpoint.agents.unsaved_modules or (
-        checkpoint.agents.partial and checkpoint.agents.fixed()
-    )
+    has_sides = source.unsaved_modules or (source.partial and source.fixed())
     if len(known) == 1 and not has_sides:
         default = known[0]
-        functions = {default: checkpoint.build(default, device=device, runtime=runtime)}
-    elif checkpoint.agents.fixed() or _has_mapping(checkpoint, required=not assigned):
+        functions = {default: build(default)}
+    elif source.fixed() or _has_mapping(source, required=not assigned):
         functions = checkpoint.build_playing(assigned, device=device, runtime=runtime)
-        fixed, replaced = (
-            (checkpoint.agents.fixed() or {}) | fixed,
-            checkpoint.agents.replaced_mapping(),
-        )
+        fixed, replaced = (source.fixed() or {}) | fixed, source.replaced_mapping()
         if not agents or any(agent not in fixed for agent in agents):
-            mapping = checkpoint.agents.mapping()
+            mapping = source.mapping()
     else:
-        modules = sorted(set(assigned.values()))
-        functions = {m: checkpoint.build(m, device=device, runtime=runtime) for m in modules}
+        functions = {module: build(module) for module in sorted(set(assigned.values()))}
     if absent := sorted(set(fixed.values()) - functions.keys()):
         raise CheckpointError(
             f"The mapping of {checkpoint.location} uses {absent}, whose weights are not there. "
@@ -48,7 +45,7 @@ def build_team(
     versions = combine(functions, assigned, replaced)
     return Team(
         functions=functions,
-        agent_ids=checkpoint.agents.agent_ids,
+        agent_ids=source.agent_ids,
         fixed=fixed,
         mapping=mapping,
         default=default,
@@ -66,7 +63,7 @@ def plays_whole(checkpoint: Checkpoint) -> bool:
         return True
     if fixed := checkpoint.agents.fixed():
         return set(fixed.values()) <= set(checkpoint.module_ids)
-    return not checkpoint.agents.partial and _has_mapping(checkpoint, required=False)
+    return not checkpoint.agents.partial and _has_mapping(checkpoint.agents, required=False)
 
 
 def acting_modules(checkpoint: Checkpoint) -> list[str]:
@@ -84,9 +81,9 @@ def acting_modules(checkpoint: Checkpoint) -> list[str]:
     return list(filter(acts, checkpoint.module_ids))
 
 
-def _has_mapping(checkpoint: Checkpoint, *, required: bool) -> bool:
+def _has_mapping(agents: AgentMap, *, required: bool) -> bool:
     try:
-        checkpoint.agents.mapping()
+        agents.mapping()
     except CheckpointError as error:
         if required:
             raise error.reworded(f"{error} In Python that is load_agents(agents=...).") from error

@@ -68,7 +68,7 @@ def export(
         needs_env=python is not None and chosen.env is not None,
     )
     if python is None:
-        draft, recording, result = _from_here(open_checkpoint(source, chosen), chosen, wanted)
+        draft, recording, result = _from_here(open_checkpoint(source, chosen), wanted)
     else:
         draft, recording, result = _from_there(OwnersRun(python, source, chosen, wanted))
     _write(folder, draft.files, proofs.proof_bytes(recording))
@@ -81,12 +81,12 @@ def export(
 
 
 def _from_here(
-    checkpoint: Checkpoint, options: SourceOptions, wanted: RecordingOptions
+    checkpoint: Checkpoint, wanted: RecordingOptions
 ) -> tuple[Draft, Recording, Verification]:
     module_ids: Collection[str] = checkpoint.module_ids
     if wanted.module_id is not None:
         module_ids = [checkpoint.choose_module(wanted.module_id)]
-    if checkpoint.has_callbacks and options.env is None and has_release(checkpoint):
+    if checkpoint.has_callbacks and checkpoint.options.env is None and has_release(checkpoint):
         checkpoint = _noting_callbacks(checkpoint, wanted)
     # Of several modules some may never act, and only the reference tells which.
     draft = draft_bundle(checkpoint, module_ids) if len(module_ids) == 1 else None
@@ -96,7 +96,7 @@ def _from_here(
         recording = proof and proof.only(module_ids)
     else:
         try:
-            recording = play_here(checkpoint, options, wanted)
+            recording = play_here(checkpoint, wanted)
         except (CheckpointError, EnvError) as error:
             if has_release(checkpoint):
                 logger.warning(str(error))
@@ -123,8 +123,7 @@ def _noting_callbacks(checkpoint: Checkpoint, wanted: RecordingOptions) -> Check
         raise _Disagrees(f"The bundle was not written. {explain_failure(found)}")
     if set_by := found.task_set_by or (found.callback_change and "a callback"):
         env = replace(checkpoint.env, rules=replace(checkpoint.env.rules, task_set_by=set_by))
-        options = replace(checkpoint.options, env_config=None)  # `env` has it already
-        return replace(checkpoint, trained_env=env, options=options)
+        return replace(checkpoint, chosen_env=env)
     return checkpoint
 
 

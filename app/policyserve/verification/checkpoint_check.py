@@ -27,7 +27,7 @@ def check_checkpoint(
 ) -> Verification:
     """In this process, and then in another if there are callbacks to keep in bounds."""
     options, lineups, maker = checkpoint.options, [], None
-    require_release(checkpoint, options, wanted.module_id)
+    require_release(checkpoint, wanted.module_id)
     with suppress(EnvError):
         maker = checkpoint.env.maker()
 

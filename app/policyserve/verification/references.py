@@ -59,9 +59,9 @@ def why_no_release(checkpoint: Checkpoint) -> str:
     )
 
 
-def require_release(checkpoint: Checkpoint, options: SourceOptions, module_id: str | None) -> None:
+def require_release(checkpoint: Checkpoint, module_id: str | None) -> None:
     if not has_release(checkpoint):
-        given = flags(options.given() | {"module_id": module_id})
+        given = flags(checkpoint.options.given() | {"module_id": module_id})
         command = ["policyserve", "verify", str(checkpoint.location), *given, "--python", "PATH"]
         raise UnsupportedError(
             f"There is no reference to compare {checkpoint.location} with: "
@@ -107,11 +107,9 @@ def reference_for(
         yield Reference(str(location), request)
 
 
-def play_here(
-    checkpoint: Checkpoint, options: SourceOptions, wanted: RecordingOptions
-) -> Recording:
-    require_release(checkpoint, options, wanted.module_id)
-    with reference_for(checkpoint.location, options, wanted) as reference:
+def play_here(checkpoint: Checkpoint, wanted: RecordingOptions) -> Recording:
+    require_release(checkpoint, wanted.module_id)
+    with reference_for(checkpoint.location, checkpoint.options, wanted) as reference:
         return reference.play()
 
 

@@ -66,7 +66,7 @@ def read_traced(
     rules = rules_of_release(answer["format"], answer["ray_version"], answer["sampling"])
     return Checkpoint(
         location=folder,
-        options=replace(options, env=None, env_config=None),  # the answer's env has them already
+        options=options,
         planner=_Planner(folder, answer, recording, repeats),
         agents=AgentMap(
             modules=tuple(answer["modules"]),
@@ -76,7 +76,8 @@ def read_traced(
         trained_format=answer["format"],
         algorithm=answer["algorithm"],
         ray_version=answer["ray_version"],
-        trained_env=EnvSpec(env["name"], env["config"], rules=rules),
+        trained_env=(played := EnvSpec(env["name"], env["config"], rules=rules)),
+        chosen_env=played,
     )
 
 
