@@ -12,11 +12,11 @@ import uvicorn
 from gymnasium.spaces import Box, Discrete
 
 from policyserve import nests
-from policyserve.api.gateway import build_gateway
 from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.network import ACTIONS, LOGITS, STATE_IN, STATE_OUT, VALUE
+from policyserve.serving.gateway_routes import build_gateway
 
 FOUR_NUMBERS = Box(-np.inf, np.inf, (4,), np.float32)
 

@@ -12,7 +12,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from policyserve.serving.launcher.config import dump_config, load_config, policy_application
+from policyserve.serving.launcher.config import dump_config, policy_application
+from policyserve.serving.launcher.following import ConfigFollower
 from policyserve.serving.launcher.modes import free_port
 
 POLICYSERVE = (sys.executable, "-m", "policyserve")
@@ -116,7 +117,7 @@ class Server(Command):
     @property
     def config(self):
         """A copy to change and `apply`."""
-        return load_config(self.path)
+        return ConfigFollower(str(self.path)).config
 
     def apply(self, config, *, expect_refusal=False):
         """Save a config, wait until it has taken effect, and give what the server printed."""

@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 from policyserve import InputError
-from policyserve.serving.launcher.config import check_config, load_config
+from policyserve.serving.launcher.config import check_config
+from policyserve.serving.launcher.following import ConfigFollower
 from policyserve.serving.launcher.serve_schema import KEYS
 
 SHIPPED = Path(__file__).parents[2] / "serve_config.yaml"
@@ -14,7 +15,7 @@ BOMB = ", ".join(f"&a{i + 1} [*a{i}, *a{i}]" for i in range(20))
 
 def read(tmp_path, text, encoding="utf-8"):
     (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
-    check_config(loaded := load_config(tmp_path / "config.yaml"))
+    check_config(loaded := ConfigFollower(str(tmp_path / "config.yaml")).config)
     return loaded
 
 
@@ -128,7 +129,7 @@ def test_any_value_in_any_place_passes_or_is_named_without_ray():
             if isinstance(value[key], dict | list):
                 yield from places(value[key])
 
-    config, refused = load_config(SHIPPED), 0
+    config, refused = ConfigFollower(str(SHIPPED)).config, 0
     for holder, key in places(config):
         good = holder[key]
         for holder[key] in (None, 1, True, "x", [], [1], [{}], {}, {1: 2}):

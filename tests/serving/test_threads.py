@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import policyserve
-from policyserve.serving import threads
+from policyserve.serving import hosting
 
 
 @pytest.mark.parametrize(
@@ -11,13 +11,13 @@ from policyserve.serving import threads
 )
 def test_only_a_heavy_network_gets_more_threads(monkeypatch, row_s, reserved, variable, expected):
     monkeypatch.setenv("POLICYSERVE_THREADS", variable)
-    monkeypatch.setattr(threads, "_row_s", lambda function: row_s)
+    monkeypatch.setattr(hosting, "_row_s", lambda function: row_s)
     monkeypatch.setattr("os.cpu_count", lambda: 16)
     policy = policyserve.load("demo")
     observations = np.random.default_rng(0).normal(size=(512, 4))
     before = policy.act_batch(observations, include=["probabilities", "value"])
 
-    threads.spread_over_cores(policy._function, reserved)
+    hosting.spread_over_cores(policy._function, reserved)
 
     after = policy.act_batch(observations, include=["probabilities", "value"])
     assert policy._function.network.threads == expected

@@ -10,7 +10,7 @@ from itertools import pairwise, zip_longest
 from typing import Any
 
 from policyserve import spaces
-from policyserve.api.v1.descriptions import Description
+from policyserve.api.descriptions import Description
 from policyserve.errors import InputError, StateVersionError, UnavailableError
 from policyserve.policy.state.tokens import version_of
 from policyserve.storage.yaml_file import as_number

@@ -13,8 +13,13 @@ from typing import Any, NamedTuple
 
 from policyserve import nests
 from policyserve.client.addresses import parse_url
-from policyserve.client.connections import HttpConnection, Reply, StreamConnection
-from policyserve.client.replies import read_reply, retry_after
+from policyserve.client.connections import (
+    HttpConnection,
+    Reply,
+    StreamConnection,
+    read_reply,
+    retry_after,
+)
 from policyserve.client.sockets import DEADLINE, Socket
 from policyserve.errors import InputError, ServerError, UnavailableError, summarize
 from policyserve.process.backoff import backoff

@@ -15,7 +15,6 @@ from policyserve.envs import EnvMaker, EnvSpec, redaction
 from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.errors import EnvError, InputError
 from policyserve.jobs import identity
-from policyserve.jobs.origin import CheckpointOrigin
 from policyserve.jobs.report import caveats
 from policyserve.jobs.settings import JobSettings, check_sources
 from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
@@ -27,8 +26,32 @@ from policyserve.rollouts.episodes import Play
 from policyserve.rollouts.players.baselines import Baseline
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.rollouts.playing import play_episodes
+from policyserve.storage import Location
 from policyserve.verification.references import has_release, why_no_release
 from policyserve.wire.job_options import SPEC_OPTIONS
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOrigin:
+    """The checkpoint behind a job's policy, which RLlib plays for the check."""
+
+    location: Location
+    options: SourceOptions
+    has_callbacks: bool
+    module_id: str | None = None
+    """Of a `Policy` that the caller loaded, which plays under the default ID."""
+    has_changed: Callable[[], bool] | None = None
+    """Whether the files are no longer those that such a policy was loaded from."""
+
+    def lineup_to_check(self, lineup: Lineup) -> Lineup:
+        """Under RLlib's names, and without the guards, which RLlib does not have."""
+        actors: dict[str, Any] = dict(lineup.actors)
+        actors = {
+            name: replace(it, guards=None) if it.guards else it for name, it in actors.items()
+        }
+        if self.module_id is not None:
+            return Lineup.alone(self.module_id, *actors.values())
+        return replace(lineup, actors=actors)
 
 
 @dataclass(frozen=True)

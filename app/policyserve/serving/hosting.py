@@ -2,18 +2,21 @@
 
 import asyncio
 import logging
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from time import thread_time
 
 from policyserve.api import metrics
-from policyserve.api.batcher import Batcher
+from policyserve.api.batcher import Batcher, best_time
 from policyserve.api.front.lane import Lane
 from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.api.v1.wrong_agents import WrongAgentWatch
+from policyserve.policy.function import PolicyFunction
+from policyserve.policy.networks.onnx_network import THREADS_VARIABLE, OnnxNetwork
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.logs import open_log
 from policyserve.serving.pinning import PinnedPolicy
-from policyserve.serving.threads import spread_over_cores
 
 logger = logging.getLogger("policyserve")
 
@@ -21,6 +24,9 @@ MOST_ONGOING = MOST_QUEUED = 512
 """A replica's requests, unless the config says otherwise."""
 
 _HUNG_AFTER_S = 120
+_HEAVY_ROW_S = 0.001
+_MOST_UNRESERVED = 4
+_TRIAL_ROWS = 4
 
 
 class HostedPolicy:
@@ -86,3 +92,18 @@ class HostedPolicy:
     def _observe(self, route: str, outcome: str, seconds: float) -> None:
         self.meter.count(metrics.REQUESTS, outcome=outcome)
         self._latency.observe(seconds)
+
+
+def spread_over_cores(function: PolicyFunction, reserved_cpus: float) -> None:
+    """Give a heavy network several cores. A light one is quicker on one."""
+    network = function.network
+    if not isinstance(network, OnnxNetwork) or network.device != "cpu":
+        return
+    threads = int(reserved_cpus) or min(_MOST_UNRESERVED, os.cpu_count() or 1)
+    if threads > 1 and not os.environ.get(THREADS_VARIABLE) and _row_s(function) > _HEAVY_ROW_S:
+        network.use_threads(threads)
+
+
+def _row_s(function: PolicyFunction) -> float:
+    """In CPU time, since other replicas are starting too."""
+    return best_time(function, _TRIAL_ROWS, thread_time) / _TRIAL_ROWS

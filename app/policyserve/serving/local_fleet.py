@@ -8,13 +8,13 @@ from starlette.types import Receive, Scope, Send
 
 from policyserve.api import metrics, problems
 from policyserve.api.aliases import Aliases
+from policyserve.api.descriptions import Description
 from policyserve.api.front.lane import Lane
-from policyserve.api.gateway import build_gateway
 from policyserve.api.metrics import Series
-from policyserve.api.v1.descriptions import Description
 from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.errors import UnavailableError
 from policyserve.serving.arguments import POLICIES_PREFIX
+from policyserve.serving.gateway_routes import build_gateway
 from policyserve.serving.hosting import HostedPolicy
 
 _DRAIN_POLL_S = 0.05

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Protocol
+from typing import TYPE_CHECKING, Annotated
 
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import HTMLResponse
@@ -11,32 +11,23 @@ from pydantic import BaseModel
 from policyserve.errors import StorageError, UnavailableError
 from policyserve.jobs.queue.schemas import BriefJob, Job, JobRequest
 
+if TYPE_CHECKING:
+    from policyserve.jobs.queue.job_queue import JobQueue
+
 # The report holds no script and loads nothing, and this keeps it so.
 _REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-
-
-class JobService(Protocol):
-    """Its methods block on storage, so the routes run in threads."""
-
-    def submit(self, request: JobRequest, idempotency_key: str | None) -> Job: ...
-    def get(self, job_id: str) -> Job: ...
-    def newest(
-        self, limit: int, offset: int, before: str | None, *, brief: bool
-    ) -> list[Job | BriefJob]: ...
-    def cancel(self, job_id: str) -> Job: ...
-    def report(self, job_id: str) -> bytes: ...
 
 
 class JobList(BaseModel):
     jobs: list[Job | BriefJob]
 
 
-def job_routes(jobs: JobService | None) -> APIRouter:
-    """With None, the routes serve only to describe themselves."""
+def job_routes(jobs: "JobQueue | None") -> APIRouter:
+    """They run in threads, since storage blocks. With None, they only describe themselves."""
     router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
     @contextmanager
-    def queue() -> Iterator[JobService]:
+    def queue() -> Iterator["JobQueue"]:
         assert jobs is not None
         try:
             yield jobs

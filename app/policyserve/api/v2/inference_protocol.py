@@ -7,11 +7,10 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from policyserve.api import bodies, problems
-from policyserve.api.fleet import Fleet, find_alias, not_ready
+from policyserve.api.descriptions import Description
+from policyserve.api.fleet import Fleet, describe_all, find_alias, not_ready, relay_batch
 from policyserve.api.limits import Limits
-from policyserve.api.relaying import describe_all, relay_batch
 from policyserve.api.v1 import schemas
-from policyserve.api.v1.descriptions import Description
 from policyserve.api.v2 import tensors
 from policyserve.api.v2.signatures import Signature
 from policyserve.errors import NotFoundError, UnavailableError

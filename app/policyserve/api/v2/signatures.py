@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from policyserve import nests, spaces
-from policyserve.api.v1.descriptions import Description
+from policyserve.api.descriptions import Description
 from policyserve.api.v2.tensors import datatype_of
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest

@@ -4,8 +4,6 @@ The policies are compared only within a block. A block is so short that neither 
 the rewards have time to change in it. Blocks depend on when plays began, and never on returns.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from policyserve.decisions.reading.join import changes
@@ -19,18 +17,12 @@ _APART = 10
 _MIXED = 2
 
 
-class Blocks(NamedTuple):
-    """For each play, two numbers that count up from 0."""
-
-    block: Array
-    cluster: Array
-    """Plays with the same one may share their luck, so together they are one piece of evidence."""
-
-
-def find_blocks(plays: Array, is_candidate: Array, *, at_random: bool) -> Blocks:
+def find_blocks(plays: Array, is_candidate: Array, *, at_random: bool) -> tuple[Array, Array]:
     """`plays` are sorted by stratum, start and episode. Those with one start are a batch.
 
     `at_random` says that an alias chose each policy, with shares that are fixed in a stratum.
+    Gives each play's block and cluster, which count up from 0. The plays of a cluster may share
+    their luck, so together they are one piece of evidence.
     """
     new_stratum = changes(plays["stratum"])
     new_batch = new_stratum | changes(plays["start"])
@@ -53,7 +45,7 @@ def find_blocks(plays: Array, is_candidate: Array, *, at_random: bool) -> Blocks
         begins = (begins | together | np.roll(together, 1)) & ~is_second
         # One policy's batch met the conditions of its own moment, which the other did not.
         new_cluster = new_batch | new_cluster & together[batch]
-    return Blocks((begins.cumsum() - 1)[batch], new_cluster.cumsum() - 1)
+    return (begins.cumsum() - 1)[batch], new_cluster.cumsum() - 1
 
 
 def _switches(who: Array) -> Array:

@@ -125,11 +125,7 @@ class Catalog:
                 f"{sorted(baselines)}, received {name!r}."
             )
         assert found[0] is not None
-        return _without_secrets(found[0])
-
-
-def _without_secrets(source: ServedSource) -> ServedSource:
-    return source.model_copy(update={"options": redacted(source.options)})
+        return found[0].model_copy(update={"options": redacted(found[0].options)})
 
 
 def _as_stored(config: Any) -> Any:

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 
 from policyserve.errors import (
@@ -102,7 +102,7 @@ def _play(
     progress = JobProgress(spec, missing)
     starting: AbstractContextManager[driver.Workers]
     if (workers := job.settings["workers"]) == 1:
-        starting = _in_process(ShardPlayer(job, spec, folder), progress)
+        starting = closing(_InProcess(ShardPlayer(job, spec, folder), progress))
     else:
         from policyserve.jobs.run.ray_workers import ray_workers
 
@@ -127,10 +127,5 @@ class _InProcess:
         self._progress.begin_shard()
         return run_here(lambda: self._player.play(shard, self._progress.on_episode))
 
-
-@contextmanager
-def _in_process(player: ShardPlayer, progress: JobProgress) -> Iterator[_InProcess]:
-    try:
-        yield _InProcess(player, progress)
-    finally:
-        player.close()
+    def close(self) -> None:
+        self._player.close()

@@ -41,18 +41,15 @@ def watched(
             pool.stopping = should_stop()
             position = pool.position()
             last, polls = position, polls + 1 if position == last else 0
-            if position is not None and polls * _POLL_S >= _allowed_s(position, timeout_s):
+            allowed_s = timeout_s * (_SLOWER_TO_MAKE if position and position.seed is None else 1)
+            if position is not None and polls * _POLL_S >= allowed_s:
                 _interrupt(thread)
-                raise _hang(position, _allowed_s(position, timeout_s))
+                raise _hang(position, allowed_s)
     except BaseException:
         pool.stopping = True
         thread.join(1)
         raise
     return outcome.result()
-
-
-def _allowed_s(position: Position, timeout_s: float) -> float:
-    return timeout_s * _SLOWER_TO_MAKE if position.seed is None else timeout_s
 
 
 def _hang(position: Position, waited_s: float) -> EnvFault:

@@ -11,11 +11,11 @@ from starlette.types import ASGIApp
 
 from policyserve.api import metrics
 from policyserve.api.aliases import Aliases, mixes_spaces
-from policyserve.api.gateway import build_gateway
 from policyserve.errors import InputError, UnavailableError, summarize
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
 from policyserve.serving.arguments import POLICIES_PREFIX, GatewaySettings, parse
 from policyserve.serving.directory import Directory, start_task
+from policyserve.serving.gateway_routes import build_gateway
 from policyserve.serving.metrics.reporting import ReportingMeter
 from policyserve.serving.metrics.totals import Ledger
 from policyserve.serving.ray_private import ClusterStore

@@ -5,7 +5,7 @@ import contextvars
 import os
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,8 +28,12 @@ from policyserve.jobs.run.shards import ShardReport
 from policyserve.jobs.run.tasks import WorkerLost, as_value
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.checks import Checks
-from policyserve.serving.apps.gpu_share import choose_device
-from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
+from policyserve.serving.apps.replicas import (
+    REPLICA_OPTIONS,
+    choose_device,
+    start_replica,
+    without_routes,
+)
 from policyserve.serving.arguments import JobsArgs
 from policyserve.serving.directory import Directory
 from policyserve.serving.metrics.reporting import ReportingMeter
@@ -73,21 +77,13 @@ class RolloutWorker:
         with_secrets = partial(Catalog(scenarios=args.scenarios).with_secrets, self._served)
         self._worker = JobWorker(Location.parse(args.storage), device, with_secrets)
 
-    async def prepare(self, job_id: str) -> JobSpec | PolicyServeError:
-        return await self._work(partial(self._worker.prepare, job_id))  # type: ignore[no-any-return]
-
-    async def check(self, job_id: str) -> Checks | PolicyServeError:
-        return await self._work(partial(self._worker.check, job_id))  # type: ignore[no-any-return]
-
-    async def play(self, job_id: str, shard: int) -> ShardReport | PolicyServeError:
-        return await self._work(partial(self._worker.play, job_id, shard))  # type: ignore[no-any-return]
-
-    async def _work(self, task: Callable[[Callable[[], bool]], Any]) -> Any:
+    async def work(self, method: str, *arguments: Any) -> Any:
+        """What that method of JobWorker gives, or the error that it raises."""
         withdrawn, self._loop = threading.Event(), asyncio.get_running_loop()
 
         def run() -> Any:
             _yield_the_cpu()
-            return task(withdrawn.is_set)
+            return getattr(self._worker, method)(*arguments, withdrawn.is_set)
 
         try:
             return await asyncio.to_thread(as_value, run)
@@ -113,12 +109,13 @@ class RolloutDriver:
         catalog = Catalog(args.envs, args.baselines, args.scenarios)
         served = partial(_served, Directory(), self._loop)
         self._queue = JobQueue(Location.parse(args.storage), catalog, served)
+        on_loop: Any = self._loop.call_soon_threadsafe
         self._scheduler = Scheduler(
             self._queue,
             # Twice the workers, so that each has a shard waiting and the autoscaler sees a backlog.
             partial(_ServeWorkers, workers, self._loop, 2 * most_workers),
-            on_backlog=lambda n: self._on_loop(self._meter.set, JOB_BACKLOG, n),
-            on_shard=lambda report: self._on_loop(self._count, report),
+            on_backlog=partial(on_loop, self._meter.set, JOB_BACKLOG),
+            on_shard=partial(on_loop, self._count),
         )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -135,9 +132,6 @@ class RolloutDriver:
         self._meter.count(JOB_STEPS, report.steps)
         self._meter.count(JOB_BYTES, report.stored_bytes)
 
-    def _on_loop(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._loop.call_soon_threadsafe(function, *arguments)
-
 
 @dataclass
 class _ServeWorkers:
@@ -147,16 +141,16 @@ class _ServeWorkers:
     job_id: str
 
     def prepare(self) -> Future[JobSpec]:
-        return _start(self._call("prepare", self.job_id), self.loop)
+        return _start(self._call("prepare"), self.loop)
 
     def check(self) -> Future[Checks]:
-        return _start(self._call("check", self.job_id), self.loop)
+        return _start(self._call("check"), self.loop)
 
     def play(self, shard: int) -> Future[ShardReport]:
-        return _start(self._call("play", self.job_id, shard), self.loop)
+        return _start(self._call("play", shard), self.loop)
 
     async def _call(self, method: str, *arguments: Any) -> Any:
-        response = getattr(self.handle, method).remote(*arguments)
+        response = self.handle.work.remote(method, self.job_id, *arguments)
         try:
             answer = await response
         except asyncio.CancelledError as error:

@@ -10,9 +10,13 @@ from starlette.types import ASGIApp
 
 from policyserve.errors import ServerError
 from policyserve.serving import ray_private
-from policyserve.serving.apps.gpu_share import choose_device
 from policyserve.serving.apps.replica_lane import ReplicaLane
-from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
+from policyserve.serving.apps.replicas import (
+    REPLICA_OPTIONS,
+    choose_device,
+    start_replica,
+    without_routes,
+)
 from policyserve.serving.arguments import POLICIES_PREFIX, PolicyArgs
 from policyserve.serving.directory import ReplicaInfo
 from policyserve.serving.hosting import HostedPolicy

@@ -1,14 +1,16 @@
-"""What every replica that answers HTTP does: its defaults, its logs and its check of the bind."""
+"""What replicas have in common: their defaults, logs, device and check of the bind."""
 
 import json
 import logging
 from typing import Any
 
+import ray
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from policyserve.api.front.install import put_in_front
 from policyserve.api.front.lane import FindLane
 from policyserve.api.v1.policy_routes import FindApp
+from policyserve.errors import InputError
 from policyserve.serving import ray_private
 from policyserve.serving.exposure import check_exposure
 from policyserve.serving.hosting import MOST_ONGOING, MOST_QUEUED
@@ -38,6 +40,17 @@ def start_replica(find_lane: FindLane | None = None, find_app: FindApp = lambda 
     check_exposure(ray_private.http_host())
     if not ray_private.on_http_server(lambda config: put_in_front(config, find_lane, find_app)):
         logger.warning("This Ray starts its HTTP server in a new way, so there is no fast lane.")
+
+
+def choose_device(asked: str) -> str:
+    """A replica that holds a GPU never falls back to the CPU: that would only look slow."""
+    has_gpu = bool(ray.get_runtime_context().get_accelerator_ids().get("GPU"))
+    if asked == "cuda" and not has_gpu:
+        raise InputError(
+            "device: cuda needs a share of a GPU. Set num_gpus in the deployment's "
+            "ray_actor_options."
+        )
+    return "cuda" if has_gpu and asked != "cpu" else "cpu"
 
 
 def without_routes(app: ASGIApp) -> ASGIApp:

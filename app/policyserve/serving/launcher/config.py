@@ -19,7 +19,6 @@ from policyserve.serving.arguments import (
     parse,
 )
 from policyserve.serving.launcher import serve_schema
-from policyserve.storage.yaml_file import parse_yaml, read_bytes
 
 Config = dict[str, Any]
 
@@ -73,11 +72,6 @@ def aliases_of(config: Config) -> dict[str, dict[str, float]]:
 
 def dump_config(config: Config) -> str:
     return yaml.safe_dump(config, sort_keys=False)
-
-
-def load_config(path: str | os.PathLike[str]) -> Config:
-    """The file's contents with our defaults for `http_options`, not yet checked. Imports no Ray."""
-    return as_config(parse_yaml(read_bytes(path), path).value, path)
 
 
 def as_config(config: Any, path: str | os.PathLike[str]) -> Config:

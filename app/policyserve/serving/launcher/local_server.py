@@ -1,6 +1,9 @@
 """A server that this process has started, on Ray or without it."""
 
+import ctypes
+import gc
 import logging
+import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
@@ -61,3 +64,11 @@ class LocalServer(ABC):
 def refuse_no_capacity(config: Config) -> None:
     if config.get("target_capacity") == 0:
         raise InputError("target_capacity: 0 would stop every policy. Give more, or remove it.")
+
+
+def give_back_memory() -> None:
+    """That of policies that are no longer served."""
+    # A policy's parts refer to one another, and Python collects by count of objects, not by size.
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # which keeps freed blocks of under 32 MB for itself
+        ctypes.CDLL(None).malloc_trim(0)

@@ -28,9 +28,12 @@ from policyserve.serving.launcher.config import (
 )
 from policyserve.serving.launcher.decision_logs import keeps_a_log
 from policyserve.serving.launcher.following import PartlyUpdatedError, SupersededError
-from policyserve.serving.launcher.local_server import LocalServer, refuse_no_capacity
+from policyserve.serving.launcher.local_server import (
+    LocalServer,
+    give_back_memory,
+    refuse_no_capacity,
+)
 from policyserve.serving.launcher.ray_logs import LogFollower
-from policyserve.serving.memory import give_back_memory
 from policyserve.serving.pinning import CACHE_VARIABLE, cache_pin, evict_all_but
 
 logger = logging.getLogger("policyserve")

@@ -30,9 +30,12 @@ from policyserve.serving.launcher.config import (
     check_config,
     policy_applications,
 )
-from policyserve.serving.launcher.local_server import LocalServer, refuse_no_capacity
+from policyserve.serving.launcher.local_server import (
+    LocalServer,
+    give_back_memory,
+    refuse_no_capacity,
+)
 from policyserve.serving.local_fleet import LocalFleet
-from policyserve.serving.memory import give_back_memory
 
 logger = logging.getLogger("policyserve")
 

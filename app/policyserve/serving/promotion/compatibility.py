@@ -7,7 +7,7 @@ from pathlib import Path
 
 from policyserve import spaces
 from policyserve.api.aliases import mixes_spaces
-from policyserve.api.v1.descriptions import Description
+from policyserve.api.descriptions import Description
 from policyserve.checkpoints.inspection import inspect
 from policyserve.errors import CheckpointError, InputError, PolicyServeError, summarize
 from policyserve.process.installs import explaining_missing

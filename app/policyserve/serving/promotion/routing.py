@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from policyserve.api.v1.descriptions import Description
+from policyserve.api.descriptions import Description
 from policyserve.client import Client
 from policyserve.client.sockets import blocking
 from policyserve.errors import ServerError, UnavailableError

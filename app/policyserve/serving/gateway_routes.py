@@ -16,9 +16,8 @@ from policyserve.api import bodies, problems
 from policyserve.api.aliases import Alias
 from policyserve.api.app import App
 from policyserve.api.docs_page import docs_routes
-from policyserve.api.fleet import Fleet, find_alias, not_ready
+from policyserve.api.fleet import Fleet, find_alias, not_ready, relay_batch
 from policyserve.api.limits import Limits
-from policyserve.api.relaying import relay_batch
 from policyserve.api.v1 import schemas
 from policyserve.api.v1.job_routes import job_routes
 from policyserve.api.v1.policy_routes import CONTENT_TYPES
@@ -129,6 +128,11 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
             location += f"?split={split}"
         return JSONResponse(_table(alias, split), 307, {"Location": location})
 
+    def post(route: str, takes: Any, gives: Any, status: int = 200) -> Any:
+        path, responses = f"/{{policy_id}}/{route}", schemas.gives(gives, status)
+        body = schemas.takes(takes)
+        return router.post(path, status_code=status, responses=responses, openapi_extra=body)
+
     @router.get("", responses={200: {"model": schemas.Listing}})
     async def list_policies() -> Response:
         """Every policy's description, and the aliases."""
@@ -144,11 +148,7 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         """Spaces, version and an example request."""
         return await redirect(request, policy_id, "")
 
-    @router.post(
-        "/{policy_id}/act",
-        responses=schemas.gives(schemas.ActAnswer),
-        openapi_extra=schemas.takes(schemas.ActRequest),
-    )
+    @post("act", schemas.ActRequest, schemas.ActAnswer)
     async def act(request: Request, policy_id: str) -> Response:
         """The action for one observation.
 
@@ -156,30 +156,17 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         """
         return await redirect(request, policy_id, "/act")
 
-    @router.post(
-        "/{policy_id}/act_batch",
-        responses=schemas.gives(schemas.ActBatchAnswer),
-        openapi_extra=schemas.takes(schemas.ActBatchRequest),
-    )
+    @post("act_batch", schemas.ActBatchRequest, schemas.ActBatchAnswer)
     async def act_batch(request: Request, policy_id: str) -> Response:
         """Actions for many episodes, in one forward pass."""
         return await redirect(request, policy_id, "/act_batch")
 
-    @router.post(
-        "/{policy_id}/act_agents",
-        responses=schemas.gives(schemas.ActAgentsAnswer),
-        openapi_extra=schemas.takes(schemas.ActAgentsRequest),
-    )
+    @post("act_agents", schemas.ActAgentsRequest, schemas.ActAgentsAnswer)
     async def act_agents(request: Request, policy_id: str) -> Response:
         """Every agent's action for one env step, by the checkpoint's own mapping to modules."""
         return await redirect(request, policy_id, "/act_agents")
 
-    @router.post(
-        "/{policy_id}/rewards",
-        status_code=202,
-        responses=schemas.gives(schemas.RewardAnswer, 202),
-        openapi_extra=schemas.takes(schemas.Reward),
-    )
+    @post("rewards", schemas.Reward, schemas.RewardAnswer, 202)
     async def rewards(request: Request, policy_id: str) -> Response:
         """Add a reward to the decision log, or several as `{"rewards": [...]}`.
 
