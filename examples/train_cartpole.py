@@ -1,4 +1,4 @@
-"""Train the demo's CartPole policy: `python train.py CHECKPOINT BUNDLE [MOST_ITERATIONS]`.
+"""Train the demo's CartPole policy: `train_cartpole.py CHECKPOINT BUNDLE [MOST_ITERATIONS]`.
 
 With one iteration it gives examples/cartpole-novice.
 """
