@@ -27,7 +27,7 @@ def test_neither_ray_nor_torch_is_imported(run_python, code):
 
 @pytest.mark.parametrize(
     ("library", "importers"),
-    [("serve", {"serving"}), ("rllib", {"checkpoints", "verification", "demo_policy"})],
+    [("serve", {"serving"}), ("rllib", {"checkpoints", "verification"})],
 )
 def test_each_of_rays_libraries_has_its_own_layer(library, importers):
     """import-linter sees `ray` as one package."""

@@ -237,9 +237,9 @@ def test_read_as_declared_they_do_not_pass_a_jobs_check(sampled, monkeypatch, na
     monkeypatch.setattr(part_order, "sources", lambda *_: None)
     monkeypatch.setattr(given_types, "_rounding", lambda _: 0.0)
     if name == "fractions":
-        raw, dropping = pipeline._observing_raw, [DropFractions("int32")]
+        raw, dropping = pipeline._for_raw_box, [DropFractions("int32")]
         monkeypatch.setattr(
-            pipeline, "_observing_raw", lambda *given: replace(raw(*given), transforms=dropping)
+            pipeline, "_for_raw_box", lambda *given: replace(raw(*given), input_transforms=dropping)
         )
     with pytest.raises(policyserve.CheckError, match=r"at step .*, the action"):
         policyserve.evaluate(folder, episodes=4)

@@ -157,6 +157,14 @@ def test_a_refusal_is_charged_unless_the_same_policy_then_answers(tmp_path, caps
     assert "as an episode with a step that the policy refused" in text
 
 
+def test_a_policy_that_refused_everything_is_said_to(tmp_path):
+    with replicas(tmp_path, old=linear(), new=linear(1)) as (old, new):
+        old.play("played", [1])
+        new.refuse("refused", 0)
+    with pytest.raises(InputError, match="new refused every request"):
+        log_compare(tmp_path, "new")
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_worse_canary_does_not_pass_by_refusing_its_hard_episodes(version):
     world = simulation.World((0.5, 0.5), gain=-0.5, refuses_below=70)

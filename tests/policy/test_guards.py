@@ -133,7 +133,7 @@ def test_a_rate_limit_travels_in_the_state():
 def test_strict_guards_name_the_number_that_is_outside():
     tilted = [0, 0, 0.5, 0]
     assert load("demo").act(tilted).action == 1
-    with pytest.raises(InputError, match=r"observation\[2\]: expected a number from -0.418"):
+    with pytest.raises(InputError, match=r"observations\[1\]\[2\]: expected a number from -0.418"):
         load("demo", guards={"strict": True}).act_batch([[0, 0, 0, 0], tilted])
 
 

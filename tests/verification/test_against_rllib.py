@@ -129,3 +129,8 @@ def test_value_and_probabilities_are_rllibs(zoo, loaded, runtime):
     np.testing.assert_allclose(
         step.probabilities, outputs["action_dist_inputs"][0].softmax(0), atol=1e-5
     )
+
+
+def test_an_old_stack_dict_is_drawn_whole_when_there_is_no_env(recorded):
+    result = policyserve.verify(recorded("2.61.0/old-torch-ppo_nested") / "checkpoint")
+    assert (result.ok, result.actions) == (True, 180)

@@ -12,6 +12,10 @@ from policyserve.policy.agents.mapping import AgentMapping, possible_modules
 DEFAULT_MODULE = "default_policy"
 
 
+class UnmappedError(CheckpointError):
+    """No code failed: the source does not hold this agent's module."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class AgentMap:
     modules: tuple[str, ...]
@@ -85,7 +89,7 @@ class _Stated:
 
     def __call__(self, agent: Any, _episode_id: str) -> str:
         if str(agent) not in self.modules:
-            raise CheckpointError(
+            raise UnmappedError(
                 f"The bundle does not say which module acts for {agent!r}. {self.cure}"
             )
         return self.modules[str(agent)]

@@ -1,7 +1,7 @@
 """The owner's limits on what a policy does, and on what it may be asked."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,8 @@ class Guards:
     def describe(self) -> str:
         return describe_guards(self.given)
 
-    def check(self, observations: Nest) -> None:
+    def check(self, observations: Nest, called: Callable[[int], str] | None = None) -> None:
+        """`called` gives the caller's name for a row's observation."""
         if not self.strict:
             return
         leaves = nests.leaves(observations)
@@ -79,6 +80,7 @@ class Guards:
             if (outside := (leaf < low) | (leaf > high)).any():
                 row, *place = np.argwhere(outside)[0].tolist()
                 at = tuple(place)
+                name = name.replace("observation", called(row), 1) if called else name
                 raise OutsideSpaceError(
                     f"{name}{place or ''}: expected a number from {low[at]:g} to {high[at]:g}, "
                     f"received {leaf[row][at]:g}. This policy's guards are strict."

@@ -141,7 +141,7 @@ def _complete(
     if function.masked:
         check_masks(batch.observations, name)
     if function.guards:
-        function.guards.check(batch.observations)
+        function.guards.check(batch.observations, lambda row: name("observation", row))
     nothing = (None,) * batch.size
     states = columns.get("state", nothing)
     if function.memory is not None:

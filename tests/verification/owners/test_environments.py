@@ -53,7 +53,14 @@ def test_the_bundle_acts_as_the_owners_rllib_does(trained, export, release, case
 
 
 @pytest.mark.parametrize(
-    ("release", "case"), [("1.13", "keras_scaled"), ("2.9", "torch_turns"), ("2.44", "module_gru")]
+    ("release", "case"),
+    [
+        ("1.13", "keras_scaled"),
+        ("2.9", "torch_turns"),
+        ("2.9", "torch_masked"),
+        ("2.9", "torch_nested"),
+        ("2.44", "module_gru"),
+    ],
 )
 def test_without_the_env_observations_are_drawn(export, release, case):
     proof = policyserve.verify(export(release, case, env=False))

@@ -10,7 +10,15 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from policyserve.decisions.files import DECISIONS, LogFile, LoggedPolicy, identity, is_merged, stamp
+from policyserve.decisions.files import (
+    DECISIONS,
+    REFUSALS,
+    LogFile,
+    LoggedPolicy,
+    identity,
+    is_merged,
+    stamp,
+)
 from policyserve.decisions.reading.listing import fetch_each, list_files, list_log
 from policyserve.errors import InputError, summarize
 from policyserve.process.progress import Report
@@ -52,6 +60,12 @@ class LogReader:
                 for origin in self._read(folder, names[::-1], lambda file: file.origin):
                     if origin:
                         return origin
+        filled = (f"{folder}/" for folder, names in self.folders.items() if names)
+        if any(folder.startswith(f"{REFUSALS}/{policy}/") for folder in filled):
+            raise InputError(
+                f"{argument}: {policy} refused every request that is in the log, so it has no "
+                f"decisions. Their error codes are in {self.root / REFUSALS / policy}."
+            )
         others = [name for name in self.policies() if name != policy]
         raise InputError(
             f"{argument}: expected an ID that has decisions in the log"

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from policyserve import envs, nests, spaces
+from policyserve.checkpoints.agent_map import UnmappedError
 from policyserve.checkpoints.checkpoint import Checkpoint
 from policyserve.envs import global_rng
 from policyserve.errors import CheckpointError, EnvError, InputError, UnsupportedError, summarize
@@ -196,6 +197,8 @@ class Lineup:
     def module_for(self, agent: Any, seed: int) -> str:
         try:
             module = module_for(agent, EpisodeId.of(seed), self.assigned, self.mapping)
+        except UnmappedError as error:
+            raise EnvError(str(error)) from error
         except Exception as error:
             raise EnvError(
                 f"The checkpoint's policy_mapping_fn failed on the agent {agent!r} "

@@ -46,7 +46,8 @@ def read_folders(root: Path, folders: dict[str, Path], pickles: Pickles) -> Poli
         specs[name] = spec_fields(PolicySpec.deserialize(saved))
         forms = saved["observation_space"], saved["action_space"]
         for space, form in zip(specs[name][1:3], forms):
-            _put_in_saved_order(space, form.get("original_space", form)["space"])
+            own = form.get("original_space", form)  # which Ray 2.1 and 2.2 wrote bare
+            _put_in_saved_order(space, own if isinstance(own["space"], str) else own["space"])
         if specs[name][3].get("framework") == "tf" and folders[name] == root:
             # The names of a TensorFlow graph's weights begin with the ID that its policy had.
             weights = state["weights"].items()
@@ -136,9 +137,9 @@ def _forget_episodes(state: dict[str, Any]) -> None:
 def _put_in_saved_order(space: Any, form: dict[str, Any]) -> None:
     """Gym sorts a Dict as RLlib rebuilds it, but the preprocessor followed the env's order."""
     if is_a(space, "Dict"):
-        space.spaces = OrderedDict((k, space.spaces[k]) for k in form if k in space.spaces)
+        space.spaces = OrderedDict((key, space.spaces[key]) for key in form["spaces"])
         for key, part in space.spaces.items():
-            _put_in_saved_order(part, form[key])
+            _put_in_saved_order(part, form["spaces"][key])
     elif is_a(space, "Tuple"):
         for part, part_form in zip(space.spaces, form["spaces"]):
             _put_in_saved_order(part, part_form)
