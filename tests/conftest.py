@@ -76,6 +76,16 @@ def own_ray_folder():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def kept_registrations():
+    """Test modules register models as they are imported, and a Ray that ends takes those along."""
+    from policyserve.envs.tune_private import Registry
+
+    registered = Registry.of_this_process()
+    yield
+    registered.restore()
+
+
 @pytest.fixture(scope="session")
 def example_checkpoint():
     """A real RLlib checkpoint, of the PPO that the demo's bundle was exported from."""

@@ -71,6 +71,18 @@ def test_a_script_starts_its_own_ray_and_sends_its_own_env(script, tmp_path):
     assert data_of(tmp_path / "1") == data_of(tmp_path / "2")
 
 
+def test_what_a_script_registered_outlasts_the_ray_of_its_job(script, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import policyserve, ray.tune\n"
+        "from jobs.toy_envs import Walk\n"
+        "ray.tune.register_env('mine', Walk)\n"
+        "for workers in (2, 1):\n"
+        "    policyserve.rollout('demo', env='mine', out=str(workers), workers=workers)"
+    )
+    script("script.py", cwd=tmp_path)
+    assert data_of(tmp_path / "1") == data_of(tmp_path / "2")
+
+
 def test_code_reaches_the_nodes_of_an_existing_cluster(cluster, script, tmp_path, monkeypatch):
     package = tmp_path / "code" / "my_envs"  # Ray itself gives workers the current folder
     package.mkdir(parents=True)

@@ -28,4 +28,5 @@ class Registry:
         return cls(dict(registry._global_registry._to_flush) if registry else {})
 
     def restore(self) -> None:
-        sys.modules["ray.tune.registry"]._global_registry._to_flush.update(self.entries)
+        if self.entries:
+            sys.modules["ray.tune.registry"]._global_registry._to_flush.update(self.entries)

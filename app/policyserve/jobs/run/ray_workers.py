@@ -13,6 +13,7 @@ from typing import Any
 
 import cloudpickle
 
+from policyserve.envs.tune_private import Registry
 from policyserve.errors import InputError, JobError, PolicyServeError, summarize
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.run.shards import ShardPlayer, ShardReport
@@ -67,6 +68,8 @@ def _cluster(cpus: int, parcel_bytes: int) -> Iterator[tuple[Any, bool]]:
         "object_store_memory": _OBJECT_STORE_BYTES + parcel_bytes,
         "_node_ip_address": "127.0.0.1",
     }
+    # Ray moves what the caller has registered into the cluster, where it would be lost with it.
+    registered = Registry.of_this_process()
     try:
         with keeping_handlers("SIGTERM"), nullcontext() if address else on_loopback():
             ray.init(
@@ -81,6 +84,7 @@ def _cluster(cpus: int, parcel_bytes: int) -> Iterator[tuple[Any, bool]]:
         yield ray, not address
     finally:
         ray.shutdown()
+        registered.restore()
 
 
 class _RayWorkers:
