@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -67,8 +68,9 @@ def test_a_hang_is_stopped_with_what_it_started(
     monkeypatch.setenv("POLICYSERVE_PYTHON_TIMEOUT", "3")
     with pytest.raises(CheckpointError, match=r"no progress for 3 s at rllib\.py line 3"):
         policyserve.verify(example_checkpoint, python=python_with(code))
-    child = int((tmp_path / "pid").read_text())
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
+    with suppress(psutil.NoSuchProcess):  # a kill takes a moment to arrive
+        child = psutil.Process(int((tmp_path / "pid").read_text()))
+        assert all(it.status() == "zombie" for it in psutil.wait_procs([child], timeout=2)[1])
 
 
 @pytest.mark.parametrize(
