@@ -49,9 +49,9 @@ class LogReader:
     def has_skipped(self, name: str) -> bool:
         return name in self._skipped
 
-    def policies(self) -> list[str]:
+    def policies(self, kind: str = DECISIONS) -> list[str]:
         filled = (folder for folder, names in self.folders.items() if names)
-        return sorted({it.split("/")[1] for it in filled if it.startswith(f"{DECISIONS}/")})
+        return sorted({it.split("/")[1] for it in filled if it.startswith(f"{kind}/")})
 
     def newest(self, policy: str, argument: str) -> LoggedPolicy:
         """Of the last decisions that were logged under an ID."""
@@ -60,8 +60,7 @@ class LogReader:
                 for origin in self._read(folder, names[::-1], lambda file: file.origin):
                     if origin:
                         return origin
-        filled = (f"{folder}/" for folder, names in self.folders.items() if names)
-        if any(folder.startswith(f"{REFUSALS}/{policy}/") for folder in filled):
+        if policy in self.policies(REFUSALS):
             raise InputError(
                 f"{argument}: {policy} refused every request that is in the log, so it has no "
                 f"decisions. Their error codes are in {self.root / REFUSALS / policy}."
