@@ -12,14 +12,16 @@ spec:
     - from:
         - podSelector: *ray-pods
     - ports: [{ port: 8000 }] # the API, behind its keys
-    # Narrow these two namespaceSelectors to where KubeRay and Prometheus run.
+    # Anyone can label a pod, so each of these must also be in the namespace of that name.
     - ports: [{ port: 8265 }]
       from:
-        - namespaceSelector: {}
+        - namespaceSelector:
+            matchLabels: { kubernetes.io/metadata.name: ray-system }
           podSelector:
             matchLabels: { app.kubernetes.io/component: kuberay-operator }
     - ports: [{ port: 8080 }]
       from:
-        - namespaceSelector: {}
+        - namespaceSelector:
+            matchLabels: { kubernetes.io/metadata.name: monitoring }
           podSelector:
             matchLabels: { app.kubernetes.io/name: prometheus }

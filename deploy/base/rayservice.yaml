@@ -1,3 +1,4 @@
+# Sized for a cluster of 4 CPUs and 8 GiB. overlays/production has larger sizes.
 # Any change here starts a second cluster, which takes the traffic once it is ready.
 apiVersion: ray.io/v1
 kind: RayService
@@ -17,6 +18,9 @@ spec:
     autoscalerOptions:
       version: v2 # the first that reads label selectors
       idleTimeoutSeconds: 120
+      resources: # of a second container in the head's pod
+        requests: { cpu: 100m, memory: 256Mi }
+        limits: { memory: 512Mi }
       securityContext: &container-security
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
@@ -48,8 +52,8 @@ spec:
                 - *scratch
                 - { name: gcs-key, mountPath: /etc/gcs, readOnly: true }
               resources:
-                requests: { cpu: "1", memory: 4Gi }
-                limits: { memory: 4Gi }
+                requests: { cpu: 500m, memory: 2Gi }
+                limits: { memory: 3Gi }
               ports:
                 - { name: gcs-server, containerPort: 6379 }
                 - { name: dashboard, containerPort: 8265 }
@@ -88,8 +92,8 @@ spec:
         labels: { pool: serving }
         replicas: 2
         minReplicas: 2
-        maxReplicas: 16 # twice the most replicas of a policy, so that an update has room
-        rayStartParams: { num-cpus: "3" }
+        maxReplicas: 4 # twice the most replicas of a policy, so that an update has room
+        rayStartParams: { num-cpus: "1" }
         template:
           metadata: { labels: *labels }
           spec:
@@ -110,8 +114,8 @@ spec:
                 securityContext: *container-security
                 volumeMounts: *mounts
                 resources:
-                  requests: { cpu: "3", memory: 6Gi }
-                  limits: { memory: 6Gi }
+                  requests: { cpu: 500m, memory: 1280Mi }
+                  limits: { memory: 2Gi }
                 ports:
                   - { name: serve, containerPort: 8000 }
                   - { name: metrics, containerPort: 8080 }
@@ -122,8 +126,8 @@ spec:
         labels: { pool: rollouts }
         replicas: 0
         minReplicas: 0
-        maxReplicas: 4 # times num-cpus is serve.yaml's max_workers
-        rayStartParams: { num-cpus: "4" }
+        maxReplicas: 2 # times num-cpus is serve.yaml's max_workers
+        rayStartParams: { num-cpus: "1" }
         template:
           metadata: { labels: *labels }
           spec:
@@ -137,8 +141,8 @@ spec:
                 securityContext: *container-security
                 volumeMounts: *mounts
                 resources:
-                  requests: { cpu: "4", memory: 8Gi }
-                  limits: { memory: 8Gi }
+                  requests: { cpu: "1", memory: 1280Mi }
+                  limits: { memory: 2Gi }
                 ports: [{ name: metrics, containerPort: 8080 }] # no `serve`, so no API traffic
                 env: *env
                 envFrom: *storage-credentials

@@ -26,18 +26,18 @@ applications:
       - name: Policy
         autoscaling_config:
           min_replicas: 2
-          initial_replicas: 8 # a new cluster takes all the traffic at this size, then shrinks
-          max_replicas: 8
+          initial_replicas: 2 # a new cluster takes all the traffic at this size
+          max_replicas: 2
           target_ongoing_requests: 16
         max_replicas_per_node: 1
-        ray_actor_options: { num_cpus: 1, label_selector: { pool: serving } }
+        ray_actor_options: { num_cpus: 0.25, label_selector: { pool: serving } }
 
   - name: _jobs
     route_prefix: /v1/jobs
     import_path: policyserve.serving:jobs
     args:
       storage: s3://my-bucket/jobs # yours; or remove this application
-      max_workers: 16
+      max_workers: 2
     deployments:
       - name: RolloutDriver
         ray_actor_options: { num_cpus: 0.1, label_selector: { pool: serving } }

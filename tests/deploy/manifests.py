@@ -11,6 +11,8 @@ import yaml
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 OVERLAYS = ["base", *sorted(f"overlays/{it.name}" for it in (DEPLOY / "overlays").iterdir())]
+# KubeRay's own, from BuildAutoscalerContainer in common/pod.go.
+_AUTOSCALER_RESOURCES = {key: {"cpu": "500m", "memory": "512Mi"} for key in ("requests", "limits")}
 
 
 def require(*programs):
@@ -64,6 +66,7 @@ def pods_of(objects):
                 options = cluster_of(owner)["autoscalerOptions"]
                 sidecar = {"name": "autoscaler", "image": container_of(group)["image"]}
                 sidecar |= {key: options.get(key) for key in ("securityContext", "volumeMounts")}
+                sidecar["resources"] = options.get("resources", _AUTOSCALER_RESOURCES)
                 spec = spec | {"containers": [*spec["containers"], sidecar]}
             pods.append(_pod(name, group["template"] | {"spec": spec}, labels))
         if owner["kind"] == "RayJob":

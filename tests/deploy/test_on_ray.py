@@ -33,10 +33,7 @@ OBSERVATION = [0, 0, 0.1, 0.5]
 
 
 def serve_config(overlay):
-    config = yaml.safe_load(ray_object(overlay)["spec"]["serveConfigV2"])
-    # No autoscaler adds pods here.
-    application(config, "cartpole")["deployments"][0]["autoscaling_config"]["initial_replicas"] = 2
-    return config
+    return yaml.safe_load(ray_object(overlay)["spec"]["serveConfigV2"])
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ spec:
     - from: [{ podSelector: *job-pods }]
     - ports: [{ port: 8265 }]
       from:
-        - namespaceSelector: {} # narrow it to where KubeRay runs
+        - namespaceSelector:
+            matchLabels: { kubernetes.io/metadata.name: ray-system }
           podSelector:
             matchLabels: { app.kubernetes.io/component: kuberay-operator }

@@ -5,7 +5,7 @@ kind: Kustomization
 namespace: policyserve
 
 resources:
-  - ../../base # or ../gpu, and then patch its group too
+  - ../../base # or ../production; or ../gpu, and then patch its group too
   - claim.yaml
 
 patches:

@@ -6,8 +6,8 @@
 - { op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/2/labels/pool, value: gpu }
 - { op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/2/replicas, value: 1 }
 - { op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/2/minReplicas, value: 1 }
-- { op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/2/maxReplicas, value: 4 }
-- { op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/2/rayStartParams/num-cpus, value: "4" }
+- { op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/2/maxReplicas, value: 2 }
+- { op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/2/rayStartParams/num-cpus, value: "2" }
 - op: remove
   path: /spec/rayClusterConfig/workerGroupSpecs/2/template/spec/topologySpreadConstraints
 - op: add
@@ -19,5 +19,5 @@
 - op: replace
   path: /spec/rayClusterConfig/workerGroupSpecs/2/template/spec/containers/0/resources
   value:
-    requests: { cpu: "4", memory: 16Gi }
-    limits: { memory: 16Gi, nvidia.com/gpu: "1" }
+    requests: { cpu: "2", memory: 8Gi }
+    limits: { memory: 12Gi, nvidia.com/gpu: "1" }

@@ -4,7 +4,7 @@ kind: Kustomization
 namespace: policyserve
 
 resources:
-  - ../../base
+  - ../../base # or ../production
   - disruption-budget.yaml
 
 images:

@@ -16,11 +16,12 @@ applications:
     import_path: policyserve.serving:policy
     args: { source: demo, device: cuda }
     deployments:
-      # Four replicas share a GPU. To outlive a pod, pay for two: add `max_replicas_per_node: 1`.
+      # Two replicas take half of a GPU, and an update takes the other half. To outlive a pod, pay
+      # for two and a spare: add `max_replicas_per_node: 1`, and raise the group's maxReplicas.
       - name: Policy
         autoscaling_config:
           min_replicas: 2
-          initial_replicas: 8 # a new cluster takes all the traffic at this size, then shrinks
-          max_replicas: 8
+          initial_replicas: 2 # a new cluster takes all the traffic at this size
+          max_replicas: 2
           target_ongoing_requests: 64
-        ray_actor_options: { num_cpus: 1, num_gpus: 0.25, label_selector: { pool: gpu } }
+        ray_actor_options: { num_cpus: 0.5, num_gpus: 0.25, label_selector: { pool: gpu } }

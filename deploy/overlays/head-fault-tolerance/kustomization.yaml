@@ -4,7 +4,7 @@ kind: Kustomization
 namespace: policyserve
 
 resources:
-  - ../../base # or ../gpu
+  - ../../base # or ../production, or ../gpu
   - redis.yaml # or leave it out, and give the address of your own below
 
 patches:
