@@ -16,7 +16,7 @@ PolicyServeError
 └── ServerError            a server did not start, or gave an answer that is not ours
     ├── NotFoundError      it has no such route or job
     │   └── UnknownPolicyError
-    ├── UnauthorizedError  the API key is missing or wrong
+    ├── UnauthorizedError  the API key is missing, wrong or may not do this
     └── UnavailableError   it is full, not ready or out of reach; a later try may work
 """
 

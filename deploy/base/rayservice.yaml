@@ -63,6 +63,9 @@ spec:
                 - name: POLICYSERVE_API_KEYS
                   valueFrom:
                     secretKeyRef: { name: policyserve-api-keys, key: keys }
+                - name: POLICYSERVE_ACT_KEYS
+                  valueFrom:
+                    secretKeyRef: { name: policyserve-api-keys, key: act-keys, optional: true }
                 # The fast modes, which every pod must agree on.
                 - { name: RAY_SERVE_ENABLE_HA_PROXY, value: "1" }
                 - { name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1" }
@@ -78,7 +81,7 @@ spec:
                 - { name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "1" }
                 - { name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120" }
                 - { name: RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S, value: "120" }
-                # On SIGTERM, time to start replicas elsewhere and then drain these for 30 s.
+                # On SIGTERM, time to start replicas elsewhere and drain these and store their logs.
                 - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110" }
                 # A policy with a `log` is refused unless overlays/decision-log mounts a volume here.
                 - { name: POLICYSERVE_LOG_RESCUE, value: /var/lib/policyserve/log-rescue }

@@ -11,7 +11,8 @@ from websockets.sync.client import connect
 from api.hosted import host, hosting
 from api.toy_policies import Site, linear, serving
 from policyserve import InputError
-from policyserve.api.origins import ForbiddenError, OriginCheck
+from policyserve.api.origins import OriginCheck
+from policyserve.api.problems import ForbiddenError
 from policyserve.cli.main import main
 
 ACT, GOOD = "/v1/policies/plain/act", {"observation": [1, 2, 3, 4]}

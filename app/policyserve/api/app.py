@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from policyserve.api import bodies, docs_page, problems
 from policyserve.api.bodies import Headers
-from policyserve.api.keys import KeyCheck, keys_from_environment
+from policyserve.api.keys import KeyCheck
 from policyserve.api.limits import Limits
 from policyserve.api.origins import OriginCheck
 from policyserve.errors import InputError, NotFoundError, PolicyServeError
@@ -46,7 +46,7 @@ class App(FastAPI):
     ) -> None:
         super().__init__(**{"openapi_url": None, "redirect_slashes": False, **fastapi_options})
         self.limits = limits or Limits()
-        self.check_key = KeyCheck(keys_from_environment() if keys is None else keys)
+        self.check_key = KeyCheck(keys)
         self.check_origin = OriginCheck(has_keys=self.check_key.has_keys)
         self.shortcuts: dict[tuple[str, str], Shortcut] = {}
         """By method (WS for a WebSocket) and path. They skip FastAPI, and check keys themselves."""
@@ -75,7 +75,7 @@ class App(FastAPI):
             scope["method"] = "GET"
         try:
             if path not in _OPEN_PATHS:
-                self.check_key(headers.get(b"authorization"))
+                self.check_key(headers.get(b"authorization"), path)
                 if scope.get("method") == "GET":
                     self.check_origin.check_reader(headers)
             if scope.get("method") == "POST":
@@ -87,10 +87,10 @@ class App(FastAPI):
             await _refuse(error, scope, receive, send)
 
     async def _no_such_route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if ("WS", _path(scope)) in self.shortcuts:
+        if ("WS", route_path(scope)) in self.shortcuts:
             raise NotFoundError("path: expected a WebSocket handshake here, received plain HTTP.")
         known = [path for _, path in self.shortcuts] or "those in /docs"
-        raise NotFoundError(f"path: expected one of {known}, received {_path(scope)[:200]!r}.")
+        raise NotFoundError(f"path: expected one of {known}, received {route_path(scope)[:200]!r}.")
 
     async def _preread(self, scope: Scope, headers: Headers, receive: Receive) -> Receive:
         body = await bodies.receive_body(receive, headers, self.limits)
@@ -125,7 +125,7 @@ async def _refuse(error: Exception, scope: Scope, receive: Receive, send: Send) 
     if scope["type"] == "websocket":
         await close_with(problem, send)
     else:
-        await problems.problem_response(problem, _path(scope))(scope, receive, send)
+        await problems.problem_response(problem, route_path(scope))(scope, receive, send)
 
 
 async def close_with(problem: dict[str, Any], send: Send) -> None:
@@ -138,7 +138,7 @@ async def close_with(problem: dict[str, Any], send: Send) -> None:
 async def _answer_error(request: Request, error: Exception) -> Response:
     if request.scope["type"] == "websocket":
         raise error
-    path, headers = _path(request.scope), None
+    path, headers = route_path(request.scope), None
     if isinstance(error, RequestValidationError):
         error = problems.from_validation(error.errors(), _body_fields(request))
     elif isinstance(error, HTTPException):
@@ -159,5 +159,5 @@ def _body_fields(request: Request) -> list[str]:
     return list(getattr(body and body.field_info.annotation, "model_fields", ()))
 
 
-def _path(scope: Scope) -> str:
+def route_path(scope: Scope) -> str:
     return str(scope["path"].removeprefix(scope.get("root_path", "")))

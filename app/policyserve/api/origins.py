@@ -15,7 +15,8 @@ from starlette.types import Message, Receive, Scope, Send
 from policyserve.api import problems
 from policyserve.api.bodies import Headers
 from policyserve.api.keys import allows_no_auth
-from policyserve.errors import InputError, PolicyServeError
+from policyserve.api.problems import ForbiddenError
+from policyserve.errors import InputError
 from policyserve.wire.observations import short_repr
 
 ORIGINS_VARIABLE = "POLICYSERVE_ALLOWED_ORIGINS"
@@ -37,11 +38,6 @@ _PREFLIGHT = {
     "Access-Control-Allow-Private-Network": "true",
     "Access-Control-Max-Age": "600",
 }
-
-
-class ForbiddenError(PolicyServeError):
-    code = "forbidden"
-    http_status = 403
 
 
 def origins_from_environment() -> set[str]:

@@ -26,6 +26,11 @@ _LONGEST_ID = 256
 logger = logging.getLogger("policyserve.requests")
 
 
+class ForbiddenError(PolicyServeError):
+    code = "forbidden"
+    http_status = 403
+
+
 class MethodNotAllowedError(PolicyServeError):
     code = "method_not_allowed"
     http_status = 405

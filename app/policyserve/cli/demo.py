@@ -34,10 +34,11 @@ def run(args: argparse.Namespace) -> int:
 def _play(server: "LocalServer") -> None:
     import gymnasium
 
-    from policyserve.api.keys import keys_from_environment
+    from policyserve.api.keys import ACT_KEYS_VARIABLE, KEYS_VARIABLE, keys_from_environment
     from policyserve.client import Client
 
-    key = next(iter(keys_from_environment()), None)
+    variable = KEYS_VARIABLE if keys_from_environment() else ACT_KEYS_VARIABLE
+    key = next(iter(keys_from_environment(variable)), None)
     total, steps, over = 0.0, 0, False
     with Client(server.url, api_key=key) as client, gymnasium.make("CartPole-v1") as env:
         policy = client.policy("cartpole")
@@ -46,7 +47,7 @@ def _play(server: "LocalServer") -> None:
             observation, reward, terminated, truncated, _ = env.step(policy.act(observation).action)
             total, steps, over = total + float(reward), steps + 1, terminated or truncated
     body = json.dumps({"observation": [0.01, -0.02, 0.03, 0.04]})
-    auth = ' -H "Authorization: Bearer ${POLICYSERVE_API_KEYS%%,*}"' if key else ""
+    auth = f' -H "Authorization: Bearer ${{{variable}%%,*}}"' if key else ""
     print(
         f"\nPlayed one CartPole episode through HTTP: {steps} requests, return {total:g} of 500.\n"
         "Ask for an action yourself:\n\n"

@@ -8,8 +8,8 @@ import socket
 from policyserve.api.keys import (
     KEYS_VARIABLE,
     NO_AUTH_VARIABLE,
+    KeyCheck,
     allows_no_auth,
-    keys_from_environment,
 )
 from policyserve.api.origins import origins_from_environment
 from policyserve.errors import InputError
@@ -19,7 +19,7 @@ _BACKLOG = 4096
 
 def check_exposure(host: str) -> None:
     origins_from_environment()  # a misspelt one is refused before anything starts
-    if keys_from_environment() or allows_no_auth() or _is_loopback(host):
+    if KeyCheck().has_keys or allows_no_auth() or _is_loopback(host):
         return
     raise InputError(
         f"Host {host} can be reached from other machines, and no API key is set. Set "

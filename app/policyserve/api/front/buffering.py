@@ -10,9 +10,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from policyserve.api import bodies, problems
+from policyserve.api.app import route_path
 from policyserve.api.front.idle import IdleConnections
 from policyserve.api.front.streams import Stream
-from policyserve.api.keys import KeyCheck, keys_from_environment
+from policyserve.api.keys import KeyCheck
 from policyserve.api.limits import Limits
 from policyserve.api.origins import OriginCheck
 from policyserve.api.v1.policy_routes import FindApp
@@ -33,7 +34,7 @@ class BufferingMiddleware:
     def __init__(self, app: ASGIApp, find_app: FindApp = lambda policy_id: None) -> None:
         self._app, self._find_app = app, find_app
         self._limits = Limits()
-        self._check_key = KeyCheck(keys_from_environment())
+        self._check_key = KeyCheck()
         self._check_origin = OriginCheck(has_keys=self._check_key.has_keys)
         self._idle = IdleConnections(MOST_IDLE, MOST_BUFFERED_BYTES)
 
@@ -42,7 +43,7 @@ class BufferingMiddleware:
             return await self._app(scope, receive, send)
         its_id = problems.request_id(scope).encode()
         headers = _tidy_headers(scope, its_id)
-        is_ours = scope["path"].removeprefix(scope.get("root_path", "")).startswith(_OUR_PATHS)
+        is_ours = route_path(scope).startswith(_OUR_PATHS)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -79,7 +80,7 @@ class BufferingMiddleware:
             return unread.pop() if unread else await receive()
 
         try:
-            self._check_key(headers.get(b"authorization"))
+            self._check_key(headers.get(b"authorization"), route_path(scope))
             body = await bodies.receive_body(listen, headers, self._limits)
             unread.append({"type": "http.request", "body": body, "more_body": False})
         except ClientDisconnect:

@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 from policyserve.api import bodies, problems
 from policyserve.api.front.lane import FindLane, Head
-from policyserve.api.origins import ForbiddenError
+from policyserve.api.problems import ForbiddenError
 from policyserve.api.v1.policy_routes import CONTENT_TYPES
 from policyserve.errors import UnauthorizedError
 
@@ -64,7 +64,7 @@ class Heads:
         ):
             return None
         try:
-            lane.app.check_key(headers.get(b"authorization"))
+            lane.app.check_key(headers.get(b"authorization"), path)
             cors = b"".join(b"%b: %b\r\n" % it for it in lane.app.check_origin(headers))
         except (UnauthorizedError, ForbiddenError):
             return None

@@ -158,7 +158,7 @@ class PolicyApp(App):
     ) -> None:
         started, outcome = perf_counter(), "ok"
         try:
-            self.check_key(headers.get(b"authorization"))
+            self.check_key(headers.get(b"authorization"), self._prefix)
             body = await bodies.receive_body(receive, headers, self.limits)
             packed = bodies.sends_msgpack(headers)
             answer = await self._answer(route, body, packed, scope)
@@ -177,7 +177,7 @@ class PolicyApp(App):
     async def _stream(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         await receive()
         try:
-            self.check_key(headers.get(b"authorization"))
+            self.check_key(headers.get(b"authorization"), self._prefix)
         except Exception as error:
             problem = problems.report(error, scope)
             self._observe("stream", problem["code"], 0.0)

@@ -191,8 +191,8 @@ def refusals() -> dict[int | str, dict[str, Any]]:
     content = {PROBLEM_JSON: {"schema": Problem.model_json_schema()}}
     return {
         "4XX": {
-            "description": "401 no key, 403 foreign web page, 404 unknown, 409 state of another "
-            "version, 413 too large, 422 bad input.",
+            "description": "401 no key, 403 foreign web page or too weak a key, 404 unknown, "
+            "409 state of another version, 413 too large, 422 bad input.",
             "content": content,
         },
         "503": {"description": "Full or not ready: see `Retry-After`.", "content": content},
