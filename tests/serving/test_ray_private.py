@@ -29,7 +29,8 @@ NAMES = {
     f"{SERVE}.replica:Replica": "max_ongoing_requests max_queued_requests get_num_ongoing_requests",
     f"{SERVE}.common": "RUNNING_REQUESTS_KEY",
     f"{SERVE}.constants": (
-        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH RAY_SERVE_ENABLE_DIRECT_INGRESS"
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH RAY_SERVE_ENABLE_DIRECT_INGRESS "
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"
     ),
     f"{SERVE}.tracing_utils": "is_tracing_enabled",
     "ray._private.worker": "_worker_logs_enabled _global_node global_worker",

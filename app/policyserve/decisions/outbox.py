@@ -13,7 +13,7 @@ from policyserve.process.backoff import backoff
 from policyserve.storage import Location
 
 STOP_PATIENCE_S = 5.0
-"""For how long a stop waits for the next file to be stored. In all it waits three times that."""
+"""For how long a stop waits for the next file to be stored."""
 
 _RENAMED_AT, _GIVEN_UP_AT = 3, 10
 
@@ -55,7 +55,7 @@ class Outbox:
 
     def close(self) -> None:
         """What storage will not take in time is left in the rescue folder."""
-        ends = time.monotonic() + 3 * STOP_PATIENCE_S
+        ends = time.monotonic() + longest_stop_s()
         with self._changed:
             while self._new or self._failed:
                 if not self._changed.wait(min(STOP_PATIENCE_S, ends - time.monotonic())):
@@ -121,6 +121,10 @@ class Outbox:
 
     def _rescue(self, unstored: list[PendingFile]) -> None:
         rescue(self._uri, {it.name: it.content for it in unstored}, sum(it.rows for it in unstored))
+
+
+def longest_stop_s() -> float:
+    return 3 * STOP_PATIENCE_S
 
 
 def _holds(file: Location, content: bytes) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 from ray.experimental import internal_kv
+from ray.serve._private import constants
 from ray.serve._private.api import serve_start
 from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client, _get_internal_replica_context
@@ -72,6 +73,11 @@ def wait_for_routes() -> None:
 
 def http_host() -> str:
     return str(_get_global_client().http_config.host)
+
+
+def drain_s() -> float:
+    """For how long a replica that has been told to stop still takes requests."""
+    return float(constants.RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S)
 
 
 def applications(timeout_s: float = 60) -> dict[str, AppState]:

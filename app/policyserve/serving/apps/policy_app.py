@@ -26,8 +26,7 @@ from policyserve.serving.pinning import PinnedPolicy, is_cached, pin
 
 logger = logging.getLogger("policyserve")
 
-_STOP_WITH_A_LOG_S = 60
-"""Serve drains a replica for 30 s, and by default kills it then, before its log is closed."""
+_RESCUE_S = 10
 
 
 def build(args: PolicyArgs) -> serve.Application:
@@ -35,10 +34,17 @@ def build(args: PolicyArgs) -> serve.Application:
     options = dict(REPLICA_OPTIONS)
     if args.log:
         _check_log_once(args.log)
-        options["graceful_shutdown_timeout_s"] = _STOP_WITH_A_LOG_S
+        options["graceful_shutdown_timeout_s"] = _stop_with_a_log_s(args)
     deployment = serve.deployment(serve.ingress()(Policy), name="Policy", **options)
     # What the launcher has left on this machine need not be copied through Serve's controller.
     return deployment.bind(args, None if is_cached(args) else pin(args))
+
+
+def _stop_with_a_log_s(args: PolicyArgs) -> float:
+    """By default Serve kills a replica 5 s after its drain, whether or not its log is stored."""
+    from policyserve.decisions.outbox import longest_stop_s
+
+    return ray_private.drain_s() + args.deadline_s + longest_stop_s() + _RESCUE_S
 
 
 def _check_log_once(uri: str) -> None:
