@@ -122,6 +122,16 @@ class RayCluster(ExitStack):
         answer = self.dashboard.get("/api/serve/applications/").raise_for_status()
         return answer.json()["applications"]
 
+    def replica_ids(self):
+        """But for rollout workers, which come and go."""
+        return {
+            replica["replica_id"]
+            for application in self.applications().values()
+            for name, deployment in application["deployments"].items()
+            for replica in deployment["replicas"]
+            if name != "RolloutWorker"
+        }
+
     def placement(self, application, deployment):
         """The group and the node of each running replica."""
         nodes = self.dashboard.get("/api/v0/nodes", params={"detail": "true"}).json()

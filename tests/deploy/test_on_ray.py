@@ -20,6 +20,7 @@ from deploy.manifests import groups_of, ray_object
 from deploy.prometheus import alert_queries, dashboard_queries, pod_monitor_relabelings, prometheus
 from deploy.ray_cluster import API_KEY, RayCluster
 from policyserve.api import metrics
+from policyserve.cli.main import main
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import policy_application
 from serving.servers import ON_RAY, application, wait_until
@@ -144,6 +145,46 @@ def test_a_broken_policy_raises_alerts_until_it_is_removed(cluster, config, watc
     wait_until(lambda: all(alerts(it) == expected for it in watchers), 180, expected)
     cluster.submit(config)
     wait_until(lambda: not any(alerts(it) for it in watchers), 90, "the alerts to end")
+
+
+def test_a_rollback_reaches_a_cluster_that_is_given_no_config(
+    cluster, config, tmp_path, monkeypatch, capsys
+):
+    """As during an upgrade, when KubeRay leaves the cluster that has the traffic alone."""
+    live = copy.deepcopy(config)
+    live["applications"].append(policy_application("next", PolicyArgs(source="demo")))
+    cluster.deploy(live)
+    replicas = cluster.replica_ids()
+    for_new_image = copy.deepcopy(live)
+    application(for_new_image, "cartpole")["args"]["deadline_s"] = 4
+    for_new_image["applications"].append(policy_application("later", PolicyArgs(source="demo")))
+    file = tmp_path / "serve.yaml"
+    file.write_text(yaml.safe_dump(for_new_image))
+    (tmp_path / "kustomization.yaml").touch()
+    url = str(cluster.dashboard.base_url)
+    monkeypatch.setenv("POLICYSERVE_API_KEY", API_KEY)
+
+    def run(command, status):
+        assert main([*command.split(), f"--config={file}", f"--wait={cluster.url}"]) == status
+        return "".join(capsys.readouterr())
+
+    before = file.read_text()
+    assert "RAY_AUTH_TOKEN" in run(f"promote production next --dashboard {url}", 2)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", cluster.token)
+    assert "no policy 'later'" in run(f"promote production later --dashboard {url}", 2)
+    assert file.read_text() == before
+    run(f"promote production next --share 30 --dashboard {url}", 0)
+    run(f"promote production next --dashboard {url}", 0)
+
+    printed = run("rollback production --timeout 3", 1)
+    assert "Waiting: the server still sends production to next (100%)." in printed
+    rolled_back = file.read_text()
+    advised = printed.rpartition("run: policyserve ")[2].replace("http://127.0.0.1:8265", url)
+    assert "cartpole (70%)" in run(advised, 0)
+    assert file.read_text() == rolled_back
+    assert "cartpole (100%)" in run(f"rollback production --dashboard {url}", 0)
+    assert cluster.replica_ids() == replicas
+    cluster.submit(config)
 
 
 def test_the_batch_evaluations_entrypoint_runs_as_a_ray_job(cluster, tmp_path):

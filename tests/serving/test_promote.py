@@ -178,8 +178,10 @@ def test_a_rollback_mends_an_alias_whose_policy_is_gone(file):
     assert file.split() == {"cartpole": 100}
 
 
-def test_nothing_is_saved_if_the_server_to_wait_for_is_not_there(file):
-    file.run("promote", "production", "next", f"--wait=http://127.0.0.1:{free_port()}", status=1)
+@pytest.mark.parametrize("flag", ["--wait", "--dashboard"])
+def test_nothing_is_saved_if_the_server_is_not_there(file, flag):
+    url = f"http://127.0.0.1:{free_port()}"
+    assert "was left as it is" in file.run("promote", "production", "next", flag, url, status=1)
 
 
 def with_aliases(*lines):

@@ -13,10 +13,11 @@ import policyserve
 from policyserve.cli.main import main
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher import on_ray as ray_launcher
-from policyserve.serving.launcher.config import build_config, policy_application
+from policyserve.serving.launcher.config import build_config, dump_config, policy_application
 from policyserve.serving.launcher.following import SupersededError
 from policyserve.serving.launcher.modes import free_port
 from policyserve.serving.pinning import CACHE_VARIABLE
+from policyserve.serving.promotion import routing
 from policyserve.wire.assignment import assign
 from serving.servers import application, wait_until
 
@@ -104,7 +105,24 @@ def test_waiting_for_a_server_that_follows_another_file_fails(lone_server, tmp_p
     copy = shutil.copy(lone_server.path, tmp_path)
     waiting = ["--config", copy, "--wait", lone_server.url, "--timeout", "1"]
     assert main(["promote", "live", "cartpole", *waiting]) == 1
-    assert "still sends live to nothing" in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert "still sends live to nothing" in printed
+    assert "KubeRay" not in printed
+
+
+def test_waiting_says_once_what_holds_a_manifest_up(lone_server, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(routing, "_QUIET_S", 0)
+    monkeypatch.setattr(routing, "_ADVISE_AFTER_S", 0)
+    config = lone_server.config
+    config["applications"].append(policy_application("next", PolicyArgs(source="demo")))
+    (file := tmp_path / "serve.yaml").write_text(dump_config(config))
+    (tmp_path / "kustomization.yaml").touch()
+    waiting = ["--config", str(file), "--wait", lone_server.url, "--timeout", "1"]
+    assert main(["promote", "live", "next", *waiting]) == 1
+    apply, state, advice, _error = capsys.readouterr().err.splitlines()
+    assert f"kubectl apply -k {tmp_path}" in apply
+    assert state == "Waiting: the server still sends live to nothing, and it has no policy next."
+    assert f"policyserve promote live next --share 100 --config {file} --dashboard" in advice
 
 
 @pytest.mark.slow

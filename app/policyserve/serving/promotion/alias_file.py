@@ -75,7 +75,7 @@ class AliasFile:
         if same_split(before, after):
             return
         if before:
-            was = self._aliases(self._config())[self.alias]
+            was = aliases_in(self._config())[self.alias]
             self._edit_history(lambda text: history.push(text, self.alias, was))
         self._set(after)
 
@@ -109,7 +109,7 @@ class AliasFile:
 
     def _set(self, split: Any) -> None:
         def change(documents: list[Any]) -> None:
-            aliases = self._aliases(documents[0])
+            aliases = aliases_in(documents[0])
             if isinstance(split, dict) and _has_own_map(aliases, self.alias):
                 old = aliases[self.alias]
                 for name in old.keys() - split.keys():
@@ -154,17 +154,18 @@ class AliasFile:
             )
         return specs[0]
 
-    def _aliases(self, config: Any) -> Any:
-        """It adds whatever is missing on the way there."""
-        gateway: Any = next((it for it in config["applications"] if builder_of(it) == GATEWAY), {})
-        if not gateway.get("deployments"):
-            gateway["deployments"] = [{"name": "Gateway"}]
-        place = gateway["deployments"][0]
-        for key in ("user_config", "aliases"):
-            if not isinstance(place.get(key), dict) or not place[key]:
-                place[key] = {}
-            place = place[key]
-        return place
+
+def aliases_in(config: Any) -> Any:
+    """It adds whatever is missing on the way there."""
+    gateway: Any = next((it for it in config["applications"] if builder_of(it) == GATEWAY), {})
+    if not gateway.get("deployments"):
+        gateway["deployments"] = [{"name": "Gateway"}]
+    place = gateway["deployments"][0]
+    for key in ("user_config", "aliases"):
+        if not isinstance(place.get(key), dict) or not place[key]:
+            place[key] = {}
+        place = place[key]
+    return place
 
 
 def same_split(one: Weights, other: Weights) -> bool:
