@@ -39,12 +39,13 @@ WORKDIR /src
 # torch comes alone and first, so that the wrong build fails before it pulls those libraries.
 COPY constraints.txt ./
 RUN pip install --no-deps -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
-    && if grep -q '^cuda.* = None' /opt/venv/lib/*/site-packages/torch/version.py; \
-        then found=cpu; else found=cuda; fi \
-    && case "$DEVICE:$found:$TORCH_INDEX" in \
-        cpu:cpu:* | cuda:cuda:*) ;; \
-        cpu:cuda:) echo "This image will be large. TORCH_INDEX makes it smaller." ;; \
-        *) echo "The index has a $found build of torch, and DEVICE is $DEVICE." >&2; exit 1 ;; \
+    && found=$(sed -n "s/^cuda.* = '\([0-9]*\)\..*/CUDA \1/p" /opt/venv/lib/*/site-packages/torch/version.py) \
+    && case "$DEVICE:${found:=CPU}:$TORCH_INDEX" in \
+        cpu:CPU:* | "cuda:CUDA 13:"*) ;; \
+        cpu:*:) echo "This image will be large. TORCH_INDEX makes it smaller." ;; \
+        cpu:*) echo "TORCH_INDEX has a $found build of torch, and DEVICE is cpu." >&2; exit 1 ;; \
+        *) echo "The index has a $found build of torch, but onnxruntime-gpu needs the libraries" \
+            "of a CUDA 13 build. Set TORCH_INDEX to an index that has one." >&2; exit 1 ;; \
     esac
 
 # The dependencies come before the source, so that a change of code does not install them again.

@@ -8,7 +8,7 @@ CHECKPOINT ?= examples/cartpole
 # Tests start hundreds of interpreters, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-environments lint bench constraints
+.PHONY: install demo test test-all test-environments test-gpu lint bench constraints
 
 install: $(VENV)/.installed
 
@@ -36,6 +36,21 @@ test-all: $(VENV)/.extra-dev
 test-environments: $(VENV)/.extra-dev
 	PYTHON=$(BIN)/python tests/verification/owners/make_environments.sh .tools/environments
 	POLICYSERVE_TEST_ENVIRONMENTS=.tools/environments $(BIN)/pytest tests/verification/owners $(ARGS)
+
+# In an environment of its own, since onnxruntime-gpu must take the place of onnxruntime.
+GPU_VENV ?= .tools/gpu
+DEVICE := cuda
+test-gpu:
+	@[ $(DEVICE) = cpu ] || nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' \
+		|| { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+	$(MAKE) VENV=$(GPU_VENV) $(GPU_VENV)/.onnxruntime-gpu
+	$(GPU_VENV)/bin/pytest tests/gpu --device $(DEVICE) $(ARGS)
+	$(GPU_VENV)/bin/python loadtests/batch_sizes.py --device $(DEVICE)
+
+$(VENV)/.onnxruntime-gpu: $(VENV)/.extra-dev
+	$(BIN)/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
+	$(INSTALL) onnxruntime-gpu==$$(sed -n 's/^onnxruntime==//p' constraints.txt)
+	@touch $@
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

@@ -26,6 +26,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--check-jobs", action="store_true", help="check every job against RLlib, as a user's is"
     )
+    parser.addoption(
+        "--device",
+        choices=("cpu", "cuda"),
+        default="cpu",
+        help="what tests/gpu compares with the CPU",
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -151,6 +151,16 @@ def test_kuberay_notices_each_edit_of_the_cluster(tmp_path, overlay, file, old, 
     assert not of_kind(render(overlay), "ConfigMap")
 
 
+@pytest.mark.parametrize("name", ["decision-log", "gpu", "head-fault-tolerance"])
+def test_an_overlay_can_be_put_on_top_of_production(tmp_path, name):
+    folder = shutil.copytree(DEPLOY, tmp_path / "deploy") / "overlays" / name
+    file = folder / "kustomization.yaml"
+    file.write_text(file.read_text().replace("- ../../base", "- ../production"))
+    service = ray_object(folder)
+    assert groups_of(service)["serving"]["maxReplicas"] == 16
+    assert ("max_replicas: 8" in service["spec"]["serveConfigV2"]) == (name != "gpu")
+
+
 @pytest.mark.parametrize("overlay", SERVICES)
 def test_a_new_cluster_takes_over_at_full_size(overlay):
     config = yaml.safe_load(ray_object(overlay)["spec"]["serveConfigV2"])
@@ -179,6 +189,31 @@ def test_every_pod_may_finish_its_drain_and_has_the_gcs_key_if_there_is_one(over
         mounts = {it["mountPath"]: it["name"] for it in container["volumeMounts"]}
         [volume] = [it for it in pod["volumes"] if it["name"] == mounts["/etc/gcs"]]
         assert volume["secret"] == {"secretName": "policyserve-gcs-key", "optional": True}
+
+
+@pytest.mark.parametrize(
+    ("device", "cuda", "index", "refusal"),
+    [
+        ("cuda", "13.0", "", None),
+        ("cuda", "13.2", "file:///index", None),
+        ("cuda", "12.8", "file:///index", "a CUDA 12 build"),
+        ("cuda", "14.0", "", "a CUDA 14 build"),
+        ("cuda", None, "", "a CPU build"),
+        ("cpu", None, "file:///index", None),
+        ("cpu", "12.8", "", None),
+        ("cpu", "13.0", "file:///index", "DEVICE is cpu"),
+    ],
+)
+def test_the_image_takes_only_a_torch_that_suits_its_device(tmp_path, device, cuda, index, refusal):
+    text = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+    check = re.search(r"^RUN pip install --no-deps .* torch +&& (.*)", text, re.M)[1]
+    (folder := tmp_path / "lib/python3.11/site-packages/torch").mkdir(parents=True)
+    (folder / "version.py").write_text(f"debug = False\ncuda: Optional[str] = {cuda!r}\n")
+    env = {"PATH": os.defpath, "DEVICE": device, "TORCH_INDEX": index}
+    command = ["sh", "-c", check.replace("/opt/venv", str(tmp_path))]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == bool(refusal)
+    assert (refusal or "") in done.stderr
 
 
 def test_the_image_finds_a_driver_that_the_cluster_mounts():

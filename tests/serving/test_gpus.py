@@ -1,10 +1,8 @@
 """The shared server's Ray has one logical GPU, whether or not the machine has a device."""
 
-import numpy as np
 import pytest
 import torch
 
-import policyserve
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import policy_application
 from serving.servers import ON_RAY
@@ -41,17 +39,3 @@ def test_a_replica_with_a_gpu_but_no_cuda_fails_clearly(server):
     printed = refusal(server, on_gpu("demo", 0.25))
     assert "gpu did not start: device: cuda was asked for" in printed
     assert "Traceback" not in printed
-
-
-@pytest.mark.skipif(not HAS_CUDA, reason="needs a CUDA device")
-def test_a_gpu_replica_acts_as_the_cpu_does(server, example_checkpoint):
-    observations = np.random.default_rng(0).normal(size=(64, 4)) / 10
-    local = policyserve.load(example_checkpoint, device="cpu")
-    with server.serving(gpu=on_gpu(example_checkpoint, 0.25)), policyserve.Client(server.url) as it:
-        assert server.http.get("/v1/policies/gpu").json()["device"].startswith("cuda")
-        got, want = (
-            policy.act_batch(observations, include=["probabilities"])
-            for policy in (it.policy("gpu"), local)
-        )
-    assert got.version == want.version
-    assert np.allclose(got.probabilities, want.probabilities, atol=1e-4)

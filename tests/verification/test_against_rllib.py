@@ -33,13 +33,6 @@ def test_they_agree_in_torch(zoo, name):
     assert set(result.runtimes.values()) == {"torch"}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("name", ["nested", "lstm", "masked", "frames", "switches"])
-def test_they_agree_on_cuda(zoo, name):
-    assert policyserve.load(zoo / name).device == "cuda"
-    assert policyserve.verify(zoo / name, device="cuda").disagreement is None
-
-
 @pytest.mark.parametrize(
     "name", cases(USER_CODE, quick=["history", "action_connector", "switches"])
 )

@@ -67,6 +67,44 @@ def test_tf32_is_off_for_every_kind_of_operation_and_then_as_it_was(switch):
         switch.fp32_precision = original
 
 
+READS_THE_OLDER_SWITCHES = """
+import torch
+from torch.backends import cuda, cudnn, mkldnn
+from policyserve.checkpoints.rllib.process_state import full_precision
+
+def older():
+    return cudnn.allow_tf32, cuda.matmul.allow_tf32, torch.get_float32_matmul_precision()
+
+def settings():
+    found = [it.fp32_precision for it in (cudnn.conv, cudnn.rnn, cuda.matmul, mkldnn.matmul, cudnn)]
+    try:
+        return found, older()
+    except RuntimeError:
+        return found, "mixed"
+
+for choice in (
+    "pass",
+    "torch.set_float32_matmul_precision('medium')",
+    "cudnn.allow_tf32 = False; torch.set_float32_matmul_precision('high')",
+    "torch.backends.fp32_precision = 'tf32'",
+    "cudnn.rnn.fp32_precision = 'ieee'",
+):
+    exec(choice)
+    before = settings()
+    with full_precision():
+        for _ in range(2):
+            assert settings() == (["ieee"] * 5, (False, False, "highest")), (choice, settings())
+            with cudnn.flags(enabled=False):
+                assert not cudnn.enabled
+    assert settings() == before, (choice, before, settings())
+"""
+
+
+def test_a_module_may_use_cudnn_flags_whatever_its_process_has_set(run_python):
+    done = run_python("-c", READS_THE_OLDER_SWITCHES)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
 def test_a_state_file_runs_no_code_after_msgpack_is_patched(tmp_path, monkeypatch):
     for name in vars(msgpack).keys() & vars(msgpack_numpy).keys():
         monkeypatch.setattr(msgpack, name, getattr(msgpack, name))  # so that it is put back

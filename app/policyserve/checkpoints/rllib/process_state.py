@@ -55,16 +55,35 @@ def hushed() -> Iterator[None]:
 def full_precision() -> Iterator[None]:
     """Turn TF32 off on CUDA. It keeps ten bits of a float, and moves actions by about 1e-3.
 
-    Each kind of operation has a setting of its own, which overrides every wider switch.
+    Each kind of operation has a setting of its own, which overrides every wider switch. torch also
+    keeps two older switches, and raises if code reads one that disagrees with those settings, as
+    `cudnn.flags` does. So both are set.
     """
-    cudnn: Any = torch.backends.cudnn
-    kinds = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    # `cudnn` stands for all of CUDA. Convolutions follow it after a module's own `cudnn.flags`.
+    kinds = [cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul]
     with _LOCK:
         before = [kind.fp32_precision for kind in kinds]
-        for kind in kinds:
-            kind.fp32_precision = "ieee"
+        _set_precisions(kinds, ["ieee"] * len(kinds))
+        matmul = torch.get_float32_matmul_precision()
+        try:
+            allow_tf32 = cudnn.allow_tf32
+        except RuntimeError:  # it disagrees with "ieee"
+            allow_tf32 = True
+        torch.set_float32_matmul_precision("highest")
+        cudnn.allow_tf32 = False
         try:
             yield
         finally:
-            for kind, precision in zip(kinds, before, strict=True):
-                kind.fp32_precision = precision
+            torch.set_float32_matmul_precision(matmul)
+            cudnn.allow_tf32 = allow_tf32
+            _set_precisions(kinds, before)
+
+
+def _set_precisions(kinds: list[Any], precisions: list[str]) -> None:
+    """A setting that can follow a wider switch is left to, since reading one cannot tell."""
+    for kind, precision in zip(kinds, precisions, strict=True):
+        kind.fp32_precision = "none"
+        if kind.fp32_precision != precision:
+            kind.fp32_precision = precision

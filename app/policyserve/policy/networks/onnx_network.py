@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from policyserve.policy.networks.network import (
     STATE_OUT,
     VALUE,
 )
+from policyserve.policy.networks.padding import PaddedSessions, Runnable, has_convolutions
 
 THREADS_VARIABLE = "POLICYSERVE_THREADS"
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -90,8 +92,14 @@ class OnnxNetwork:
 
     def use_threads(self, count: int) -> None:
         self.threads = count
-        self._act = Session(self.graphs.act, self.device, count)
-        self._value: Session | None = None
+        self._act = self._start(self.graphs.act)
+        self._value: Runnable | None = None
+
+    def _start(self, model: bytes) -> Runnable:
+        start = partial(Session, model, self.device, self.threads)
+        return (
+            PaddedSessions(start) if self.device != "cpu" and has_convolutions(model) else start()
+        )
 
     def run(
         self, inputs: dict[str, Nest], seeds: Array | None, want_value: bool
@@ -109,7 +117,7 @@ class OnnxNetwork:
             outputs[STATE_OUT] = nests.rebuild(self.initial_state, state)
         if want_value:
             assert self.graphs.value is not None
-            self._value = self._value or Session(self.graphs.value, self.device, self.threads)
+            self._value = self._value or self._start(self.graphs.value)
             outputs[VALUE] = self._value.run(named)[0]
         return outputs
 
