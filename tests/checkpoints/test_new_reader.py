@@ -11,11 +11,11 @@ import policyserve
 from policyserve.checkpoints import sources
 from policyserve.checkpoints.agent_map import AgentMap
 from policyserve.checkpoints.checkpoint import Checkpoint
-from policyserve.checkpoints.onnx.builder import Graph
 from policyserve.checkpoints.plan import GraphSource, ModulePlan
 from policyserve.envs import EnvSpec
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.fingerprint import fingerprint
+from policyserve.policy.graph.builder import Graph
 from policyserve.policy.networks.network import LOGITS
 from policyserve.policy.networks.onnx_network import Graphs
 

@@ -8,7 +8,7 @@ import pytest
 
 from policyserve import UnsupportedError
 from policyserve.checkpoints.onnx.batching import choose_graph, fed_with
-from policyserve.checkpoints.onnx.builder import Graph
+from policyserve.policy.graph.builder import Graph
 from policyserve.policy.networks.onnx_network import Session
 
 ROWS = np.arange(24, dtype=np.float32).reshape(6, 4)

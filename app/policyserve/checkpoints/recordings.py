@@ -90,11 +90,11 @@ class Recording:
     def module_ids(self) -> list[str]:
         return sorted({step.module_id for episode in self.episodes for step in episode.steps})
 
-    def only(self, module_ids: Collection[str]) -> "Recording":
-        episodes = (
-            replace(episode, steps=[s for s in episode.steps if s.module_id in module_ids])
-            for episode in self.episodes
-        )
+    def only(self, module_ids: Collection[str], agent: str | None = None) -> "Recording":
+        def is_kept(step: Played) -> bool:
+            return step.module_id in module_ids and agent in (None, str(step.agent))
+
+        episodes = (replace(it, steps=list(filter(is_kept, it.steps))) for it in self.episodes)
         return replace(self, episodes=[episode for episode in episodes if episode.steps])
 
     def notes(self) -> list[str]:
@@ -102,7 +102,7 @@ class Recording:
         if self.played_by == OURSELVES:
             return [
                 "The steps of this proof are policyserve's own, from the time of the export. They "
-                "show that the bundle acts as it did then. For RLlib's, export with --python."
+                "show that it acts as it did then. For RLlib's, export with --python."
             ]
         drawn = {s.module_id for e in self.episodes if e.drawn for s in e.steps}
         if not drawn:

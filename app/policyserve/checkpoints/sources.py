@@ -92,6 +92,11 @@ def find_source(source: Any, options: SourceOptions) -> Found:
     """Without reading the checkpoint, which may open only in its owner's Python."""
     location = locate(source)
     if location.is_file():
+        if location.name.lower().endswith(".onnx"):
+            raise CheckpointError(
+                f"{location} is an ONNX file, which only `policyserve verify` takes. Give the "
+                "checkpoint or the bundle that it came from."
+            )
         if not stands_for_its_folder(location):
             raise CheckpointError(
                 f"{location} is a file, and a checkpoint or bundle is a folder. Give that folder, "

@@ -2,8 +2,8 @@
 
 RLlib's own code restores the checkpoint and plays seeded episodes. Our policy must choose its
 actions, to within 1e-4, and our episode loop must meet its observations, rewards and endings.
-For a bundle, the steps of its proof are replayed, with no need of Ray. Exits with 1 at the first
-difference.
+For a bundle or an exported ONNX file, the steps of its proof are replayed, with no need of Ray.
+Exits with 1 at the first difference.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from policyserve.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=options.SOURCE_HELP)
+    parser.add_argument("source", metavar="SOURCE", help=f"{options.SOURCE_HELP}, or a .onnx file")
     options.add_python_option(parser)
     for flag, default, text in (
         ("--episodes", 3, "how many to play"),

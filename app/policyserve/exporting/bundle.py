@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from importlib import metadata
+from typing import Any
 
 import numpy as np
 import onnx
@@ -29,9 +30,17 @@ class Draft:
     functions: dict[str, PolicyFunction]
     """Each module, as it is read back from those files."""
     sources: dict[str, PolicyFunction]
+    guards: Mapping[str, Any] | None
+    """They are not yet in the functions."""
+    agents: Mapping[str, str]
+    """Each agent's module, if that is fixed."""
+    env_notes: list[str]
     notes: list[str]
     unproved: list[str]
     """Notes that a proof by the owner's RLlib makes untrue."""
+
+    def agents_of(self, module_id: str) -> list[str]:
+        return [agent for agent, module in self.agents.items() if module == module_id]
 
 
 def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
@@ -68,7 +77,16 @@ def draft_bundle(checkpoint: Checkpoint, module_ids: Collection[str]) -> Draft:
         _compare(functions[module_id], sources[module_id])
     notes = [note for source in sources.values() for note in source.notes if note not in unproved]
     files[manifest.FILE] = text
-    return Draft(files, functions, sources, [*what_it_lacks(env), *notes], unproved)
+    return Draft(
+        files,
+        functions,
+        sources,
+        checkpoint.options.guards,
+        agents or {},
+        what_it_lacks(env),
+        notes,
+        unproved,
+    )
 
 
 def _describe(
@@ -77,7 +95,7 @@ def _describe(
     for transform in (*function.input_transforms, *function.action_transforms):
         if not parts.can_store(transform):
             raise UnsupportedError(
-                f"A bundle holds no code, so it cannot hold {transform.describe()}. Serve the "
+                f"An export holds no code, so it cannot hold {transform.describe()}. Serve the "
                 "checkpoint itself, or move that step into the RLModule or an env wrapper."
             )
     assert isinstance(function.network, OnnxNetwork)

@@ -1,45 +1,34 @@
-"""`policyserve.export`: write a bundle, once it has reproduced a reference's steps."""
+"""`policyserve.export`: write a policy in one of three formats, once it has repeated a proof."""
 
 import logging
 import os
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, Unpack
 
-from policyserve import nests
 from policyserve.checkpoints.checkpoint import Checkpoint
-from policyserve.checkpoints.readers.bundle import manifest
-from policyserve.checkpoints.recordings import Recording
 from policyserve.checkpoints.source_options import (
     SourceKeywords,
     SourceOptions,
     spelling_out_options,
 )
 from policyserve.checkpoints.sources import open_checkpoint
-from policyserve.checkpoints.teams import acting_modules
-from policyserve.errors import (
-    CheckpointError,
-    EnvError,
-    InputError,
-    PolicyServeError,
-    UnsupportedError,
-)
-from policyserve.exporting.bundle import Draft, draft_bundle
-from policyserve.policy.function import PolicyFunction
+from policyserve.errors import InputError
+from policyserve.exporting.c.drafting import PROOF_BYTES, draft_c
+from policyserve.exporting.onnx.drafting import FileDraft, draft_file
+from policyserve.exporting.proving import Proved, prove_here, prove_there
+from policyserve.exporting.writing import refuse_in_the_way, write_files, write_folder
+from policyserve.process.installs import require_extra
 from policyserve.storage import Location
 from policyserve.verification import proofs
-from policyserve.verification.comparison import Verification, compare
-from policyserve.verification.findings import explain_failure
+from policyserve.verification.file_proofs import SUFFIX, proof_of
 from policyserve.verification.owners_run import OwnersRun
-from policyserve.verification.references import RecordingOptions, has_release, play_here
+from policyserve.verification.references import RecordingOptions
 
 logger = logging.getLogger("policyserve")
 
+FORMATS = ("bundle", "onnx", "c")
+OPSETS, DEFAULT_OPSET = range(15, 24), 18
 _SEEDS, _MAX_STEPS = [0, 1, 2], 200
-
-
-class _Disagrees(CheckpointError):
-    pass
 
 
 @spelling_out_options
@@ -47,19 +36,22 @@ def export(
     source: Any,
     *,
     out: str | os.PathLike[str],
+    format: str = "bundle",
     python: str | os.PathLike[str] | None = None,
     module_id: str | None = None,
+    agent_id: str | int | None = None,
+    opset: int | None = None,
     **options: Unpack[SourceKeywords],
 ) -> str:
-    """Write a bundle to the folder or URI `out`, and return where it is.
+    """Write a policy to the path or URI `out`, and return where it is. Nothing is overwritten.
 
-    Nothing is overwritten. `python` is the interpreter of the environment that trained the
-    checkpoint, for one that cannot be read here. `env` and `env_config` become the bundle's own.
+    `format` is `bundle` (a folder), `onnx` (one file that holds the whole policy) or `c` (a folder
+    of C99). The last two hold one module, for `agent_id` if its agents are treated apart.
+    `python` is the interpreter of the environment that trained the checkpoint, for one that cannot
+    be read here. `env` and `env_config` become a bundle's own.
     """
-    if not (isinstance(out, str | os.PathLike) and os.fspath(out)):
-        raise InputError(f"out (--out): expected a folder or a URI, received {out!r}.")
-    folder, chosen = Location.parse(out), SourceOptions.of(options)
-    _refuse_in_the_way([folder] if folder.is_file() else folder.folders())  # before the long work
+    place, chosen = _check(out, format, agent_id, opset), SourceOptions.of(options)
+    agent = None if agent_id is None else str(agent_id)
     wanted = RecordingOptions(
         seeds=_SEEDS,
         max_steps=_MAX_STEPS,
@@ -68,125 +60,99 @@ def export(
         needs_env=python is not None and chosen.env is not None,
     )
     if python is None:
-        draft, recording, result = _from_here(open_checkpoint(source, chosen), wanted)
+        checkpoint = open_checkpoint(source, chosen)
+        wanted = replace(wanted, module_id=module_id or _module_of(checkpoint, agent))
+        proved = prove_here(checkpoint, wanted)
     else:
-        draft, recording, result = _from_there(OwnersRun(python, source, chosen, wanted))
-    _write(folder, draft.files, proofs.proof_bytes(recording))
-    for name, why in recording.idle.items():
-        logger.warning("%s is left out, since it does not act in RLlib: %s.", name, why)
-    for note in (*draft.notes, *(draft.unproved if python is None else ()), *result.notes):
+        proved = prove_there(OwnersRun(python, source, chosen, wanted))
+    draft, recording, result = proved
+    notes = [*draft.notes, *(draft.unproved if python is None else ())]
+    if format == "bundle":
+        files = {proofs.FILE: proofs.proof_bytes(recording), **draft.files}
+        write_folder(place, files, varying=[proofs.FILE])
+        for name, why in recording.idle.items():
+            logger.warning("%s is left out, since it does not act in RLlib: %s.", name, why)
+        notes = [*draft.env_notes, *notes]
+    elif format == "onnx":
+        file = _one_file(proved, agent, opset or DEFAULT_OPSET, proofs.OBSERVATION_BYTES)
+        beside = proof_of(place).name
+        files = {beside: file.proof.model_dump_json().encode(), place.name: file.to_bytes()}
+        write_files(place.parent, files, "a new file", varying=[beside] * place.is_file())
+        result, notes = file.result, [*notes, *file.notes]
+    else:
+        file = _one_file(proved, agent, DEFAULT_OPSET, PROOF_BYTES)
+        code = draft_c(file)
+        write_folder(place, code.files, varying=["selftest.c"])
+        logger.info(code.needs)
+        result, notes = file.result, [*notes, *code.notes]
+    for note in (*notes, *result.notes):
         logger.warning(note)
     logger.info("It reproduces all %s actions of %s.", f"{result.actions:,}", result.reference)
-    return str(folder)
+    return str(place)
 
 
-def _from_here(
-    checkpoint: Checkpoint, wanted: RecordingOptions
-) -> tuple[Draft, Recording, Verification]:
-    module_ids: Collection[str] = checkpoint.module_ids
-    if wanted.module_id is not None:
-        module_ids = [checkpoint.choose_module(wanted.module_id)]
-    if checkpoint.has_callbacks and checkpoint.options.env is None and has_release(checkpoint):
-        checkpoint = _noting_callbacks(checkpoint, wanted)
-    # Of several modules some may never act, and only the reference tells which.
-    draft = draft_bundle(checkpoint, module_ids) if len(module_ids) == 1 else None
-    recording = None
-    if checkpoint.is_bundle:
-        proof = proofs.read_proof(checkpoint)
-        recording = proof and proof.only(module_ids)
-    else:
-        try:
-            recording = play_here(checkpoint, wanted)
-        except (CheckpointError, EnvError) as error:
-            if has_release(checkpoint):
-                logger.warning(str(error))
-    if draft is None:
-        acting = recording.module_ids if recording else acting_modules(checkpoint)
-        module_ids = _without_scripts(checkpoint, acting)
-        draft = draft_bundle(checkpoint, module_ids)
-        recording = recording and recording.only(module_ids)
-    return _proved(draft, recording or proofs.own_steps(draft.sources))
-
-
-def _noting_callbacks(checkpoint: Checkpoint, wanted: RecordingOptions) -> Checkpoint:
-    """Nothing can check a bundle's score later, so it has to say if its env lacks a task."""
-    from policyserve.verification.checkpoint_check import check_checkpoint
-
-    def build(module_ids: list[str]) -> dict[str, PolicyFunction]:
-        return {name: checkpoint.load(name, device="cpu")[1] for name in module_ids}
-
-    try:
-        found = check_checkpoint(checkpoint, replace(wanted, every_module=False), build)
-    except PolicyServeError:  # the export itself will say what is wrong
-        return checkpoint
-    if found.callback_change and found.disagreement:
-        raise _Disagrees(f"The bundle was not written. {explain_failure(found)}")
-    if set_by := found.task_set_by or (found.callback_change and "a callback"):
-        env = replace(checkpoint.env, rules=replace(checkpoint.env.rules, task_set_by=set_by))
-        return replace(checkpoint, chosen_env=env)
-    return checkpoint
-
-
-def _without_scripts(checkpoint: Checkpoint, module_ids: Collection[str]) -> list[str]:
-    """An opponent that learnt nothing, and that no graph can hold, must not hold up the rest."""
-    kept = list(module_ids)
-    scripted = [name for name in kept if checkpoint.plan(name).scripted]
-    for name in scripted if len(scripted) < len(kept) else ():
-        try:
-            draft_bundle(checkpoint, [name])
-        except UnsupportedError as error:
-            kept.remove(name)
-            logger.warning("%s has no weights, and is left out. %s", name, error.reason)
-    return kept
-
-
-def _from_there(run: OwnersRun) -> tuple[Draft, Recording, Verification]:
-    recording = run.recording
-    try:
-        return _proved(draft_bundle(run.read_here(imports=False), recording.module_ids), recording)
-    except _Disagrees:
-        logger.warning(
-            "Read by policyserve alone, this checkpoint does not act as it does in its own RLlib. "
-            "Serve the bundle, and not the checkpoint."
-        )
-    except PolicyServeError:
-        pass  # which is what --python is for
-    return _proved(draft_bundle(run.read_traced(), recording.module_ids), recording)
-
-
-def _proved(draft: Draft, recording: Recording) -> tuple[Draft, Recording, Verification]:
-    result = compare(recording, draft.functions)
-    if first := result.disagreement:
-        raise _Disagrees(
-            f"The bundle would not act as {result.reference} does, so it was not written. At step "
-            f"{first.step} of seed {first.seed}, {first.module_id} gives "
-            f"{nests.to_plain(first.ours)} in place of {nests.to_plain(first.rllib)}. Something "
-            "outside its network changes the action, or the network keeps a memory of its own."
-        )
-    return draft, recording, result
-
-
-def _write(folder: Location, files: dict[str, bytes], proof: bytes) -> None:
-    """The same export may be repeated, which also finishes one that was interrupted."""
-    found = folder.files()
-    names = {file.name for file in found}
-    # An env that ignores its seed gives another proof each time, and the first one still holds.
-    keeps_proof = {manifest.FILE, proofs.FILE} <= names
-    in_the_way = [
-        file
-        for file in found
-        if file.name != proofs.FILE
-        and (file.name not in files or file.read_bytes() != files[file.name])
-    ]
-    _refuse_in_the_way(in_the_way)
-    # The manifest stays last, since it is what makes the folder a bundle.
-    for name, data in (files if keeps_proof else {proofs.FILE: proof} | files).items():
-        (folder / name).write_bytes(data)
-
-
-def _refuse_in_the_way(found: list[Location]) -> None:
-    if found:
+def _check(out: Any, format: Any, agent_id: Any, opset: Any) -> Location:
+    """All that can be refused before the long work."""
+    if format not in FORMATS:
         raise InputError(
-            f"out (--out): expected a new or empty folder, but {found[0]} is in the way. "
-            "Nothing was written."
+            f"format (--format): expected one of {list(FORMATS)}, received {format!r}."
         )
+    if opset is not None and format != "onnx":
+        raise InputError("opset (--opset): it is for --format onnx only.")
+    if opset is not None and not (isinstance(opset, int) and opset in OPSETS):
+        raise InputError(
+            f"opset (--opset): expected {OPSETS[0]} to {OPSETS[-1]}, received {opset!r}."
+        )
+    if agent_id is not None and format == "bundle":
+        raise InputError("agent_id (--agent-id): a bundle holds every agent, so leave it out.")
+    if not (isinstance(out, str | os.PathLike) and os.fspath(out)):
+        raise InputError(f"out (--out): expected a path or a URI, received {out!r}.")
+    place = Location.parse(out)
+    is_named_onnx = place.name.lower().endswith(SUFFIX)
+    if format == "onnx":
+        if not is_named_onnx:
+            raise InputError(f"out (--out): expected a name such as policy.onnx, received {out}.")
+        refuse_in_the_way(filter(Location.is_dir, [place, proof_of(place)]), "a new file")
+    else:
+        refuse_in_the_way([place] if place.is_file() else place.folders(), "a new or empty folder")
+    if format == "c":
+        require_extra("emx_onnx_cgen", "--format c", "c")
+    elif format == "bundle" and is_named_onnx:
+        logger.warning(
+            "%s will be a bundle's folder. For one file, give --format onnx.", place.name
+        )
+    return place
+
+
+def _module_of(checkpoint: Checkpoint, agent: str | None) -> str | None:
+    return None if agent is None else (checkpoint.agents.fixed() or {}).get(agent)
+
+
+def _one_file(proved: Proved, agent: str | None, opset: int, proof_bytes: int) -> FileDraft:
+    draft, recording, _ = proved
+    modules = list(draft.functions)
+    if agent is not None and len(modules) > 1:
+        modules = recording.only(modules, agent).module_ids or modules
+    if len(modules) > 1:
+        raise InputError(
+            f"module_id (--module-id): expected one of {modules}, received nothing. This format "
+            "holds one module."
+        )
+    function = draft.functions[modules[0]]
+    played = {step.agent for episode in recording.episodes for step in episode.steps} - {None}
+    known = list(function.agents) or sorted({*map(str, played), *draft.agents_of(modules[0])})
+    if function.agents and agent is None:
+        if len(known) > 1:
+            raise InputError(
+                f"agent_id (--agent-id): expected one of {known}, received nothing. These agents "
+                f"share {modules[0]}, but each has its own statistics or bounds."
+            )
+        agent = known[0]
+    if agent is not None and agent not in known:
+        agents = f"one of {known}" if known else "none for a policy with no agents"
+        raise InputError(f"agent_id (--agent-id): expected {agents}, received {agent!r}.")
+    agent = agent if function.agents else None
+    if not (steps := recording.only(modules, agent)).episodes:
+        steps = proofs.own_steps({modules[0]: function}).only(modules, agent)
+    guarded = function.guarded(draft.guards or {})
+    return draft_file(guarded, proofs.shortened(steps, proof_bytes), agent, opset)

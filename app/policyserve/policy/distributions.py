@@ -1,4 +1,4 @@
-"""RLlib's rules for choosing an action from the network's logits, in NumPy.
+"""RLlib's rules for choosing an action from the network's logits, in NumPy and as a graph.
 
 `name` and the dataclass fields of a rule are hashed into the policy's version.
 """
@@ -12,6 +12,7 @@ import numpy as np
 from policyserve import nests, spaces
 from policyserve.errors import ActionError
 from policyserve.nests import Array, Nest
+from policyserve.policy.graph.symbols import Symbol, join
 from policyserve.policy.noise import Noise
 from policyserve.spaces import Space
 
@@ -23,6 +24,9 @@ class Distribution(ABC):
 
     @abstractmethod
     def greedy(self, logits: Array) -> Nest: ...
+
+    @abstractmethod
+    def greedy_in_graph(self, logits: Symbol) -> Nest: ...
 
     @abstractmethod
     def sample(self, logits: Array, noise: Noise) -> tuple[Nest, Array]:
@@ -38,6 +42,9 @@ class Categorical(Distribution):
 
     def greedy(self, logits: Array) -> Array:
         return np.asarray(logits.argmax(axis=1))
+
+    def greedy_in_graph(self, logits: Symbol) -> Symbol:
+        return logits.argmax()
 
     def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:
         log_probs = self.sampling_log_probs(logits)
@@ -82,6 +89,9 @@ class MultiCategorical(Distribution):
     def greedy(self, logits: Array) -> Array:
         return np.stack([part.argmax(axis=1) for part in split(logits, self.sizes)], axis=1)
 
+    def greedy_in_graph(self, logits: Symbol) -> Symbol:
+        return join([part.argmax().reshape(1) for part in logits.split(self.sizes)])
+
     def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:
         draws = [Categorical().sample(part, noise) for part in split(logits, self.sizes)]
         actions, log_probs = zip(*draws, strict=True)
@@ -96,6 +106,9 @@ class Gaussian(Distribution):
 
     def greedy(self, logits: Array) -> Array:
         return logits[:, : logits.shape[1] // 2]
+
+    def greedy_in_graph(self, logits: Symbol) -> Symbol:
+        return logits.part(0, logits.size // 2)
 
     def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:
         mean, log_std = np.split(logits, 2, axis=1)
@@ -129,6 +142,11 @@ class Composite(Distribution):
         runs = zip(self.parts, split(logits, self.sizes), strict=True)
         return nests.rebuild(spaces.structure(self.space), [p.greedy(run) for p, run in runs])
 
+    def greedy_in_graph(self, logits: Symbol) -> Nest:
+        runs = zip(self.parts, logits.split(self.sizes), strict=True)
+        leaves = [part.greedy_in_graph(run) for part, run in runs]
+        return nests.rebuild(spaces.structure(self.space), leaves)
+
     def sample(self, logits: Array, noise: Noise) -> tuple[Nest, Array]:
         runs = zip(self.parts, split(logits, self.sizes), strict=True)
         actions, log_probs = zip(*(part.sample(run, noise) for part, run in runs), strict=True)
@@ -148,6 +166,12 @@ class ReadActions(Distribution):
         runs = split(logits, tuple(int(np.prod(shape)) for shape in self.shapes))
         forms = zip(runs, self.shapes, self.dtypes, strict=True)
         leaves = [run.reshape(len(run), *shape).astype(dtype) for run, shape, dtype in forms]
+        return nests.rebuild(spaces.structure(self.space), leaves)
+
+    def greedy_in_graph(self, logits: Symbol) -> Nest:
+        runs = logits.split([int(np.prod(shape)) for shape in self.shapes])
+        forms = zip(runs, self.shapes, self.dtypes, strict=True)
+        leaves = [run.reshape(*shape).astype(dtype) for run, shape, dtype in forms]
         return nests.rebuild(spaces.structure(self.space), leaves)
 
     def sample(self, logits: Array, noise: Noise) -> tuple[Nest, Array]:
@@ -179,6 +203,9 @@ class TanhGaussian(Gaussian):
     def greedy(self, logits: Array) -> Array:
         return np.asarray(np.tanh(super().greedy(logits)))
 
+    def greedy_in_graph(self, logits: Symbol) -> Symbol:
+        return super().greedy_in_graph(logits).apply("Tanh")
+
     def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:
         mean, log_std = np.split(logits, 2, axis=1)
         raw, log_probs = draw_normal(mean, log_std.clip(self.min_log_std, 2), noise)
@@ -193,6 +220,9 @@ class Deterministic(Distribution):
     name = "deterministic"
 
     def greedy(self, logits: Array) -> Array:
+        return logits
+
+    def greedy_in_graph(self, logits: Symbol) -> Symbol:
         return logits
 
     def sample(self, logits: Array, noise: Noise) -> tuple[Array, Array]:

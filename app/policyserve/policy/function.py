@@ -86,7 +86,7 @@ class PolicyFunction:
         self.lookback = reduce(Lookback.covering, (t.lookback for t in transforms), Lookback())
         self.agents = max((transform.agents for transform in transforms), key=len, default=())
         self.includes = self._find_includes()
-        turn = self._trial_step()
+        turn = self.trial_step()
         given = nests.take(turn.actions, 0) if self.guards and self.guards.remembers else None
         state = self.network.initial_state
         if any(self.lookback) or state or given is not None:
@@ -239,7 +239,7 @@ class PolicyFunction:
         }
         return tuple(name for name, available in offered.items() if available)
 
-    def _trial_step(self) -> Turn:
+    def trial_step(self) -> Turn:
         batch = self.example_batch(1)
         turn = Turn(batch.observations, 1, History(np.zeros(1, np.int64)), batch.agents, None)
         turn.state = nests.map_leaves(lambda leaf: leaf[None].copy(), self.network.initial_state)

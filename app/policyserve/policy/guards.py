@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from policyserve import nests, spaces
 from policyserve.errors import InputError, OutsideSpaceError
 from policyserve.nests import Array, Nest
+from policyserve.policy.graph.symbols import Condition, Symbol
 from policyserve.spaces import Space
 from policyserve.storage.yaml_file import as_number, parse_settings, read_bytes
 from policyserve.wire.observations import mismatch
@@ -74,7 +76,7 @@ class Guards:
             return
         leaves = nests.leaves(observations)
         for (name, part), leaf in zip(self._observed.items(), leaves, strict=True):
-            if (extent := _extent(part)) is None:
+            if (extent := extent_of(part)) is None:
                 continue
             low, high = extent
             if (outside := (leaf < low) | (leaf > high)).any():
@@ -85,6 +87,19 @@ class Guards:
                     f"{name}{place or ''}: expected a number from {low[at]:g} to {high[at]:g}, "
                     f"received {leaf[row][at]:g}. This policy's guards are strict."
                 )
+
+    def check_in_graph(self, observations: Nest) -> list[Condition]:
+        pairs = zip(self._observed.values(), nests.leaves(observations), strict=True)
+        boxes = [(part, leaf) for part, leaf in pairs if self.strict and isinstance(part, Box)]
+        return [leaf.within(box.low, box.high) for box, leaf in boxes]
+
+    def limit_in_graph(self, actions: Nest, last: Nest, steps: Symbol | None) -> Nest:
+        leaves = nests.leaves(actions)
+        earlier = nests.leaves(last) if self.remembers else [None] * len(leaves)
+        for i, limits in enumerate(self._limits):
+            if limits:
+                leaves[i] = limits.apply_in_graph(leaves[i], earlier[i], steps)
+        return nests.rebuild(actions, leaves)
 
     def limit(self, actions: Nest, last: Nest, steps: Array | None) -> tuple[Nest, Array]:
         """The actions that are allowed, and for each row the KINDS that changed it."""
@@ -107,10 +122,10 @@ class _Limits:
         self._low, self._high, self._change, self._start = (
             _numbers(f"guards.{key}", given[key], _UNLIMITED[key], name, part) for key in _UNLIMITED
         )
-        extent = _extent(part)
+        extent = extent_of(part)
         assert extent is not None
         least, most = extent
-        lowest, highest = _inward(
+        lowest, highest = inward(
             np.maximum(self._low, least), np.minimum(self._high, most), np.dtype(part.dtype)
         )
         if (lowest > highest).any():
@@ -137,7 +152,7 @@ class _Limits:
         return [self._low, self._high, self._change, self._start]
 
     def apply(self, own: Array, last: Array, steps: Array | None, interventions: Array) -> Array:
-        allowed: Array = own.clip(*_inward(self._low, self._high, own.dtype)).astype(own.dtype)
+        allowed: Array = own.clip(*inward(self._low, self._high, own.dtype)).astype(own.dtype)
         interventions[_differ(allowed, own)] |= KINDS["bounds"]
         if not self.remembers:
             return allowed
@@ -145,10 +160,33 @@ class _Limits:
         begun = (steps > 0).reshape(-1, *[1] * (own.ndim - 1))
         last = np.where(begun, last, self._start)
         last = np.where(np.isnan(last), allowed, last)  # with no `start`, the first step is free
-        reach = _inward(last - self._change, last + self._change, own.dtype)
+        reach = inward(last - self._change, last + self._change, own.dtype)
         reachable: Array = allowed.clip(*reach).astype(own.dtype)
         interventions[_differ(reachable, allowed)] |= KINDS["change"]
         return reachable
+
+    def apply_in_graph(self, own: Symbol, last: Any, steps: Symbol | None) -> Symbol:
+        """`own` is held as float32."""
+        allowed = own.clip(*inward(self._low, self._high, own.dtype))
+        if self.remembers:
+            assert steps is not None
+            change = inward(-self._change, self._change, own.dtype)[1]
+            later = -_sum_at_most(-last, change), _sum_at_most(last, change)
+            first = inward(
+                np.fmax(self._start - self._change, -np.inf),  # with no `start`, that is free
+                np.fmin(self._start + self._change, np.inf),
+                own.dtype,
+            )
+            allowed = allowed.clip(*map((steps > 0).where, later, first))
+        return replace(allowed, dtype=own.dtype)
+
+
+def _sum_at_most(first: Symbol, second: Array) -> Symbol:
+    """Rounded down, in float32. The error of a sum is found exactly, by Knuth's TwoSum."""
+    total = first + second
+    added = total - first
+    error = (first - (total - added)) + (-added + second)
+    return (error < 0).where(total - abs(total) * (2**-24 + 2**-47), total)
 
 
 def _spread(field: str, given: Any, structure: Nest) -> list[Any]:
@@ -184,7 +222,7 @@ def _numbers(field: str, given: Any, unlimited: float, name: str, part: Space) -
     return np.broadcast_to(np.where(np.isnan(numbers), unlimited, numbers), shape).copy()
 
 
-def _extent(part: Space) -> tuple[Array, Array] | None:
+def extent_of(part: Space) -> tuple[Array, Array] | None:
     if isinstance(part, Box):
         return part.low, part.high
     if isinstance(part, Discrete):
@@ -196,7 +234,7 @@ def _extent(part: Space) -> tuple[Array, Array] | None:
     return None
 
 
-def _inward(low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+def inward(low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
     """The widest range of that type inside this one: rounding to nearest could pass a limit."""
     if dtype.kind != "f":
         return np.ceil(low), np.floor(high)

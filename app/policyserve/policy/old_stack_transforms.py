@@ -8,11 +8,13 @@ import numpy as np
 
 from policyserve import nests, spaces
 from policyserve.nests import Array, Nest
+from policyserve.policy.graph.symbols import Symbol, join
 from policyserve.policy.state.memory import Lookback
 from policyserve.policy.transforms import (
     OBSERVATIONS,
     Clip,
     Flatten,
+    GraphTurn,
     Normalize,
     RowMap,
     Transform,
@@ -33,6 +35,9 @@ class Reorder(RowMap):
     def convert(self, values: Array) -> Array:
         return values[:, self.columns]
 
+    def convert_in_graph(self, values: Symbol, turn: GraphTurn) -> Symbol:
+        return values.take(self.columns)
+
     def describe(self) -> str:
         return "put the parts in the order of the space's keys"
 
@@ -47,6 +52,9 @@ class SwapParts(RowMap):
 
     def convert(self, values: Nest) -> Nest:
         return _swapped(values, self.sources)
+
+    def convert_in_graph(self, values: Nest, turn: GraphTurn) -> Nest:
+        return self.convert(values)
 
     def describe(self) -> str:
         return "swap the parts into the order in which the env gave them to RLlib"
@@ -76,6 +84,9 @@ class CountFromZero(RowMap):
             spaces.structure(self.space),
         )
 
+    def convert_in_graph(self, values: Nest, turn: GraphTurn) -> Nest:
+        return self.convert(values)
+
     def describe(self) -> str:
         return "count each discrete part from its start"
 
@@ -101,6 +112,14 @@ class DropFractions(Transform):
             whole[later] = values[later]
         turn.observations = whole
 
+    def apply_in_graph(self, turn: GraphTurn) -> None:
+        history: Any = turn.history
+        values = turn.observations
+        whole = values.astype(self.dtype).astype(values.dtype)
+        turn.observations = (
+            (history.step > 0).where(values, whole) if self.first_step_only else whole
+        )
+
     def describe(self) -> str:
         return f"cast to {self.dtype}" + " at an episode's first step" * self.first_step_only
 
@@ -117,6 +136,11 @@ class CentreBytes(RowMap):
         centred[:, self.columns] = (centred[:, self.columns] - 128) / 128
         return centred
 
+    def convert_in_graph(self, values: Symbol, turn: GraphTurn) -> Symbol:
+        centres = np.zeros(values.shape, np.float32)
+        centres[self.columns] = 128
+        return (values.astype(np.float32) - centres) / centres.clip(min=1)
+
     def describe(self) -> str:
         return "map each part of 128 numbers from [0, 256] to [-1, 1], as Atari RAM"
 
@@ -130,6 +154,9 @@ class NormalizeAsFloat(Normalize):
     def convert(self, values: Array) -> Array:
         return super().convert(values.astype(np.float64)).astype(np.float32)
 
+    def convert_in_graph(self, values: Symbol, turn: GraphTurn) -> Symbol:
+        return super().convert_in_graph(values.astype(np.float64), turn).astype(np.float32)
+
 
 @dataclass(frozen=True, eq=False)
 class AsFloat(Transform):
@@ -140,6 +167,8 @@ class AsFloat(Transform):
     def apply(self, turn: Turn) -> None:
         fed: Nest = turn.inputs.get(OBSERVATIONS, turn.observations)
         turn.inputs[OBSERVATIONS] = fed.astype(np.float32)
+
+    apply_in_graph = apply
 
     def describe(self) -> str:
         return "cast to float32"
@@ -166,12 +195,24 @@ class FeedPreviousAction(Transform):
             previous = nests.map_leaves(lambda window: window[:, -1], turn.history.actions)
         turn.inputs[PREVIOUS_ACTION] = self._flatten.convert(previous)
 
+    def apply_in_graph(self, turn: GraphTurn) -> None:
+        assert turn.history is not None
+        previous = nests.map_leaves(lambda window: window.take(-1), turn.history.actions)
+        turn.inputs[PREVIOUS_ACTION] = self._flatten.convert_in_graph(previous, turn)
+
     def describe(self) -> str:
         return "feed the previous action to the LSTM, starting from action 0"
 
     @cached_property
     def _flatten(self) -> Flatten:
         return Flatten(self.space)
+
+
+def _clipped(rewards: Any, sign: bool, limit: float | None) -> Any:
+    """An array or a Symbol, after RLlib's `clip_rewards`."""
+    if sign:
+        return rewards.apply("Sign") if isinstance(rewards, Symbol) else np.sign(rewards)
+    return rewards.clip(-limit, limit) if limit else rewards
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,10 +228,11 @@ class FeedPreviousReward(Transform):
     def apply(self, turn: Turn) -> None:
         past = turn.history.rewards if turn.history else None
         rewards = np.zeros((turn.size, 1)) if past is None else past[:, -1:]
-        if self.sign:
-            rewards = np.sign(rewards)
-        elif self.limit:
-            rewards = rewards.clip(-self.limit, self.limit)
+        turn.inputs[PREVIOUS_REWARD] = _clipped(rewards, self.sign, self.limit).astype(np.float32)
+
+    def apply_in_graph(self, turn: GraphTurn) -> None:
+        history: Any = turn.history
+        rewards = _clipped(history.rewards.part(-1), self.sign, self.limit)
         turn.inputs[PREVIOUS_REWARD] = rewards.astype(np.float32)
 
     def describe(self) -> str:
@@ -229,12 +271,27 @@ class FeedPast(Transform):
         assert turn.history is not None
         if self.source == OBSERVATIONS:
             ages = np.minimum(ages, turn.history.step[:, None]) + 1
-        values = values[np.arange(turn.size)[:, None], -ages]
-        if self.sign:
-            values = np.sign(values)
-        elif self.limit:
-            values = values.clip(-self.limit, self.limit)
+        values = _clipped(values[np.arange(turn.size)[:, None], -ages], self.sign, self.limit)
         turn.inputs[self.key] = values.reshape(-1, *self.blank.shape).astype(self.blank.dtype)
+
+    def apply_in_graph(self, turn: GraphTurn) -> None:
+        history: Any = turn.history
+        ages = np.array(self.ages)
+        if self.source == OBSERVATIONS:
+            window = turn.observations.reshape(1, turn.observations.size)
+            if past := history.observations:
+                window = join([past.reshape(past.shape[0], window.size), window])
+            is_first = history.step.equals(np.arange(window.shape[0])[::-1, None])
+            first = is_first.where(window, 0).reduce("ReduceSum")
+            values = (history.step >= ages[:, None]).where(window.take(-1 - ages), first)
+        elif (windows := getattr(history, self.source)) is None:
+            values = turn.rows_of(self.blank)
+        else:
+            leaves = nests.leaves(windows)
+            steps = leaves[0].shape[0]
+            values = join([it.reshape(steps, it.size // steps) for it in leaves], 1).take(-ages)
+        values = _clipped(values, self.sign, self.limit)
+        turn.inputs[self.key] = values.reshape(*self.blank.shape).astype(self.blank.dtype)
 
     def _window(self, turn: Turn) -> Array | None:
         history = turn.history
@@ -263,6 +320,9 @@ class UnsquashThenClip(RowMap):
     def convert(self, values: Nest) -> Nest:
         return Clip(self.space).convert(Unsquash(self.space).convert(values))
 
+    def convert_in_graph(self, values: Nest, turn: GraphTurn) -> Nest:
+        return self.convert(values)
+
     def describe(self) -> str:
         return "unsquash actions from [-1, 1] to their bounds, then clip all to their bounds"
 
@@ -277,6 +337,9 @@ class ClipThenUnsquash(RowMap):
 
     def convert(self, values: Nest) -> Nest:
         return Unsquash(self.space).convert(Clip(self.space).convert(values))
+
+    def convert_in_graph(self, values: Nest, turn: GraphTurn) -> Nest:
+        return self.convert(values)
 
     def describe(self) -> str:
         return "clip actions to their bounds, then unsquash them from [-1, 1] to those bounds"

@@ -1,6 +1,7 @@
 """RLlib's connectors as vectorised steps around the network.
 
-`name` and the dataclass fields of a transform are hashed into the policy's version.
+`name` and the dataclass fields of a transform are hashed into the policy's version. Each has a
+NumPy form, and beside it a method that ends in `_in_graph` and does the same to Symbols.
 """
 
 from abc import ABC, abstractmethod
@@ -13,8 +14,9 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from policyserve import nests, spaces
-from policyserve.errors import ActionError
+from policyserve.errors import ActionError, UnsupportedError
 from policyserve.nests import Array, Nest
+from policyserve.policy.graph.symbols import Condition, Symbol, join
 from policyserve.policy.networks.network import FIRST_STEP, GREEDY_SEEDS, STATE_IN
 from policyserve.policy.state.memory import History, Lookback
 from policyserve.spaces import Simplex, Space
@@ -55,6 +57,18 @@ class Turn:
         return self.inputs
 
 
+@dataclass(slots=True)
+class GraphTurn(Turn):
+    """The same step while a graph is written, with Symbols in the place of arrays."""
+
+    requirements: list[Condition] = field(default_factory=list)
+    """A row that fails one of these gets no action, as where the NumPy form raises."""
+
+    def rows_of(self, constant: Array) -> Symbol:
+        first: Symbol = next(filter(None, nests.leaves(self.observations)))
+        return first.rows_of(constant)
+
+
 class Transform(ABC):
     name: ClassVar[str]
     joint = False
@@ -62,6 +76,9 @@ class Transform(ABC):
 
     @abstractmethod
     def apply(self, turn: Turn) -> None: ...
+
+    def apply_in_graph(self, turn: GraphTurn) -> None:
+        raise UnsupportedError(f"A graph holds no code, so it cannot hold {self.describe()}.")
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -102,6 +119,15 @@ class RowMap(Transform):
         else:
             turn.observations = self.convert(turn.observations)
 
+    def convert_in_graph(self, values: Nest, turn: GraphTurn) -> Nest:
+        return super().apply_in_graph(turn)
+
+    def apply_in_graph(self, turn: GraphTurn) -> None:
+        if self.on_actions:
+            turn.actions = self.convert_in_graph(turn.module_actions, turn)
+        else:
+            turn.observations = self.convert_in_graph(turn.observations, turn)
+
 
 class Filter(RowMap):
     @property
@@ -125,6 +151,17 @@ class Normalize(Filter):
             normalized = normalized.clip(-self.clip, self.clip)
         return np.asarray(normalized, values.dtype)  # RLlib casts back, even to integers
 
+    def convert_in_graph(self, values: Symbol, turn: GraphTurn) -> Symbol:
+        # Where the mean dwarfs the deviation, what float32 drops of the mean matters.
+        rounded = np.asarray(self.mean, values.held_as)
+        centred, rest = values - rounded.astype(float), self.mean - rounded
+        if (np.abs(rest) > 1e-7 * self.scale).any():
+            centred -= rest
+        normalized = centred / self.scale
+        if self.clip:
+            normalized = normalized.clip(-self.clip, self.clip)
+        return normalized.astype(values.dtype)
+
     def describe(self) -> str:
         clip = f", clipped to ±{self.clip:g}" if self.clip else ""
         return f"normalize with the trained mean and deviation{clip}"
@@ -140,6 +177,11 @@ class NormalizeParts(Filter):
     def convert(self, values: Nest) -> Nest:
         pairs = zip(self.parts, nests.leaves(values), strict=True)
         return nests.rebuild(values, [part.convert(leaf) if part else leaf for part, leaf in pairs])
+
+    def convert_in_graph(self, values: Nest, turn: GraphTurn) -> Nest:
+        pairs = zip(self.parts, nests.leaves(values), strict=True)
+        leaves = [part.convert_in_graph(leaf, turn) if part else leaf for part, leaf in pairs]
+        return nests.rebuild(values, leaves)
 
     def describe(self) -> str:
         return "normalize each Box with its trained mean and deviation"
@@ -163,6 +205,13 @@ class Flatten(RowMap):
             else:
                 columns.append(leaf)
         return np.concatenate(columns, axis=1, dtype=np.float32, casting="unsafe")
+
+    def convert_in_graph(self, values: Nest, turn: GraphTurn) -> Symbol:
+        columns = []
+        for leaf, part in zip(nests.leaves(self._kept(values)), self._parts, strict=True):
+            sizes = _choices(part)
+            columns.append(one_hots_in_graph(leaf, sizes, turn) if sizes else leaf.flatten())
+        return join(columns).astype(np.float32)
 
     def describe(self) -> str:
         without = f", without {', '.join(self.drop)}" if self.drop else ""
@@ -199,6 +248,11 @@ class StackFrames(Transform):
         ]
         turn.inputs[OBSERVATIONS] = np.concatenate([*frames, latest], axis=-1)
 
+    def apply_in_graph(self, turn: GraphTurn) -> None:
+        assert turn.history is not None
+        frames = [turn.history.observations.take(-age) for age in range(self.count - 1, 0, -1)]
+        turn.inputs[OBSERVATIONS] = join([*frames, turn.observations], axis=-1)
+
     def describe(self) -> str:
         return f"stack the last {self.count} frames, zeros before the start"
 
@@ -231,6 +285,21 @@ class AddPrevious(Transform):
             extended["prev_n_rewards"] = (
                 np.zeros((turn.size, self.rewards)) if past is None else past[:, -self.rewards :]
             )
+        turn.observations = extended
+
+    def apply_in_graph(self, turn: GraphTurn) -> None:
+        history: Any = turn.history
+        extended = {"_orig_obs": turn.observations}
+        if self.actions:
+            past = history.actions.part(-self.actions)
+            if isinstance(self.action_space, Discrete):
+                happened = history.step >= np.arange(self.actions, 0, -1).repeat(self._width)
+                past = happened.where(
+                    one_hots_in_graph(past, [self._width] * self.actions, turn), 0
+                )
+            extended["prev_n_actions"] = past.flatten().astype(np.float32)
+        if self.rewards:
+            extended["prev_n_rewards"] = history.rewards.part(-self.rewards)
         turn.observations = extended
 
     def describe(self) -> str:
@@ -273,6 +342,8 @@ class FixInput(Transform):
     def apply(self, turn: Turn) -> None:
         turn.inputs.setdefault(OBSERVATIONS, turn.observations)
 
+    apply_in_graph = apply
+
     def describe(self) -> str:
         return "take the observation as the network's input"
 
@@ -291,6 +362,10 @@ class MarkFirstStep(Transform):
         assert turn.history is not None
         turn.inputs[FIRST_STEP] = (turn.history.step == 0).astype(np.float32)
 
+    def apply_in_graph(self, turn: GraphTurn) -> None:
+        history: Any = turn.history
+        turn.inputs[FIRST_STEP] = history.step.equals(0).numbers()
+
     def describe(self) -> str:
         return "mark the episode's first step"
 
@@ -301,7 +376,8 @@ class _BoxActionMap(RowMap):
     space: Space
 
     @abstractmethod
-    def _convert_box(self, values: Array, box: Box) -> Array: ...
+    def _convert_box(self, values: Any, box: Box) -> Any:
+        """Of an array or a Symbol."""
 
     def convert(self, values: Nest) -> Nest:
         if is_scaled(self.space):
@@ -312,20 +388,23 @@ class _BoxActionMap(RowMap):
             spaces.structure(self.space),
         )
 
+    def convert_in_graph(self, values: Nest, turn: GraphTurn) -> Nest:
+        return self.convert(values)
+
 
 @dataclass(frozen=True, eq=False)
 class Unsquash(_BoxActionMap):
     name = "unsquash"
 
-    def _convert_box(self, values: Array, box: Box) -> Array:
+    def _convert_box(self, values: Any, box: Box) -> Any:
         if not (box.bounded_below.all() and box.bounded_above.all()):
             return values
         if box.low.dtype.kind in "iu":
-            return np.asarray(box.low + values)
+            return box.low + values
         if box.dtype not in (np.float32, np.float64):
             return values
         stretched = box.low + (values + 1.0) * (box.high - box.low) / 2.0
-        return np.asarray(stretched.clip(box.low, box.high))
+        return stretched.clip(box.low, box.high)
 
     def describe(self) -> str:
         return "unsquash actions from [-1, 1] to their bounds, and clip there"
@@ -335,8 +414,8 @@ class Unsquash(_BoxActionMap):
 class Clip(_BoxActionMap):
     name = "clip"
 
-    def _convert_box(self, values: Array, box: Box) -> Array:
-        return np.asarray(values.clip(box.low, box.high))
+    def _convert_box(self, values: Any, box: Box) -> Any:
+        return values.clip(box.low, box.high)
 
     def describe(self) -> str:
         return "clip actions to their bounds"
@@ -370,6 +449,10 @@ class PerAgent(Transform):
         converted = nests.take(nests.concatenate(parts), order)
         setattr(turn, "actions" if on_actions else "observations", converted)
 
+    def apply_in_graph(self, turn: GraphTurn) -> None:
+        assert turn.agents is not None
+        self.by_agent[turn.agents[0]].apply_in_graph(turn)
+
     def describe(self) -> str:
         return f"{self._first.describe()}, for each of {', '.join(self.by_agent)}"
 
@@ -391,6 +474,16 @@ def one_hot(indices: Array, size: int) -> Array:
     if indices.max() >= size or indices.min() < -size:
         raise ActionError(f"RLlib cannot one-hot encode {indices.max()} among {size} choices.")
     return np.asarray(indices[..., None] % size == np.arange(size), np.float32)
+
+
+def one_hots_in_graph(indices: Symbol, sizes: list[int], turn: GraphTurn) -> Symbol:
+    """`one_hot` of each of a row's numbers, joined."""
+    indices, counts = indices.flatten(), np.array(sizes)
+    turn.requirements.append(indices.within(-counts, counts - 1))
+    indices = (indices < 0).where(indices + counts, indices)
+    if len(sizes) > 1:
+        indices = indices.take(np.arange(len(sizes)).repeat(sizes))
+    return indices.equals(np.concatenate([np.arange(size) for size in sizes])).numbers()
 
 
 def _choices(space: Space) -> list[int]:

@@ -30,6 +30,13 @@ def require(module: str, what: str, otherwise: str = "") -> None:
         raise _missing(module, what, _FULL + (otherwise and f", or {otherwise}"))
 
 
+def require_extra(module: str, what: str, extra: str) -> None:
+    if not has(module):
+        raise _missing(
+            module, what, f"Add it with `pip install '.[{extra}]'` in a clone of policyserve"
+        )
+
+
 @contextmanager
 def explaining_missing(what: str = "This", *, storage: bool = False) -> Iterator[None]:
     """`storage` tells that the light install's extra of that name is enough for `what`."""

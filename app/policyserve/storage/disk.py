@@ -60,4 +60,4 @@ class Disk:
             raise
 
     def remove(self, path: str) -> None:
-        os.remove(path)
+        (os.rmdir if os.path.isdir(path) else os.remove)(path)  # a folder, only if it is empty

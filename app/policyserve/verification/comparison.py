@@ -198,6 +198,14 @@ def _is_tie(probabilities: Any, theirs: Any) -> bool:
     return all(i in np.flatnonzero(each >= each.max() * (1 - _TIE)).tolist() for each, i in pairs)
 
 
+def is_close_call(probabilities: Any) -> bool:
+    """Whether rounding could make another action the best. An exact tie always goes one way."""
+    return any(
+        ((each >= each.max() * (1 - _TIE)) & (each < each.max())).any()
+        for each in nests.leaves(probabilities)
+    )
+
+
 def action_difference(ours: Any, theirs: Any) -> float:
     """Absolute up to 1, and relative for larger floats, where float32 has no fourth decimal."""
     mine, reference = (nests.named_leaves(action, "") for action in (ours, theirs))

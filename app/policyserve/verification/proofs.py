@@ -4,6 +4,7 @@ import gzip
 import zlib
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,12 @@ from policyserve.verification.helper import plain
 
 FILE = "proof.json.gz"
 _FORMAT, _FORMAT_VERSION = "policyserve proof", 1
-_OBSERVATION_BYTES = 4 << 20
-_LEAST_STEPS = 4
+OBSERVATION_BYTES = 4 << 20
+LEAST_STEPS = 4
 _OWN_STEPS = 32
 
 
-def proof_bytes(recording: Recording) -> bytes:
+def shortened(recording: Recording, observation_bytes: int = OBSERVATION_BYTES) -> Recording:
     """Where observations are large, only the start of each agent's episode is kept."""
     lives = sum(len({step.agent for step in episode.steps}) for episode in recording.episodes)
     episodes = []
@@ -33,12 +34,17 @@ def proof_bytes(recording: Recording) -> bytes:
         for step in episode.steps:
             counts[step.agent] += 1
             sizes[step.agent] += sum(np.asarray(x).nbytes for x in nests.leaves(step.observation))
-            if (
-                counts[step.agent] <= _LEAST_STEPS
-                or sizes[step.agent] * lives <= _OBSERVATION_BYTES
-            ):
-                kept.append({key: value for key, value in vars(step).items() if key != "leaving"})
-        episodes.append({"seed": episode.seed, "drawn": episode.drawn, "steps": kept})
+            if counts[step.agent] <= LEAST_STEPS or sizes[step.agent] * lives <= observation_bytes:
+                kept.append(step)
+        episodes.append(replace(episode, steps=kept))
+    return replace(recording, episodes=episodes)
+
+
+def proof_bytes(recording: Recording) -> bytes:
+    episodes = []
+    for episode in shortened(recording).episodes:
+        steps = [{k: v for k, v in vars(step).items() if k != "leaving"} for step in episode.steps]
+        episodes.append({"seed": episode.seed, "drawn": episode.drawn, "steps": steps})
     content = {
         "format": _FORMAT,
         "format_version": _FORMAT_VERSION,

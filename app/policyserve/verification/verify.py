@@ -12,7 +12,7 @@ from policyserve.checkpoints.source_options import (
     SourceOptions,
     spelling_out_options,
 )
-from policyserve.checkpoints.sources import open_checkpoint
+from policyserve.checkpoints.sources import locate, open_checkpoint
 from policyserve.errors import (
     InputError,
     PolicyServeError,
@@ -20,6 +20,7 @@ from policyserve.errors import (
 )
 from policyserve.policy.function import PolicyFunction
 from policyserve.verification.comparison import Verification, compare
+from policyserve.verification.file_proofs import is_onnx_file, verify_file
 from policyserve.verification.proofs import FILE, read_proof
 from policyserve.verification.references import RecordingOptions
 
@@ -40,7 +41,8 @@ def verify(
     """Let RLlib play greedy episodes, and compare our actions and our episodes with its own.
 
     Episode `i` starts with `env.reset(seed=seed + i)`. `python` is the interpreter whose RLlib
-    plays, if not this one. A bundle needs no RLlib: the steps of its proof are replayed.
+    plays, if not this one. A bundle or an exported ONNX file needs no RLlib: the steps of its
+    proof are replayed.
     """
     for name, value, least in (
         ("episodes", episodes, 1),
@@ -50,6 +52,8 @@ def verify(
         if not isinstance(value, int) or value < least:
             raise InputError(f"{name}: expected a whole number from {least}, received {value!r}.")
     chosen = SourceOptions.of(options)
+    if is_onnx_file(file := locate(source)):
+        return verify_file(file, device)
     wanted = RecordingOptions(
         seeds=list(range(seed, seed + episodes)),
         max_steps=max_steps,

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from policyserve.checkpoints.onnx.builder import Graph, declare
 from policyserve.checkpoints.onnx.check import find_difference, is_close
 from policyserve.checkpoints.onnx.from_tensorflow import to_onnx
 from policyserve.errors import UnsupportedError, summarize
 from policyserve.nests import Array
+from policyserve.policy.graph.builder import Graph, declare
 from policyserve.policy.networks.onnx_network import Session
 
 

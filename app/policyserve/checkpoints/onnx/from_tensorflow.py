@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from policyserve.checkpoints.onnx.builder import Graph, declare
 from policyserve.errors import UnsupportedError
 from policyserve.nests import Array
+from policyserve.policy.graph.builder import Graph, declare
 
 _OPSET = 17
 _FAR = 2**62

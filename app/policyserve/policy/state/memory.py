@@ -1,13 +1,14 @@
 """What an episode remembers between steps: a fixed-size record, held by the caller."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from policyserve import nests
 from policyserve.errors import ActionError
 from policyserve.nests import Array, Nest
+from policyserve.policy.graph.symbols import Symbol, join
 
 
 class Lookback(NamedTuple):
@@ -118,6 +119,39 @@ class MemoryLayout:
         for name, leaf in zip(self._fields.get("given", ()), nests.leaves(actions), strict=False):
             memory[name] = leaf
 
+    @property
+    def sizes(self) -> list[int]:
+        """How many numbers each field has. A graph's state is all of them in one row."""
+        return [self._initial[name].size for name in self.dtype.names or ()]
+
+    def recall_in_graph(self, state: Symbol, reward: Symbol | None) -> tuple[History, Nest, Nest]:
+        """As `recall`, and the action that the env last got. A state of zeros is the start."""
+        memory: dict[str, Any] = {}
+        for name, run in zip(self.dtype.names or (), state.split(self.sizes), strict=True):
+            initial = self._initial[name][0]
+            memory[name] = replace(run.reshape(*initial.shape), dtype=initial.dtype)
+            if initial.any():
+                memory[name] = (memory["step"] > 0).where(memory[name], initial)
+        observations, actions, rewards, network, given = (
+            nests.rebuild(self._templates[part], [memory[name] for name in names])
+            if names
+            else None
+            for part, names in self._fields.items()
+        )
+        if rewards is not None:
+            rewards = _pushed_in_graph(rewards, (memory["step"] > 0).where(reward, 0))
+        return History(memory["step"], observations, actions, rewards), network, given
+
+    def remember_in_graph(
+        self, history: History, observations: Nest, actions: Nest, network_state: Nest, given: Nest
+    ) -> Symbol:
+        parts = {"rewards": history.rewards, "network": network_state, "given": given}
+        for part, latest in (("observations", observations), ("actions", actions)):
+            if self._fields[part]:
+                parts[part] = nests.map_leaves(_pushed_in_graph, getattr(history, part), latest)
+        kept = [history.step + 1, *(parts[part] for part, names in self._fields.items() if names)]
+        return join([leaf.flatten() for leaf in nests.leaves(kept)])
+
     def _read(self, memory: Array, part: str) -> Nest:
         if not self._fields[part]:
             return None
@@ -139,3 +173,8 @@ def _pushed(window: Array, latest: Array) -> Array:
             f"{window.dtype} of shape {window.shape[2:]}. Make its output's type and shape fixed."
         )
     return np.concatenate([window[:, 1:], latest[:, None]], axis=1)
+
+
+def _pushed_in_graph(window: Symbol, latest: Symbol) -> Nest:
+    latest = latest.reshape(1, *latest.shape)
+    return join([window.part(1), latest]) if window.shape[0] > 1 else latest

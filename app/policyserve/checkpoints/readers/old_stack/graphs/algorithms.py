@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from policyserve.checkpoints.onnx.builder import Tensor
 from policyserve.checkpoints.pickles.inert import attributes
 from policyserve.checkpoints.readers.old_stack.action_rules import default_rule, epsilon_greedy
 from policyserve.checkpoints.readers.old_stack.contents import SavedPolicy
@@ -28,6 +27,7 @@ from policyserve.policy.distributions import (
     Gaussian,
     TanhGaussian,
 )
+from policyserve.policy.graph.builder import Tensor
 
 _POLICY_CLASS = re.compile(r"(\w+?)(?:Torch|TF|TF1|TF2)Policy(?:_eager)?(?:_traced)?")
 _ALGORITHM_OF_CLASS = {"Impala": "IMPALA", "VTrace": "IMPALA", "AsyncPPO": "APPO"}

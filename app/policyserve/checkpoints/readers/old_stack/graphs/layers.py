@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from policyserve.checkpoints.onnx.builder import Graph, Tensor
 from policyserve.errors import CheckpointError, UnsupportedError
 from policyserve.nests import Array
+from policyserve.policy.graph.builder import Graph, Tensor
 
 _ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "elu": "Elu"}
 _WEIGHTS_DO_NOT_FIT = (

@@ -7,10 +7,10 @@ from typing import Any
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from policyserve import nests, spaces
-from policyserve.checkpoints.onnx.builder import Tensor
 from policyserve.checkpoints.readers.old_stack.graphs.layers import Layers
 from policyserve.checkpoints.training.releases import Release
 from policyserve.errors import IncurableError, UnsupportedError
+from policyserve.policy.graph.builder import Tensor
 from policyserve.policy.networks.network import STATE_IN
 from policyserve.policy.old_stack_transforms import PREVIOUS_ACTION, PREVIOUS_REWARD
 from policyserve.policy.transforms import Flatten

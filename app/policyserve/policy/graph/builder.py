@@ -5,7 +5,7 @@ onnx is imported where it is used, since the light install opens bundles without
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,9 @@ class Tensor:
     """Less the batch axis."""
     layers: tuple[Any, ...] = ()
     """Those that led here, in order, for a caller that tracks them."""
+
+
+T = TypeVar("T", bound=Tensor)
 
 
 class Graph:
@@ -78,17 +81,15 @@ class Graph:
         fed = Tensor(name, shape)
         return fed if dtype == np.float32 else self.op("Cast", fed, to=np.dtype(np.float32))
 
-    def op(
-        self, kind: str, x: Tensor, *others: Any, shape: Shape | None = None, **attributes: Any
-    ) -> Tensor:
+    def op(self, kind: str, x: T, *others: Any, shape: Shape | None = None, **attributes: Any) -> T:
         """Add a node whose output has the shape of `x`, unless told otherwise."""
         name = self(kind, x, *others, **attributes)
         return replace(x, name=name, shape=x.shape if shape is None else shape)
 
-    def reshape(self, x: Tensor, *shape: int) -> Tensor:
+    def reshape(self, x: T, *shape: int) -> T:
         return x if x.shape == shape else self.op("Reshape", x, [0, *shape], shape=shape)
 
-    def flatten(self, x: Tensor) -> Tensor:
+    def flatten(self, x: T) -> T:
         return self.reshape(x, int(np.prod(x.shape)))
 
     def transpose(self, x: Tensor, *axes: int) -> Tensor:
@@ -98,17 +99,30 @@ class Graph:
     def columns(self, x: Tensor, start: int, count: int) -> Tensor:
         return self.op("Slice", x, [start], [start + count], [1], shape=(count,))
 
-    def join(self, *parts: Tensor) -> Tensor:
+    def join(self, *parts: T, axis: int = 0) -> T:
         if len(parts) == 1:
             return parts[0]
-        return self.op("Concat", *parts, shape=(sum(p.shape[0] for p in parts),), axis=1)
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return self.op("Concat", *parts, shape=tuple(shape), axis=axis % len(shape) + 1)
 
-    def reduce(self, kind: str, x: Tensor, axis: int, *, keep: bool = True) -> Tensor:
+    def reduce(self, kind: str, x: T, axis: int, *, keep: bool = True) -> T:
         shape = (*x.shape[:axis], *[1] * keep, *x.shape[axis + 1 :])
         return self.op(kind, x, shape=shape, axes=[axis + 1], keepdims=keep)
 
+    def include(self, graph: "onnx.GraphProto") -> None:
+        """Add the nodes and constants of a graph that was made elsewhere."""
+        from onnx import numpy_helper
+
+        self.constants |= {each.name: numpy_helper.to_array(each) for each in graph.initializer}
+        self._nodes += graph.node
+
     def export(self, outputs: Mapping[str, Tensor]) -> bytes:
         """A model of only the nodes that these float32 outputs need."""
+        declared = [declare(name, tensor.shape) for name, tensor in outputs.items()]
+        return bytes(self.model(declared, self.leading_to(outputs)).SerializeToString())
+
+    def leading_to(self, outputs: Mapping[str, Tensor]) -> "list[onnx.NodeProto]":
         for name, tensor in outputs.items():
             self("Identity", tensor, outputs=[name])
         needed, nodes = set(outputs), []
@@ -117,8 +131,7 @@ class Graph:
                 needed.update(node.input)
                 nodes.append(node)
         del self._nodes[-len(outputs) :]
-        declared = [declare(name, tensor.shape) for name, tensor in outputs.items()]
-        return bytes(self.model(declared, nodes[::-1]).SerializeToString())
+        return nodes[::-1]
 
     def model(
         self, outputs: "list[onnx.ValueInfoProto]", nodes: "list[onnx.NodeProto] | None" = None
@@ -132,7 +145,8 @@ class Graph:
         constants = [numpy_helper.from_array(v, k) for k, v in self.constants.items() if k in read]
         graph = helper.make_graph(nodes, "policy", inputs, outputs, constants)
         opsets = [helper.make_opsetid("", self.opset)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        version = max(_IR_VERSION, helper.find_min_ir_version_for(opsets))
+        return helper.make_model(graph, opset_imports=opsets, ir_version=version)
 
     def prepend_to(self, graph: "onnx.GraphProto") -> None:
         """Put every node and constant into a graph that was made elsewhere."""

@@ -1,0 +1,1 @@
+"""C99 for a controller with no runtime, generated from the one ONNX file."""

@@ -1,0 +1,1 @@
+"""One ONNX file that goes from a raw observation to the env's greedy action."""

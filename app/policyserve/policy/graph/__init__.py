@@ -1,0 +1,1 @@
+"""Write ONNX graphs: node by node, or with arithmetic that reads as NumPy does."""
