@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <map>
 #include <nlohmann/json.hpp>
 
 using nlohmann::json;
@@ -27,14 +28,16 @@ const std::map<std::string, decltype(&tensor<float>)> makers = {
     {"int32", tensor<int32_t>}, {"uint16", tensor<uint16_t>}, {"int64", tensor<int64_t>},
 };
 
-int main(int, char** argv) {
+int main(int argc, char** argv) {
+  if (argc != 2) return std::cerr << "Usage: replay policy.onnx\n", 2;
   std::filesystem::path file = argv[1];
   const json proof = json::parse(std::ifstream(std::filesystem::path(file).replace_extension("proof.json")));
   const int64_t state_size = proof["state_size"];
   const double tolerance = proof["tolerance"];
   Ort::Env env;
   Ort::SessionOptions options;
-  Ort::Session session(env, file.c_str(), options.SetIntraOpNumThreads(1));
+  options.SetIntraOpNumThreads(1);
+  Ort::Session session(env, file.c_str(), options);
 
   std::vector<const char*> input_names, output_names;
   for (auto& input : proof["inputs"].items()) input_names.push_back(input.key().c_str());
@@ -49,7 +52,7 @@ int main(int, char** argv) {
       for (auto& [name, form] : proof["inputs"].items())
         inputs.push_back(makers.at(form["type"])(step[name], form["shape"]));
       if (state_size) inputs.push_back(std::move(state));
-      auto outputs = session.Run({nullptr}, input_names.data(), inputs.data(), inputs.size(),
+      auto outputs = session.Run(Ort::RunOptions(), input_names.data(), inputs.data(), inputs.size(),
                                  output_names.data(), output_names.size());
       if (state_size) state = std::move(outputs.back());
 

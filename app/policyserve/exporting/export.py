@@ -148,9 +148,8 @@ def _one_file(proved: Proved, agent: str | None, opset: int, proof_bytes: int) -
                 f"share {modules[0]}, but each has its own statistics or bounds."
             )
         agent = known[0]
-    if agent is not None and agent not in known:
-        agents = f"one of {known}" if known else "none for a policy with no agents"
-        raise InputError(f"agent_id (--agent-id): expected {agents}, received {agent!r}.")
+    if known and agent not in (None, *known):
+        raise InputError(f"agent_id (--agent-id): expected one of {known}, received {agent!r}.")
     agent = agent if function.agents else None
     if not (steps := recording.only(modules, agent)).episodes:
         steps = proofs.own_steps({modules[0]: function}).only(modules, agent)

@@ -9,7 +9,7 @@ import numpy as np
 from policyserve import nests, spaces
 from policyserve.nests import Array, Nest
 from policyserve.policy.graph.symbols import Symbol, join
-from policyserve.policy.state.memory import Lookback
+from policyserve.policy.state.memory import History, Lookback
 from policyserve.policy.transforms import (
     OBSERVATIONS,
     Clip,
@@ -268,9 +268,8 @@ class FeedPast(Transform):
         if values is None:
             turn.inputs[self.key] = np.repeat(self.blank[None], turn.size, axis=0)
             return
-        assert turn.history is not None
         if self.source == OBSERVATIONS:
-            ages = np.minimum(ages, turn.history.step[:, None]) + 1
+            ages = np.minimum(ages, turn.history.step[:, None] if turn.history else 0) + 1
         values = _clipped(values[np.arange(turn.size)[:, None], -ages], self.sign, self.limit)
         turn.inputs[self.key] = values.reshape(-1, *self.blank.shape).astype(self.blank.dtype)
 
@@ -294,9 +293,9 @@ class FeedPast(Transform):
         turn.inputs[self.key] = values.reshape(*self.blank.shape).astype(self.blank.dtype)
 
     def _window(self, turn: Turn) -> Array | None:
-        history = turn.history
-        if history is None or self.source == "rewards":
-            return history.rewards if history else None
+        history = turn.history or History(np.zeros(turn.size))
+        if self.source == "rewards":
+            return history.rewards
         if self.source == OBSERVATIONS:
             past = [] if history.observations is None else [history.observations]
             return np.concatenate([*past, turn.observations[:, None]], axis=1)

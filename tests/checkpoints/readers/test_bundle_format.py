@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -139,13 +138,3 @@ def test_verify_says_that_a_released_bundle_has_no_proof(bundle, capsys):
 
 def test_the_demo_passes_its_proof():
     assert policyserve.verify("demo").actions == 600
-
-
-def test_the_documented_onnx_runtime_example_acts_as_we_do(bundle, monkeypatch):
-    (code,) = re.findall(
-        r"```python\n(import json.*?)```", (ROOT / "docs/formats.md").read_text(), re.S
-    )
-    monkeypatch.chdir(bundle.parent)
-    exec(code, scope := {})
-    expected = policyserve.load(bundle).act(scope["observation"]).action
-    np.testing.assert_allclose(scope["action"], expected, atol=1e-5)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import policyserve
+from exporting.linear_policies import Runner
 from verification.owners.projects import PROJECT
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
@@ -50,6 +51,10 @@ def test_the_bundle_acts_as_the_owners_rllib_does(trained, export, release, case
         policy = policyserve.load(bundle)
         for observation, action in steps:
             np.testing.assert_allclose(policy.act(observation).action, action, atol=1e-4)
+    for module_id in policyserve.inspect(bundle)["modules"]:
+        out = f"{bundle}.{module_id}.onnx"
+        policyserve.export(bundle, out=out, format="onnx", module_id=module_id, opset=15)
+        assert policyserve.verify(out).reference == proof.reference
 
 
 @pytest.mark.parametrize(
@@ -123,6 +128,19 @@ def test_a_branch_that_the_reference_never_took_gives_no_action(export):
     policy = policyserve.load(export("2.9", "torch_branching"))
     with pytest.raises(policyserve.ActionError):
         policy.act([45, 0, 0, 0])
+
+
+def test_one_file_comes_straight_from_the_owners_python(trained, python_of, tmp_path):
+    file = policyserve.export(
+        trained("2.9", "torch_branching")["checkpoint"],
+        out=tmp_path / "policy.onnx",
+        format="onnx",
+        python=python_of("2.9"),
+        imports=[PROJECT / "own_torch.py", PROJECT / "own_envs.py"],
+    )
+    assert policyserve.verify(file).reference.startswith("RLlib 2.9")
+    action = Runner(file)(np.array([[45, 0, 0, 0]]))["action"]  # a branch that was never taken
+    assert np.all(np.isnan(action) | (action == -(2**31)))
 
 
 def test_nothing_is_written_in_the_environment_or_the_home(

@@ -60,8 +60,8 @@ def draft_c(file: FileDraft) -> CDraft:
     static = static_graph(file.model, fed)
     flash, stack = memory_of(static)
     needs = (
-        f"It needs {_size(flash)} of flash besides its code, and up to {_size(stack + _FRAME_BYTES)} "
-        "of RAM on the stack."
+        f"It needs {_size(flash)} of flash besides its code, and up to "
+        f"{_size(stack + _FRAME_BYTES)} of RAM on the stack."
     ) + (f" An episode's state takes {_size(4 * proof.state_size)}." if proof.state_size else "")
     inputs, actions = _fields(proof.inputs), _fields(proof.actions)
     by_tensor = {field.tensor: f"input->{field.name}" for field in inputs}

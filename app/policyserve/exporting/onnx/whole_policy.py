@@ -16,6 +16,7 @@ from policyserve.policy.graph.builder import Graph, Shape, Tensor, declare
 from policyserve.policy.graph.symbols import LARGEST, Condition, Symbol, join
 from policyserve.policy.guards import extent_of, inward
 from policyserve.policy.networks.network import LOGITS
+from policyserve.policy.state.memory import History
 from policyserve.policy.transforms import GraphTurn
 from policyserve.spaces import MASK_KEY, Space
 from policyserve.verification.file_proofs import NEXT_STATE, REWARD, STATE
@@ -49,6 +50,8 @@ class _Writer:
             state = self._finite_input(STATE, (sum(layout.sizes),))
             reward = self._finite_input(REWARD, ()) if function.lookback.rewards else None
             turn.history, turn.state, last = layout.recall_in_graph(state, reward)
+        else:
+            turn.history = History(turn.rows_of(np.zeros((), np.int64)))  # type: ignore[arg-type]
         for transform in function.input_transforms:
             transform.apply_in_graph(turn)
         logits, *network_state = self._run_network(turn)
@@ -59,8 +62,9 @@ class _Writer:
         actions = turn.module_actions if turn.actions is None else turn.actions
         actions = nests.map_leaves(self._rounded, actions, spaces.structure(function.action_space))
         if guards and guards.limits_actions:
-            step = turn.history.step if turn.history else None
-            narrow = nests.map_leaves(lambda it: it and _held_as(it, np.float32), [last, step])
+            narrow = nests.map_leaves(
+                lambda it: it and _held_as(it, np.float32), [last, turn.history.step]
+            )
             actions = guards.limit_in_graph(actions, *narrow)
         flags = [_held_as(each.numbers().flatten(), np.float32) for each in self._requirements]
         sound = join(flags).reduce("ReduceMin") > 0
@@ -70,7 +74,7 @@ class _Writer:
                 (np.nan, np.float32) if leaf.dtype.kind == "f" else (NO_ACTION, np.int64)
             )
             outputs[name] = sound.where(leaf, nothing), dtype
-        if layout and state and turn.history:
+        if layout and state:
             given = nests.map_leaves(lambda leaf: _held_as(leaf, self._held_as), actions)
             following = layout.remember_in_graph(
                 turn.history, turn.observations, turn.module_actions, network_state, given
