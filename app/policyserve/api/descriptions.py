@@ -3,8 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
 from policyserve import nests, spaces
 from policyserve.api.limits import Limits
 from policyserve.policy.function import PolicyFunction
@@ -40,7 +38,7 @@ def describe(policy_id: str, function: PolicyFunction, limits: Limits) -> Descri
 def example_request(function: PolicyFunction) -> dict[str, Any]:
     """A body that `act` accepts."""
     observation = nests.take(spaces.examples(function.observation_space, 1), 0)
-    request = {"observation": nests.to_plain(nests.map_leaves(_shortened, observation))}
+    request = {"observation": _shortened(nests.to_plain(observation))}
     if function.memory is not None:
         request["state"] = None
     if function.lookback.rewards:
@@ -50,5 +48,9 @@ def example_request(function: PolicyFunction) -> dict[str, Any]:
     return request
 
 
-def _shortened(leaf: Any) -> Any:
-    return leaf.astype(np.float64).round(2) if leaf.dtype.kind == "f" else leaf
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _shortened(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_shortened(item) for item in value]
+    return round(value, 2) if isinstance(value, float) else value
