@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Discrete
 
 from policyserve import nests
 from policyserve.api.v1.policy_routes import PolicyApp
+from policyserve.policy.agents.served import TeamBatch
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.network import ACTIONS, LOGITS, STATE_IN, STATE_OUT, VALUE
@@ -85,6 +86,8 @@ class Site:
         async def compute(batch):
             if self.faults:
                 raise self.faults.pop()
+            if isinstance(batch, TeamBatch):  # never joined
+                return function(batch), 0
             # Another caller's row comes first, as it may in a replica's batch.
             return function(type(batch).join([batch, batch])), batch.size
 

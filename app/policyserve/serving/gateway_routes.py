@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Security, WebSocket
-from fastapi.security import HTTPBearer
+from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from policyserve.api import bodies, problems
@@ -20,12 +20,12 @@ from policyserve.api.fleet import Fleet, find_alias, not_ready, relay_batch
 from policyserve.api.limits import Limits
 from policyserve.api.v1 import schemas
 from policyserve.api.v1.job_routes import job_routes
+from policyserve.api.v1.openapi import policy_document
 from policyserve.api.v1.policy_routes import CONTENT_TYPES
 from policyserve.api.v2 import inference_protocol
 from policyserve.errors import InputError, NotFoundError, UnavailableError
 
 _SUMMARY = "Trained RLlib policies, acting exactly as they did in training."
-_BEARER = HTTPBearer(auto_error=False, description="Needed if the server has API keys.")
 
 
 def build_gateway(
@@ -43,7 +43,10 @@ def build_gateway(
         generate_unique_id_function=lambda route: route.name,
     )
     # The dependency only documents the key; App checks it.
-    keyed: dict[str, Any] = {"dependencies": [Security(_BEARER)], "responses": schemas.refusals()}
+    keyed: dict[str, Any] = {
+        "dependencies": [Security(schemas.BEARER)],
+        "responses": schemas.refusals(),
+    }
     app.include_router(_policy_routes(fleet, app.limits), tags=["policies"], **keyed)
     v2: dict[str, Any] = {"tags": ["Open Inference Protocol"], "responses": schemas.v2_refusals()}
     app.include_router(inference_protocol.health_routes(fleet), **v2)
@@ -52,7 +55,7 @@ def build_gateway(
     )
     app.include_router(
         job_routes(None),
-        dependencies=[Security(_BEARER), Depends(_no_jobs)],
+        dependencies=[Security(schemas.BEARER), Depends(_no_jobs)],
         responses=schemas.refusals(),
     )
     app.include_router(_health_routes(fleet), tags=["server"])
@@ -128,10 +131,20 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
             location += f"?split={split}"
         return JSONResponse(_table(alias, split), 307, {"Location": location})
 
-    def post(route: str, takes: Any, gives: Any, status: int = 200) -> Any:
-        path, responses = f"/{{policy_id}}/{route}", schemas.gives(gives, status)
-        body = schemas.takes(takes)
-        return router.post(path, status_code=status, responses=responses, openapi_extra=body)
+    def add(operation: schemas.Operation) -> None:
+        async def endpoint(request: Request, policy_id: str) -> Response:
+            return await redirect(request, policy_id, operation.path)
+
+        router.add_api_route(
+            f"/{{policy_id}}{operation.path}",
+            endpoint,
+            methods=["POST" if operation.takes else "GET"],
+            name=operation.name,
+            description=operation.description,
+            status_code=operation.status,
+            responses=schemas.gives(operation.gives, operation.status),
+            openapi_extra=schemas.takes(operation.takes[0]) if operation.takes else None,
+        )
 
     @router.get("", responses={200: {"model": schemas.Listing}})
     async def list_policies() -> Response:
@@ -143,36 +156,23 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         }
         return Response(bodies.encode(listing, as_msgpack=False), media_type="application/json")
 
-    @router.get("/{policy_id}", responses=schemas.gives(schemas.PolicyDescription))
-    async def describe_policy(request: Request, policy_id: str) -> Response:
-        """Spaces, version and an example request."""
-        return await redirect(request, policy_id, "")
+    for operation in (schemas.DESCRIBE, *schemas.POSTS):
+        add(operation)
 
-    @post("act", schemas.ActRequest, schemas.ActAnswer)
-    async def act(request: Request, policy_id: str) -> Response:
-        """The action for one observation.
-
-        A WebSocket at `/v1/policies/{policy_id}/stream` takes this body message by message.
-        """
-        return await redirect(request, policy_id, "/act")
-
-    @post("act_batch", schemas.ActBatchRequest, schemas.ActBatchAnswer)
-    async def act_batch(request: Request, policy_id: str) -> Response:
-        """Actions for many episodes, in one forward pass."""
-        return await redirect(request, policy_id, "/act_batch")
-
-    @post("act_agents", schemas.ActAgentsRequest, schemas.ActAgentsAnswer)
-    async def act_agents(request: Request, policy_id: str) -> Response:
-        """Every agent's action for one env step, by the checkpoint's own mapping to modules."""
-        return await redirect(request, policy_id, "/act_agents")
-
-    @post("rewards", schemas.Reward, schemas.RewardAnswer, 202)
-    async def rewards(request: Request, policy_id: str) -> Response:
-        """Add a reward to the decision log, or several as `{"rewards": [...]}`.
-
-        They may come late, twice and in any order. A policy that keeps no log answers 404.
-        """
-        return await redirect(request, policy_id, "/rewards")
+    @router.get("/{policy_id}/openapi.json")
+    async def policy_openapi(request: Request, policy_id: str) -> Response:
+        """These routes with one policy's own types, to generate a client from."""
+        # Not a redirect: a client that is made for an alias must go on calling the alias.
+        if (alias := await find_alias(fleet, policy_id)) is None:
+            raise not_ready(policy_id)
+        weights = alias.weights()
+        names = sorted(weights, key=weights.__getitem__, reverse=True)
+        if not (policies := [it for name in names if (it := alias.policies[name])]):
+            raise not_ready(names[0])
+        root = request.scope["root_path"]
+        return JSONResponse(
+            await run_in_threadpool(policy_document, policy_id, policies, root, is_alias=True)
+        )
 
     return router
 

@@ -247,7 +247,7 @@ def _cast(array: Array, space: Space, field: str) -> Array:
         if not nests.all_true(fits):
             raise _bad_element(field, f"a finite number within ±{limit:.2g}", array, fits)
     elif not (isinstance(space, Box) and array.dtype == dtype):
-        low, high = _whole_range(space)
+        low, high = whole_range(space)
         # `high + 1`, since int64's maximum rounds up when it is compared with a float.
         wide = array.view(np.uint8) if array.dtype.kind == "b" else array
         fits = (wide >= low) & (wide < high + 1)
@@ -263,7 +263,7 @@ _FLOAT16_MAX = np.float64(np.finfo(np.float16).max)
 _FLOAT32_MAX = np.float64(np.finfo(np.float32).max)
 
 
-def _whole_range(space: Space) -> tuple[Any, Any]:
+def whole_range(space: Space) -> tuple[Any, Any]:
     if isinstance(space, Discrete):
         return int(space.start), int(space.start) + int(space.n) - 1
     if isinstance(space, MultiDiscrete):
@@ -276,7 +276,7 @@ def _whole_range(space: Space) -> tuple[Any, Any]:
 
 def _takes_flags(space: Space) -> bool:
     """Envs do give booleans for masks and switches. Anywhere else they are a mistake."""
-    low, high = (space.low, space.high) if isinstance(space, Box) else _whole_range(space)
+    low, high = (space.low, space.high) if isinstance(space, Box) else whole_range(space)
     return bool(np.all(low == 0) and np.all(high == 1))
 
 

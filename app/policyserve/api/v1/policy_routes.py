@@ -12,8 +12,8 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote_to_bytes
 
-from starlette.requests import ClientDisconnect
-from starlette.responses import Response
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from policyserve.api import bodies, problems
@@ -22,6 +22,7 @@ from policyserve.api.bodies import Headers
 from policyserve.api.descriptions import describe
 from policyserve.api.limits import Limits
 from policyserve.api.v1.actions import Actions
+from policyserve.api.v1.openapi import policy_document
 from policyserve.api.v1.rewards import Rewards
 from policyserve.api.v1.team_actions import TeamActions, describe_team
 from policyserve.api.v1.wrong_agents import WrongAgentWatch
@@ -96,6 +97,12 @@ class PolicyApp(App):
         @self.get(self._prefix)
         async def describe_policy() -> Response:
             return Response(description, media_type="application/json")
+
+        @self.get(f"{self._prefix}/openapi.json")
+        def policy_openapi(request: Request) -> Response:
+            """In a thread, so that it holds up no action."""
+            root = request.scope["root_path"]
+            return JSONResponse(policy_document(policy_id, [self.policy_description], root))
 
         space, rows = self.policy_description["observation_space"], self.limits.max_observations
         budget, most = self.limits.budget, self.limits.budget(space, rows)

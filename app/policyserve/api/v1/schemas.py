@@ -1,16 +1,36 @@
-"""The shapes of bodies, for the OpenAPI document. The policy's own checks do the validating."""
+"""The routes and their bodies, for the OpenAPI documents. A policy's own checks validate."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from types import GenericAlias
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel, ConfigDict, Field, GetJsonSchemaHandler, create_model
 
 from policyserve.api.problems import PROBLEM_JSON
 from policyserve.wire import fields
 from policyserve.wire.packing import MSGPACK
+from policyserve.wire.steps import INCLUDES
 
+BEARER = HTTPBearer(auto_error=False, description="Needed if the server has API keys.")
+REDIRECT = "The ID is an alias: repeat at `Location`."
 _CLOSED = ConfigDict(extra="forbid")
+
+
+@dataclass(frozen=True)
+class Part:
+    """Marks a type that a policy's own document replaces with one from its spaces."""
+
+    KEYWORD: ClassVar = "x-policy-part"
+    name: str
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Any:
+        return handler(core) | {self.KEYWORD: self.name}
+
+
+Observation = Annotated[Any, Part("observation")]
+Action = Annotated[Any, Part("action")]
 
 
 def _type(field: fields.Field) -> Any:
@@ -33,13 +53,18 @@ def _lists(table: Iterable[fields.Field]) -> dict[str, Any]:
 
 _SHARED = _optional(it for it in fields.ACT if not it.plural)
 _PER_ROW = [it for it in fields.ACT if it.plural]
-_OBSERVATIONS = "A list, or for a Dict space an object of lists, as a vector env gives."
+_BY_AGENT: Any = Annotated[dict[str, Any], Part("observations_by_agent")]
+_OBSERVATIONS: Any = Annotated[
+    list[Any]
+    | Annotated[dict[str, Any], Field(description="For a Dict space: a list at each key.")],
+    Part("observations"),
+]
 
 ActRequest = create_model(
     "ActRequest",
     __config__=_CLOSED,
     **_SHARED,
-    observation=(Any, Field(description="Raw, as the env gives it.")),
+    observation=(Observation, Field(description="Raw, as the env gives it.")),
     **_optional(_PER_ROW),
 )
 ActBatchRequest = create_model(
@@ -47,19 +72,21 @@ ActBatchRequest = create_model(
     __config__=_CLOSED,
     __doc__="Each list has an item for each observation, which means what it does for `act`.",
     **_SHARED,
-    observations=(list[Any] | dict[str, Any], Field(description=_OBSERVATIONS)),
+    observations=(_OBSERVATIONS, Field(description="Raw, as a vector env gives them.")),
     **_lists(_PER_ROW),
 )
 ActAgentsRequest = create_model(
     "ActAgentsRequest",
     __config__=_CLOSED,
-    observations=(dict[str, Any], Field(description="By agent, as the env gives them.")),
+    observations=(_BY_AGENT, Field(description="By agent, as the env gives them.")),
     **_optional(fields.ACT_AGENTS),
 )
 
 
 class ActAgentsAnswer(BaseModel):
-    actions: dict[str, Any] = Field(description="By agent, ready for `env.step`.")
+    actions: Annotated[dict[str, Any], Part("actions_by_agent")] = Field(
+        description="By agent, ready for `env.step`."
+    )
     state: str | None
     version: str
 
@@ -74,8 +101,16 @@ class Reward(BaseModel):
     reward: float
     terminated: bool = False
     truncated: bool = False
-    observation: Any = Field(None, description="The final one. Required at the episode's end.")
+    observation: Observation = Field(
+        None, description="The final one. Required at the episode's end."
+    )
     agent_id: str | int | None = Field(None, description="Required if `act` had one.")
+
+
+class RewardList(BaseModel):
+    model_config = _CLOSED
+
+    rewards: list[Reward]
 
 
 class RewardAnswer(BaseModel):
@@ -85,20 +120,22 @@ class RewardAnswer(BaseModel):
 
 class _Answer(BaseModel):
     version: str = Field(description="Of the policy that acted.")
-    probabilities: Any = None
-    log_prob: Any = None
-    q_values: Any = None
-    value: Any = None
 
 
-class ActAnswer(_Answer):
-    action: Any = Field(description="Ready for `env.step`.")
-    state: str | None = Field(description="For the episode's next step; null if stateless.")
+_INCLUDED: dict[str, Any] = {name: Annotated[Any, Part(name)] for name in INCLUDES}
+_ONE: dict[str, Any] = {name: (it, None) for name, it in _INCLUDED.items()}
+_MANY: dict[str, Any] = {name: (GenericAlias(list, it), None) for name, it in _INCLUDED.items()}
 
-
-class ActBatchAnswer(_Answer):
-    actions: list[Any]
-    states: list[str | None]
+ActAnswer = create_model(
+    "ActAnswer",
+    __base__=_Answer,
+    action=(Action, Field(description="Ready for `env.step`.")),
+    state=(str | None, Field(description="For the episode's next step; null if stateless.")),
+    **_ONE,
+)
+ActBatchAnswer = create_model(
+    "ActBatchAnswer", __base__=_Answer, actions=list[Action], states=list[str | None], **_MANY
+)
 
 
 class PolicyDescription(BaseModel):
@@ -169,6 +206,55 @@ class InferError(BaseModel):
     error: str
 
 
+class Operation(NamedTuple):
+    """A route under a policy's path."""
+
+    name: str
+    description: str
+    takes: tuple[type[BaseModel], ...]
+    """The forms of its body, the usual one first. With none, it is the path's own GET."""
+    gives: type[BaseModel]
+    status: int = 200
+
+    @property
+    def path(self) -> str:
+        return f"/{self.name}" if self.takes else ""
+
+
+DESCRIBE = Operation(
+    "describe_policy", "Spaces, version and an example request.", (), PolicyDescription
+)
+POSTS = (
+    Operation(
+        "act",
+        "The action for one observation.\n\n"
+        "A WebSocket at `stream`, beside this route, takes this body message by message.",
+        (ActRequest,),
+        ActAnswer,
+    ),
+    Operation(
+        "act_batch",
+        "Actions for many episodes, in one forward pass.",
+        (ActBatchRequest,),
+        ActBatchAnswer,
+    ),
+    Operation(
+        "act_agents",
+        "Every agent's action for one env step, by the checkpoint's own mapping to modules.",
+        (ActAgentsRequest,),
+        ActAgentsAnswer,
+    ),
+    Operation(
+        "rewards",
+        'Add a reward to the decision log, or several as `{"rewards": [...]}`.\n\n'
+        "They may come late, twice and in any order. A policy that keeps no log answers 404.",
+        (Reward, RewardList),
+        RewardAnswer,
+        202,
+    ),
+)
+
+
 def takes(model: type[BaseModel], binary_type: str = MSGPACK) -> dict[str, Any]:
     """A route's `openapi_extra`, for a body that FastAPI does not read."""
     body = {"schema": model.model_json_schema()}
@@ -182,7 +268,7 @@ def gives(model: type[BaseModel], status: int = 200) -> dict[int | str, dict[str
     packed: dict[str, Any] = {MSGPACK: {}} if issubclass(model, _Answer | ActAgentsAnswer) else {}
     return {
         status: {"model": model, "content": packed},
-        307: {"model": AliasTable, "description": "The ID is an alias: repeat at `Location`."},
+        307: {"model": AliasTable, "description": REDIRECT},
     }
 
 

@@ -84,4 +84,5 @@ def _example(team: Team) -> dict[str, Any]:
     first = next(iter(team.functions))
     modules = {str(a): team.fixed.get(str(a), first) for a in team.agent_ids} or team.fixed
     request = {"observations": {a: observation(team.functions[m]) for a, m in modules.items()}}
-    return request | ({"state": None} if team.stateful else {})
+    needs = {"state": team.stateful, "prev_rewards": team.needs_prev_rewards}
+    return request | {name: None for name, needed in needs.items() if needed}
