@@ -77,6 +77,8 @@ def test_an_agent_with_its_own_statistics_must_be_named(zoo, loaded, tmp_path):
         export(bundle, tmp_path)
     with pytest.raises(InputError, match=r"--agent-id.*'bow', 'stern'"):
         export(bundle, tmp_path, module_id="rower")
+    with pytest.raises(InputError, match=r"played for 'bwo', only for .*'bow'"):
+        export(bundle, tmp_path, agent_id="bwo")
     with pytest.raises(InputError, match="received 'cox'"):
         export(bundle, tmp_path, module_id="rower", agent_id="cox")
     for agent in ("bow", "stern"):

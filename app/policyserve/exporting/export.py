@@ -29,6 +29,7 @@ logger = logging.getLogger("policyserve")
 FORMATS = ("bundle", "onnx", "c")
 OPSETS, DEFAULT_OPSET = range(15, 24), 18
 _SEEDS, _MAX_STEPS = [0, 1, 2], 200
+_SLOW_C_BYTES = 4 * 10**6
 
 
 @spelling_out_options
@@ -81,6 +82,8 @@ def export(
         result, notes = file.result, [*notes, *file.notes]
     else:
         file = _one_file(proved, agent, DEFAULT_OPSET, PROOF_BYTES)
+        if (size := file.model.ByteSize()) > _SLOW_C_BYTES:
+            logger.info("Writing and compiling %d MB as C may take minutes.", size // 10**6)
         code = draft_c(file)
         write_folder(place, code.files, varying=["selftest.c"])
         logger.info(code.needs)
@@ -132,7 +135,13 @@ def _one_file(proved: Proved, agent: str | None, opset: int, proof_bytes: int) -
     draft, recording, _ = proved
     modules = list(draft.functions)
     if agent is not None and len(modules) > 1:
-        modules = recording.only(modules, agent).module_ids or modules
+        if not (its_modules := recording.only(modules, agent).module_ids):
+            seen = sorted({str(step.agent) for it in recording.episodes for step in it.steps})
+            raise InputError(
+                f"agent_id (--agent-id): no module played for {agent!r}, only for {seen}. Name one "
+                f"of those, or give --module-id, one of {modules}."
+            )
+        modules = its_modules
     if len(modules) > 1:
         raise InputError(
             f"module_id (--module-id): expected one of {modules}, received nothing. This format "

@@ -35,6 +35,8 @@ def static_graph(model: onnx.ModelProto, fed: Mapping[str, Array]) -> onnx.Model
             continue
         inputs = [varying.get(name, values.get(name, "")) for name in node.input]
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        if attributes.get("direction") == b"forward":  # the generator takes it only as a default
+            del attributes["direction"]
         if node.op_type == "Reshape":
             inputs[1] = np.array(values[node.output[0]].shape, np.int64)
         if node.op_type == "Gemm" and attributes.get("transB") and node.input[1] not in varying:

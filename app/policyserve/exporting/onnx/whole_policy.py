@@ -1,5 +1,6 @@
 """Write a policy function as one graph: checks, transforms, network, action rule and guards."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from gymnasium.spaces import Box
 
 from policyserve import nests, spaces
 from policyserve.errors import UnsupportedError
+from policyserve.exporting.onnx.indices import include_checked
 from policyserve.exporting.onnx.network import fed_name
 from policyserve.nests import Nest
 from policyserve.policy.function import PolicyFunction
@@ -41,6 +43,8 @@ class _Writer:
 
     def write(self, agent: str | None) -> onnx.ModelProto:
         function, layout, guards = self._function, self._function.memory, self._function.guards
+        _refuse_shared_names(function.observation_space, "observation")
+        _refuse_shared_names(function.action_space, "action")
         agents = None if agent is None else [agent]
         turn = GraphTurn(
             self._observations(), 1, None, agents, None, requirements=self._requirements
@@ -127,14 +131,18 @@ class _Writer:
         fed: dict[str, Any] = {}
         for column, nest in turn.network_inputs().items():
             fed |= nests.named_leaves(nest, column)
-        network = onnx.compose.add_prefix_graph(self._network.graph, "network.")
+        prefixed_model = onnx.compose.add_prefix(self._network, "network.")
+        network = prefixed_model.graph
         for own, prefixed in zip(self._network.graph.input, network.input, strict=True):
             if (symbol := fed.get(fed_name(own))) is None:
                 raise UnsupportedError(
                     f"Its network reads {fed_name(own)}, which has no fixed size. Export a bundle."
                 )
             graph("Identity", symbol.given_as(_dtype(own)), outputs=[prefixed.name])
-        graph.include(network)
+        shaped = onnx.shape_inference.infer_shapes(prefixed_model, data_prop=True)
+        for flag in include_checked(graph, shaped):
+            rows = _held_as(turn.rows_of(np.ones(())), np.float32)
+            self._requirements.append(graph.op("Mul", rows, flag) > 0)
         shapes = [
             self._function.trial_step().outputs[LOGITS].shape[1:],
             *(leaf.shape for leaf in nests.leaves(turn.state or {})),
@@ -151,6 +159,9 @@ class _Writer:
         """To float32, where a float64 bound must not be passed."""
         action = _held_as(action, np.float32)
         if action.dtype.kind != "f":
+            if isinstance(part, Box) and action.dtype.itemsize >= 4:  # smaller types wrap around
+                # What a cast gives past the type's range differs from one chip to the next.
+                self._requirements.append(abs(action) < float(np.iinfo(action.dtype).max))
             return action
         self._requirements.append(abs(action) <= LARGEST)
         if isinstance(part, Box) and part.dtype == np.float64 and part.shape == action.shape:
@@ -167,6 +178,23 @@ class _Writer:
         del model.graph.input[:]
         model.graph.input.extend(self._graph.inputs)  # also those that nothing reads
         return model
+
+
+def _names(nest: Nest, prefix: str) -> list[str]:
+    """As `named_leaves` gives them, but with repeats."""
+    if not isinstance(nest, dict | list | tuple):
+        return [prefix]
+    parts = nest.items() if isinstance(nest, dict) else enumerate(nest)
+    return [name for key, part in parts for name in _names(part, f"{prefix}.{key}")]
+
+
+def _refuse_shared_names(space: Space, prefix: str) -> None:
+    for name, count in Counter(_names(spaces.structure(space), prefix)).items():
+        if count > 1:
+            raise UnsupportedError(
+                f"Two parts of its {prefix} space would both be the tensor {name!r}, since a key "
+                "has a dot in it. Rename that key, or export a bundle."
+            )
 
 
 def _held_as(symbol: Symbol, held_as: Any) -> Symbol:

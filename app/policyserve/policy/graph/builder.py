@@ -110,12 +110,14 @@ class Graph:
         shape = (*x.shape[:axis], *[1] * keep, *x.shape[axis + 1 :])
         return self.op(kind, x, shape=shape, axes=[axis + 1], keepdims=keep)
 
-    def include(self, graph: "onnx.GraphProto") -> None:
-        """Add the nodes and constants of a graph that was made elsewhere."""
+    def include_constants(self, graph: "onnx.GraphProto") -> None:
+        """Those of a graph that was made elsewhere."""
         from onnx import numpy_helper
 
         self.constants |= {each.name: numpy_helper.to_array(each) for each in graph.initializer}
-        self._nodes += graph.node
+
+    def include_node(self, node: "onnx.NodeProto") -> None:
+        self._nodes.append(node)
 
     def export(self, outputs: Mapping[str, Tensor]) -> bytes:
         """A model of only the nodes that these float32 outputs need."""
