@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import shutil
 import subprocess
 from pathlib import Path
@@ -19,6 +20,7 @@ from policyserve.exporting.c import drafting
 from policyserve.exporting.onnx.drafting import draft_file
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.transforms import Flatten, Normalize
+from policyserve.storage import Location
 from policyserve.verification.proofs import own_steps
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -116,6 +118,31 @@ def test_c_that_fails_its_self_test_is_not_written(monkeypatch, tmp_path):
     with pytest.raises(CheckpointError, match="failed its self-test"):
         policyserve.export("demo", out=tmp_path / "c", format="c")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stop_leaves_no_compiler_and_none_of_its_files(monkeypatch, tmp_path):
+    alive = tmp_path / "alive"
+    os.mkfifo(alive)
+    reader = os.open(alive, os.O_RDONLY | os.O_NONBLOCK)
+    (tmp_path / "cc").write_text(
+        f"#!/bin/sh\nexec 3>{alive}\nmktemp >&3\nsleep 60 &\nsleep 0.2\nkill -INT $PPID\nwait\n"
+    )
+    (tmp_path / "cc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(KeyboardInterrupt):
+        drafting._run_self_test({})
+    assert not Path(os.read(reader, 4096).decode().strip()).exists()
+    assert select.select([reader], [], [], 20)[0], "a child still holds the pipe"
+    os.close(reader)
+
+
+def test_an_export_that_was_killed_in_a_write_may_be_repeated(demo_c, tmp_path, monkeypatch):
+    with monkeypatch.context() as killed:  # a kill neither renames its draft nor removes it
+        killed.setattr(os, "replace", lambda *_: None)
+        Location.parse(tmp_path / "policy.c").write_bytes(b"half")
+    assert list(tmp_path.iterdir())
+    policyserve.export("demo", out=tmp_path, format="c")
+    assert (tmp_path / "policy.c").read_bytes() == (demo_c / "policy.c").read_bytes()
 
 
 @pytest.fixture(scope="module", params=["javascript", "cpp"])

@@ -1,10 +1,13 @@
 """Store an export's files. Nothing is overwritten, and a failure leaves none of them."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from policyserve.errors import InputError, StorageError
 from policyserve.storage import Location
+
+_DRAFT = re.compile(r"\.[0-9a-f]{32}")  # what a kill in the middle of a write leaves on a disk
 
 
 def refuse_in_the_way(found: Iterable[Location], expected: str) -> None:
@@ -18,9 +21,8 @@ def write_folder(
     folder: Location, files: Mapping[str, bytes], varying: Collection[str] = ()
 ) -> None:
     """The same export may be repeated, which also finishes one that was killed."""
-    refuse_in_the_way(
-        (it for it in folder.files() if it.name not in files), "a new or empty folder"
-    )
+    others = (it for it in folder.files() if it.name not in files and not _DRAFT.fullmatch(it.name))
+    refuse_in_the_way(others, "a new or empty folder")
     write_files(folder, files, "a new or empty folder", varying)
 
 

@@ -2,10 +2,13 @@
 
 import json
 import math
+import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,8 +97,9 @@ def _generate(static: onnx.ModelProto) -> str:
     try:
         source: str = Compiler(options).compile(static)
     except Exception as error:
+        cause = summarize(error).partition(" (while lowering")[0]  # the rest lists its tensors
         raise UnsupportedError(
-            f"emx-onnx-cgen cannot write this policy as C ({summarize(error)}). Use --format onnx."
+            f"emx-onnx-cgen cannot write this policy as C ({cause}). Use --format onnx."
         ) from error
     # Only `policy_step` is visible outside, so that two policies can be in one program.
     source = re.sub(r"^extern const .*;\n|^_Bool graph_load\(.*\n(.+\n)+", "", source, flags=re.M)
@@ -156,10 +160,32 @@ def _run_self_test(files: dict[str, str]) -> bool:
             [compiler, "-std=c99", "-O2", "policy.c", "selftest.c", "-lm", "-o", "selftest"],
             [Path(folder, "selftest")],
         ):
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-            if done.returncode:
-                said = (done.stdout + done.stderr).strip()[:400] or "it may need a larger stack"
+            code, output = _run(command, folder)
+            if code:
+                said = output.strip()[:400] or "it may need a larger stack"
                 raise CheckpointError(
                     f"The C failed its self-test ({said}). Nothing was written. Use --format onnx."
                 )
     return True
+
+
+def _run(command: list[Any], folder: str) -> tuple[int, str]:
+    """A stop also ends the compiler's children, whose files go with `folder`."""
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        env=os.environ | {"TMPDIR": folder},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        try:
+            output, _ = process.communicate()
+        except BaseException:
+            with suppress(ProcessLookupError):
+                if hasattr(os, "killpg"):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill()
+            raise
+    return process.returncode, output
