@@ -16,7 +16,8 @@ from policyserve import (
     StateVersionError,
     UnavailableError,
 )
-from policyserve.client import sockets
+from policyserve.client import addresses, remote_jobs, sockets
+from policyserve.client.connections import HttpConnection
 
 LISTING = b'HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n\r\n{"policies": [1]}'
 HANG_UP, SILENCE = b"", None
@@ -83,6 +84,51 @@ def test_retries_end(connect):
 def test_silence_is_retried_until_twice_the_timeout(connect):
     with scripted([SILENCE] * 3) as url, pytest.raises(UnavailableError, match=r"in 0\.1 s"):
         connect(url, timeout=0.1).policies()
+
+
+def test_a_connection_that_gets_no_answer_is_soon_made_anew(connect, monkeypatch):
+    """A full backlog drops packets, as a host that has vanished behind a balancer does."""
+    monkeypatch.setattr(addresses, "_FIRST_DIAL_S", 0.05)
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as full,
+        socket.create_connection(full.getsockname()),
+        scripted([LISTING]) as url,
+    ):
+        picks, resolve = [full.getsockname()[1]] * 2, socket.getaddrinfo
+
+        def balance(host, port, *more):
+            return resolve(host, picks.pop() if picks else port, *more)
+
+        monkeypatch.setattr(socket, "getaddrinfo", balance)
+        assert connect(url, timeout=5, retries=0).policies() == [1]
+    assert not picks
+
+
+def test_one_silent_connection_ends_the_other_idle_ones():
+    with scripted([LISTING]) as url, socket.create_server(("127.0.0.1", 0)) as silent:
+        client = Client(url, timeout=0.5, retries=1)
+        client._session._take_idle("")
+        dialled = (socket.create_connection(silent.getsockname()) for _ in range(3))
+        idle = [HttpConnection(sockets.BlockingSocket(it, 0.5)) for it in dialled]
+        client._session._idle[""] = idle
+        assert client.policies() == [1]
+
+
+def job(status):
+    return LISTING.replace(b'{"policies": [1]}', b'{"id": "a", "status": "%s"}' % status)
+
+
+def test_waiting_for_a_job_outlasts_its_driver(monkeypatch):
+    with scripted([job(b"running"), bare(503), HANG_UP, job(b"succeeded")]) as url:
+        assert Client(url, retries=0).jobs.wait("a")["status"] == "succeeded"
+    with scripted([bare(503)]) as url, pytest.raises(UnavailableError, match="503"):
+        Client(url, retries=0).jobs.wait("a")
+    monkeypatch.setattr(remote_jobs, "_OUTAGE_PATIENCE_S", 0)
+    with (
+        scripted([job(b"running"), bare(503)]) as url,
+        pytest.raises(UnavailableError, match="503"),
+    ):
+        Client(url, retries=0).jobs.wait("a")
 
 
 def test_nobody_listening(connect, pauses):

@@ -2,14 +2,18 @@
 
 import base64
 import socket
+import time
+from contextlib import suppress
 from http.client import HTTP_PORT, HTTPS_PORT, HTTPConnection, HTTPException
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 from policyserve.errors import InputError
+from policyserve.process.backoff import backoff
 
 _PORTS = {"http": HTTP_PORT, "https": HTTPS_PORT}
+_FIRST_DIAL_S, _LONGEST_DIAL_S = 1.0, 4.0
 
 
 def parse_url(url: Any) -> SplitResult:
@@ -35,7 +39,7 @@ def dial(server: SplitResult, timeout: float) -> socket.socket:
     host, port = _host_and_port(server)
     proxy = getproxies().get("https") if server.scheme == "https" else None
     if not proxy or proxy_bypass(f"{host}:{port}"):
-        return socket.create_connection((host, port), timeout)
+        return _dial_until_answered(host, port, timeout)
     try:
         parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
         if parts.scheme != "http" or not parts.hostname:
@@ -54,6 +58,17 @@ def dial(server: SplitResult, timeout: float) -> socket.socket:
         raise ConnectionError(f"through HTTPS_PROXY, {parts.hostname}: {error}") from error
     assert tunnel.sock is not None
     return tunnel.sock
+
+
+def _dial_until_answered(host: str, port: int, timeout: float) -> socket.socket:
+    """A balancer may pick a host that has vanished. Only a new connection makes it pick again."""
+    ends, waits = time.monotonic() + timeout, backoff(_FIRST_DIAL_S, _LONGEST_DIAL_S)
+    while (left := ends - time.monotonic()) > 0:
+        with suppress(TimeoutError):
+            connected = socket.create_connection((host, port), min(next(waits), left))
+            connected.settimeout(timeout)
+            return connected
+    raise TimeoutError
 
 
 def _host_and_port(url: SplitResult) -> tuple[str, int]:

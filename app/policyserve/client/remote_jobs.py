@@ -15,6 +15,9 @@ from policyserve.wire.job_options import SERVED_OPTIONS, JobOptions, documenting
 
 Job = dict[str, Any]
 
+_OUTAGE_PATIENCE_S = 600
+"""A job outlives its driver, which may have to wait for a new machine."""
+
 
 class AsyncJobs:
     def __init__(self, session: Session) -> None:
@@ -70,18 +73,28 @@ class AsyncJobs:
         return dict(await self._session.call("POST", f"{_path(job)}/cancel"))
 
     async def wait(self, job: str | Job, *, timeout: float | None = None) -> Job:
-        """The job once it has succeeded. Raises a JobError if it fails or is cancelled."""
+        """The job once it has succeeded. Raises a JobError if it fails or is cancelled.
+
+        A server that has answered once may then be away for up to ten minutes.
+        """
         path, started, pauses = _path(job), time.monotonic(), backoff(0.1, 2.0)
+        ends, gives_up = math.inf if timeout is None else started + timeout, -math.inf
         while True:
-            job = dict(await self._session.call("GET", path))
+            try:
+                job = dict(await self._session.call("GET", path))
+            except UnavailableError:
+                if time.monotonic() > min(gives_up, ends):
+                    raise
+                await self._session.sleep(next(pauses))
+                continue
+            gives_up = time.monotonic() + _OUTAGE_PATIENCE_S
             if job["status"] == "succeeded":
                 return job
             if job["status"] == "failed":
                 raise JobError(f"The job {job['id']} failed. {job['error']['detail']}")
             if job["status"] == "cancelled":
                 raise JobError(f"The job {job['id']} was cancelled.")
-            left = math.inf if timeout is None else started + timeout - time.monotonic()
-            if left <= 0:
+            if (left := ends - time.monotonic()) <= 0:
                 raise UnavailableError(
                     f"The job {job['id']} is still {job['status']} after {timeout} s."
                 )

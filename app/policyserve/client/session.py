@@ -133,6 +133,10 @@ class Session:
                 return await self._exchange(pool, connection, request)
             except (ConnectionError, ssl.SSLError):
                 pass  # it was closed while idle, which is no failed try
+            except TimeoutError:
+                if time.monotonic() < DEADLINE.get():
+                    self.close()  # the other idle ones may lead to the same silent host
+                raise
         return await self._exchange(pool, await self._connect(pool), request)
 
     def _take_idle(self, pool: str) -> Connection | None:
