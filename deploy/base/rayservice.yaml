@@ -81,6 +81,9 @@ spec:
                 - { name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "1" }
                 - { name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "120" }
                 - { name: RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S, value: "120" }
+                # A new head must hear from each replica in 30 s, or it kills them all. That answer
+                # is just over Ray's 100 KiB, past which it waits for the node to find the new head.
+                - { name: RAY_max_direct_call_object_size, value: "1048576" }
                 # On SIGTERM, time to start replicas elsewhere and drain these and store their logs.
                 - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110" }
                 # A policy with a `log` is refused unless overlays/decision-log mounts a volume here.
