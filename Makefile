@@ -8,7 +8,7 @@ CHECKPOINT ?= examples/cartpole
 # Tests start hundreds of interpreters, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-environments test-gpu lint bench constraints
+.PHONY: install demo test test-all test-cluster test-environments test-gpu lint bench constraints
 
 install: $(VENV)/.installed
 
@@ -31,6 +31,10 @@ test: $(VENV)/.extra-dev
 
 test-all: $(VENV)/.extra-dev
 	$(PYTEST) $(ARGS)
+
+# Builds the images, runs them as a cluster and breaks it. docs/operations.md says what it needs.
+test-cluster: $(VENV)/.extra-dev
+	tests/cluster/run.sh $(BIN)/pytest $(ARGS)
 
 # Old releases of Ray, as owners have them. Building them takes several GB, and micromamba.
 test-environments: $(VENV)/.extra-dev

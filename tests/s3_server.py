@@ -1,4 +1,4 @@
-"""A real S3 server on loopback: SeaweedFS, whose `weed` must be on PATH."""
+"""A real S3 server on this machine: SeaweedFS, whose `weed` must be on PATH."""
 
 import json
 import shutil
@@ -20,10 +20,10 @@ _PORT_FLAGS = [
 class S3Server:
     """It can be stopped and started again, and keeps its objects and its address."""
 
-    def __init__(self, folder):
-        self._folder, self._process = folder, None
+    def __init__(self, folder, host="127.0.0.1"):
+        self._folder, self._host, self._process = folder, host, None
         self._ports = dict(zip(_PORT_FLAGS, _free_ports(len(_PORT_FLAGS)), strict=True))
-        self.endpoint = f"http://127.0.0.1:{self._ports['s3.port']}"
+        self.endpoint = f"http://{host}:{self._ports['s3.port']}"
         self.environment = {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ENDPOINT_URL_S3": self.endpoint,
@@ -62,6 +62,7 @@ class S3Server:
             "volume.minFreeSpace": 0,
             "volume.preStopSeconds": 0,
             "s3": "true",
+            "s3.ip.bind": self._host,
             "s3.config": self._folder / "s3.json",
             "s3.port.iceberg": 0,
         }
@@ -81,7 +82,7 @@ class S3Server:
 
     def _stores(self):
         with suppress(OSError):
-            socket.create_connection(("127.0.0.1", self._ports["s3.port"]), 1).close()
+            socket.create_connection((self._host, self._ports["s3.port"]), 1).close()
             self.filesystem.create_dir(BUCKET)
             with self.filesystem.open_output_stream(f"{BUCKET}/ready") as stream:
                 stream.write(b"ready")
@@ -90,11 +91,11 @@ class S3Server:
 
 
 @contextmanager
-def running_s3(folder):
+def running_s3(folder, host="127.0.0.1"):
     """Also points this process, and those that it starts, at the server."""
     if shutil.which("weed") is None:
         pytest.skip("needs SeaweedFS: `weed` is not on PATH")
-    server = S3Server(folder)
+    server = S3Server(folder, host)
     with pytest.MonkeyPatch.context() as patch:
         for name, value in server.environment.items():
             patch.setenv(name, value)

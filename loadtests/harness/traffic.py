@@ -1,4 +1,4 @@
-"""Load for the fault run: episodes whose every answer is checked, and a flood."""
+"""Load for the fault runs: episodes whose every answer is checked, and a flood."""
 
 import asyncio
 import threading
@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 
 from policyserve import AsyncClient, Client, Policy, PolicyServeError, UnavailableError
+from policyserve.client.remote import RemotePolicy
 
 _PAUSE_S = 0.04
 _FLOOD_ROWS = 1024
@@ -24,6 +25,8 @@ class Tally:
     versions: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     wrong: list[str] = field(default_factory=list)
+    log_rows: list[tuple[str, str, int]] = field(default_factory=list)
+    """The kind, episode and step of each row that a server with a log now owes."""
 
 
 class Players:
@@ -60,15 +63,15 @@ class Players:
                 except PolicyServeError as error:
                     self.tally.failures.append(f"{name}: {error}")
 
-    def _episode(self, env: gymnasium.Env, remote: Policy) -> None:
+    def _episode(self, env: gymnasium.Env, remote: RemotePolicy) -> None:
         observation, _ = env.reset()
-        state = own_state = None
-        over = False
-        while not over and not self._stop.wait(_PAUSE_S):
+        episode, own_state = remote.episode(), None
+        while not episode.done and not self._stop.wait(_PAUSE_S):
             start = time.perf_counter()
-            step = remote.act(observation, state=state, include=["probabilities"])
+            step = episode.act(observation, include=["probabilities"])
             self.tally.seconds.append(time.perf_counter() - start)
             self.tally.versions.append(step.version)
+            self.tally.log_rows.append(("decisions", episode.id, episode.step - 1))
             # The local policy keeps its own state, so a token that was mixed up would show.
             own = self._references[step.version].act(
                 observation, state=own_state, include=["probabilities"]
@@ -77,9 +80,12 @@ class Players:
             close = np.allclose(step.probabilities, own.probabilities, rtol=0, atol=1e-5)
             if not close or (step.action != own.action and not tie):
                 self.tally.wrong.append(f"{step} for {own}")
-            state, own_state = step.state, own.state
-            observation, _, terminated, truncated, _ = env.step(step.action)
-            over = terminated or truncated
+            own_state = own.state
+            observation, reward, terminated, truncated, _ = env.step(step.action)
+            start = time.perf_counter()
+            episode.reward(reward, terminated, truncated, observation)
+            self.tally.seconds.append(time.perf_counter() - start)
+            self.tally.log_rows.append(("rewards", episode.id, episode.step - 1))
 
 
 @dataclass
