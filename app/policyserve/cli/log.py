@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(
-        name: str, summary: str, recent: str = "episodes that began"
+        name: str, summary: str, recent: str = "episodes that began", tagged: str = "episodes"
     ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("uri", metavar="URI", help="what `serve --log` was given")
@@ -20,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--since",
             metavar="TIME",
             help=f"only {recent} after a time (2030-01-31T09:00Z) or an age (30m, 7d)",
+        )
+        sub.add_argument(
+            "--where",
+            action="append",
+            metavar="TAG=VALUE",
+            help=f"only {tagged} with this tag; repeat it for more tags, or for more values of one",
         )
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         sub.set_defaults(log_command=name)
@@ -60,7 +66,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source_options(replay)
 
     command(
-        "compact", "Merge small files. Servers and readers may go on meanwhile.", "files written"
+        "compact",
+        "Merge small files. Servers and readers may go on meanwhile.",
+        "files written",
+        "days",
     )
 
 
@@ -68,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     import policyserve
     from policyserve.cli import log_tables
 
-    shared: dict[str, Any] = {"since": args.since, "progress": True}
+    shared: dict[str, Any] = {"since": args.since, "where": args.where, "progress": True}
     failure = None
     if args.log_command == "show":
         result = policyserve.log_show(args.uri, args.episode, **shared)

@@ -15,6 +15,7 @@ from policyserve.spaces import Space
 LARGE_ARRAY = 4096
 """From this many numbers on, an array is held as the bytes of an `.npy` file. Parquet and Arrow
 handle a list number by number, which for an image takes thirty times as long."""
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def to_column(nest: Nest) -> pa.Array:
@@ -60,6 +61,22 @@ def spread(values: pa.Array, present: Array) -> pa.Array:
     if present.all():
         return values
     return values.take(pa.array(present.cumsum() - 1, mask=~present))
+
+
+def digests(column: pa.ChunkedArray, space: Space) -> pa.Array:
+    """A number for each member, or null. Equal ones have the same, whatever their dtype was."""
+    if not (count := len(column) - column.null_count):
+        return pa.nulls(len(column), pa.uint64())
+    parts = nests.leaves(spaces.structure(space))
+    leaves = nests.leaves(from_column(column.drop_null(), space))
+    rows = [
+        it.astype(part.dtype).reshape(count, -1) for part, it in zip(parts, leaves, strict=True)
+    ]
+    bits = (np.concatenate(rows, axis=1, dtype=np.float64) + 0.0).view(np.uint64)  # -0.0 is 0.0
+    bits += np.arange(1, bits.shape[1] + 1, dtype=np.uint64) * _MIXER
+    for _ in range(2):
+        bits = (bits ^ bits >> np.uint64(32)) * _MIXER
+    return spread(pa.array(bits.sum(axis=1)), np.asarray(column.is_valid()))
 
 
 def array_sizes(space: Space) -> list[int]:

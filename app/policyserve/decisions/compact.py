@@ -16,6 +16,7 @@ from policyserve.decisions import files
 from policyserve.decisions.files import COLUMNS, MERGED_FROM, LogFile, LoggedPolicy
 from policyserve.decisions.reading.listing import fetch_each
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
+from policyserve.decisions.reading.where import Where
 from policyserve.errors import StorageError
 from policyserve.process.progress import reporting
 
@@ -26,19 +27,24 @@ _TABLES_AT_ONCE = 256
 _REMOVALS_AT_ONCE = 8
 
 
-def log_compact(uri: Uri, *, since: Since = None, progress: bool = False) -> dict[str, Any]:
+def log_compact(
+    uri: Uri, *, since: Since = None, where: Where = None, progress: bool = False
+) -> dict[str, Any]:
     """Merge a decision log's small files, so that it is quick to read. No row changes.
 
     It is safe beside servers, readers and other runs of itself, and may be killed at any moment.
 
     Args:
         since: Take only the files that were written after this time, or this long ago.
+        where: Take only the days on which a policy had a decision with these tags.
 
     Returns:
         How many files were `read`, `written` and `removed`.
     """
     with reporting(progress) as report:
-        compaction = _Compaction(log := LogReader(uri, report, since))
+        log = LogReader(uri, report, since, where)
+        log.keep_tagged_days()
+        compaction = _Compaction(log)
         for names in log.folders.values():
             compaction.merge_folder(names)
     counts = {name: compaction.counts[name] for name in ("read", "written", "removed")}

@@ -14,6 +14,7 @@ from policyserve.decisions.comparing.verdicts import Comparison
 from policyserve.decisions.files import LoggedPolicy
 from policyserve.decisions.reading.join import FAULTS, WHOLE, JoinedEpisodes, changes, joined_parts
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
+from policyserve.decisions.reading.where import Where
 from policyserve.errors import InputError
 from policyserve.jobs.report.statistics import shared_confidence
 from policyserve.nests import Array
@@ -28,6 +29,7 @@ def log_compare(
     *,
     max_regression: float = 0.0,
     since: Since = None,
+    where: Where = None,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Compare the returns in a decision log. It may be called as often as you like.
@@ -47,7 +49,7 @@ def log_compare(
             f"max_regression: expected a number, 0 or more, received {max_regression!r}."
         )
     with reporting(progress) as report, closing(Timeline()) as timeline:
-        log = LogReader(uri, report, since)
+        log = LogReader(uri, report, since, where)
         totals = _Totals(log.newest(baseline, "baseline"))
         for episodes in joined_parts(log, lambda file: ("split", "probability")):
             timeline.add(totals.add(episodes))

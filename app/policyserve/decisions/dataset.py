@@ -22,6 +22,7 @@ from policyserve.decisions.reading.join import (
     joined_parts,
 )
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
+from policyserve.decisions.reading.where import Where
 from policyserve.errors import InputError, StorageError
 from policyserve.jobs.store.folder import DATASET_FOLDERS, EPISODES, SPEC, shard_file
 from policyserve.nests import Array, Nest
@@ -44,6 +45,7 @@ def log_dataset(
     *,
     format: Literal["columns", "episodes"] = "columns",
     since: Since = None,
+    where: Where = None,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Write the whole episodes that one policy played in service, for offline training.
@@ -60,7 +62,7 @@ def log_dataset(
             f"{root} already holds {min(taken)}. It was left as it is: choose another --out."
         )
     with reporting(progress) as report:
-        log = LogReader(uri, report, since)
+        log = LogReader(uri, report, since, where)
         writer = _Writer(root, format, log.newest(policy, "policy"))
         root.check_writable()
         try:

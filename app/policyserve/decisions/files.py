@@ -34,6 +34,7 @@ _SHARED = {
 }
 ROUTING = {"alias": pa.string(), "probability": pa.float64(), "split": pa.string()}
 OUTCOME = {"reward": pa.float64(), "terminated": pa.bool_(), "truncated": pa.bool_()}
+TAGS, INFO = pa.map_(pa.string(), pa.string()), pa.map_(pa.string(), pa.float64())
 COLUMNS = {
     DECISIONS: _SHARED
     | {
@@ -46,20 +47,24 @@ COLUMNS = {
         "explored": pa.bool_(),
         "seed": pa.uint64(),
         "prev_reward": pa.float64(),
+        "tags": TAGS,
     }
     | ROUTING,
-    REFUSALS: _SHARED | {"refusal": pa.string()} | ROUTING,
-    REWARDS: _SHARED | {"observation": None} | OUTCOME,
+    REFUSALS: _SHARED | {"refusal": pa.string(), "tags": TAGS} | ROUTING,
+    REWARDS: _SHARED | {"observation": None} | OUTCOME | {"info": INFO, "applied_action": None},
 }
 """A type of None follows the policy's space."""
 MERGED_FROM = "merged_from"
 """One more column of a merged file: the identity of the file that each row was first stored in."""
 
 _SINCE_FORMAT_2 = (*ROUTING, "explored")
+_OPTIONAL = ("tags", "info", "applied_action")
+"""A file of any format may lack these, which then read as null."""
 _VERSION_KEY = b"policyserve.log_version"
 _ORIGIN_KEY = b"policyserve.origin"
 _REPLACES_KEY = b"policyserve.replaces"
 _REPETITIVE = ["policy", "version", "agent_id", "intervention", "refusal", *ROUTING, MERGED_FROM]
+_REPETITIVE += ["tags.key_value.key", "tags.key_value.value", "info.key_value.key"]
 _STAMP = "%Y%m%dT%H%M%S.%fZ"
 _MERGED, _SECOND = "-merged-", "-again"
 _NUMBERS_AT_ONCE = 2**20
@@ -124,7 +129,8 @@ def identity(name: str) -> str:
 def encode(kind: str, origin: LoggedPolicy, columns: dict[str, Any]) -> bytes:
     """`columns` has all but the origin's own, as Arrow arrays or what they can be made from."""
     count = len(columns["time"])
-    columns = dict.fromkeys(_SINCE_FORMAT_2, pa.nulls(count)) | columns
+    absent = {*_SINCE_FORMAT_2, *_OPTIONAL} & COLUMNS[kind].keys() - columns.keys()
+    columns = columns | {name: _nulls(kind, origin, name, count) for name in absent}
     columns |= {
         "policy": pa.repeat(origin.policy, count),
         "version": pa.repeat(origin.version, count),
@@ -136,6 +142,11 @@ def encode(kind: str, origin: LoggedPolicy, columns: dict[str, Any]) -> bytes:
         }
     )
     return encode_table(origin, table)
+
+
+def _nulls(kind: str, origin: LoggedPolicy, column: str, count: int) -> pa.Array:
+    of_type = COLUMNS[kind][column] or to_column(spaces.examples(origin.space_of(column), 1)).type
+    return pa.nulls(count, of_type)
 
 
 def encode_table(origin: LoggedPolicy, table: pa.Table, replaces: Iterable[str] = ()) -> bytes:
@@ -188,6 +199,7 @@ class LogFile:
             )
         for column, of_type in COLUMNS[kind].items():
             is_due = self._version > 1 or column not in _SINCE_FORMAT_2
+            is_due &= column in self._stored or column not in _OPTIONAL
             if is_due and (found := schema.field(column).type) != (of_type or found):
                 raise ValueError(f"its column {column} holds {found}")
         self.kind, self.identity = kind, identity(name)
@@ -206,21 +218,25 @@ class LogFile:
     def read(self, columns: Iterable[str]) -> pa.Table:
         """Those of the columns that this kind of file has."""
         types = COLUMNS[self.kind] | {MERGED_FROM: pa.string()}
-        wanted = [name for name in columns if name in types]
+        wanted = [name for name in dict.fromkeys(columns) if name in types]
         large = [name for name in wanted if not types[name] and self._lists_large_arrays(name)]
         as_stored = [name for name in wanted if name in self._stored and name not in large]
         table = self._file.read(as_stored, use_threads=False).replace_schema_metadata()
-        if len(as_stored) < len(wanted):
-            found = dict(zip(as_stored, table.columns, strict=True))
-            found |= {name: self._as_bytes(name) for name in large}
-            for name in set(wanted) - found.keys():
-                value = pa.scalar(self.identity if name == MERGED_FROM else None, types[name])
-                found[name] = pa.repeat(value, self._file.metadata.num_rows)
-            table = pa.table({name: found[name] for name in wanted})
+        found = dict(zip(as_stored, table.columns, strict=True))
+        found |= {name: self._as_bytes(name) for name in large}
+        count = self._file.metadata.num_rows
+        for name in wanted:
+            if name == MERGED_FROM and name not in found:
+                found[name] = pa.repeat(self.identity, count)
+            elif name not in found:
+                found[name] = _nulls(self.kind, self.origin, name, count)
+            elif types[name] in (TAGS, INFO):  # Parquet renames a map's entries
+                found[name] = found[name].cast(types[name])
+        table = pa.table({name: found[name] for name in wanted})
         return table if self._wanted is None else table.filter(self._wanted)
 
     def _lists_large_arrays(self, column: str) -> bool:
-        if self._version > 1:
+        if self._version > 1 or column not in self._stored:
             return False
         return max(array_sizes(self.origin.space_of(column)), default=0) >= LARGE_ARRAY
 

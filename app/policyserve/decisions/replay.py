@@ -20,6 +20,7 @@ from policyserve.decisions.columns import from_column, plain, plain_rows
 from policyserve.decisions.files import DECISIONS, LogFile, LoggedPolicy
 from policyserve.decisions.reading.join import JoinedEpisodes, joined_parts
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
+from policyserve.decisions.reading.where import Where
 from policyserve.errors import InputError
 from policyserve.nests import Array
 from policyserve.process.progress import reporting
@@ -39,6 +40,7 @@ def log_replay(
     policy: str | None = None,
     tolerance: float = TOLERANCE,
     since: Since = None,
+    where: Where = None,
     progress: bool = False,
     module_id: str | None = None,
     **options: Unpack[SourceKeywords],
@@ -57,7 +59,7 @@ def log_replay(
     if not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
         raise InputError(f"tolerance: expected a number, 0 or more, received {tolerance!r}.")
     with reporting(progress) as report:
-        log = LogReader(uri, report, since)
+        log = LogReader(uri, report, since, where)
         logged = None if policy is None else log.newest(policy, "policy")
         candidate: Candidate
         if is_baseline(source):

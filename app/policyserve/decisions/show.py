@@ -9,16 +9,20 @@ from policyserve.decisions.columns import plain_rows
 from policyserve.decisions.files import COLUMNS, DECISIONS, OUTCOME, REWARDS, LogFile, LoggedPolicy
 from policyserve.decisions.reading.join import FAULTS, JOIN_COLUMNS, WHOLE, Events, JoinedEpisodes
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
+from policyserve.decisions.reading.where import Where
 from policyserve.errors import InputError
 from policyserve.process.progress import reporting
 from policyserve.wire.step_keys import check_id
 
 Row = dict[str, Any]
 
-_NOTHING = dict.fromkeys([*COLUMNS[DECISIONS], "refusal", *OUTCOME, "final_observation"])
+_REPORTED = [*OUTCOME, "info", "applied_action"]
+_NOTHING = dict.fromkeys([*COLUMNS[DECISIONS], "refusal", *_REPORTED, "final_observation"])
 
 
-def log_show(uri: Uri, episode: str, *, since: Since = None, progress: bool = False) -> Row:
+def log_show(
+    uri: Uri, episode: str, *, since: Since = None, where: Where = None, progress: bool = False
+) -> Row:
     """One episode of a decision log.
 
     Returns:
@@ -41,13 +45,16 @@ def log_show(uri: Uri, episode: str, *, since: Since = None, progress: bool = Fa
         return file.origin, keys, _plain(table, file)
 
     with reporting(progress) as report:
-        log = LogReader(uri, report, since)
+        log = LogReader(uri, report, since, where)
         for origin, keys, found in log.each(read):
             tables.append(events.table(origin, keys))
             rows += found
     if not rows:
         raise InputError(f"episode: {log.root} has no step of an episode with the ID {episode!r}.")
-    joined = JoinedEpisodes(pa.concat_tables(tables, promote_options="default"), events.origins)
+    table = pa.concat_tables(tables, promote_options="default")
+    joined = JoinedEpisodes(table, events.origins, where=log.where)
+    if log.where and joined.is_empty:
+        raise InputError(f"where: the episode {episode!r} does not have {log.where}.")
     faults = [list(FAULTS)[fault] for fault in joined.fault if fault != WHOLE]
     return {
         "episode_id": episode,
@@ -63,6 +70,8 @@ def _plain(table: pa.Table, file: LogFile) -> list[Row]:
     for name, of_type in COLUMNS[file.kind].items():
         space = file.origin.space_of(name)
         columns[name] = table[name].to_pylist() if of_type else plain_rows(table[name], space)
+    for name in columns.keys() & {"tags", "info"}:
+        columns[name] = [pairs and dict(pairs) for pairs in columns[name]]
     columns["time"] = [time.isoformat(timespec="microseconds") for time in columns["time"]]
     rows = zip(*columns.values(), strict=True)
     return [dict(zip(columns, row, strict=True), kind=file.kind) for row in rows]
@@ -79,6 +88,6 @@ def _steps(rows: list[Row]) -> list[Row]:
                 row = {"refusal": row["refusal"]}
             step |= row | {"tries": step["tries"] + 1}
         elif step["final_observation"] is None:
-            step |= {name: row[name] for name in OUTCOME}
+            step |= {name: row[name] for name in _REPORTED}
             step["final_observation"] = row["observation"]
     return sorted(steps.values(), key=lambda step: (step["step"] is None, step["step"] or 0))

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from policyserve import nests
-from policyserve.decisions.columns import from_column
-from policyserve.decisions.files import OUTCOME, LogFile, LoggedPolicy
+from policyserve.decisions.columns import digests, from_column
+from policyserve.decisions.files import INFO, OUTCOME, REWARDS, TAGS, LogFile, LoggedPolicy
 from policyserve.decisions.reading.partition import parts
 from policyserve.decisions.reading.reader import LogReader
+from policyserve.decisions.reading.where import TagFilter, look_up
 from policyserve.nests import Array
 
 FAULTS = {
@@ -24,8 +26,10 @@ FAULTS = {
 """Why an episode is left out. It is counted under the first that holds."""
 WHOLE = -1
 
-_OUTCOME_TYPES = OUTCOME | {"refusal": pa.string()}
-JOIN_COLUMNS = ["time", "episode_id", "step", "agent_id", *_OUTCOME_TYPES]
+_DIGEST = "action_digest"
+"""Of a decision's `action` or a reward's `applied_action`. It has one type whatever the space."""
+_OF_ONE_KIND = OUTCOME | {"refusal": pa.string(), "tags": TAGS, "info": INFO, _DIGEST: pa.uint64()}
+JOIN_COLUMNS = ["time", "episode_id", "step", "agent_id", *_OF_ONE_KIND]
 
 _NEVER = np.iinfo(np.int64).max
 
@@ -40,7 +44,7 @@ class Events:
     def table(self, origin: LoggedPolicy, rows: pa.Table) -> pa.Table:
         if origin not in self.origins:
             self.origins.append(origin)
-        for name, of_type in _OUTCOME_TYPES.items():
+        for name, of_type in _OF_ONE_KIND.items():
             if name not in rows.column_names:
                 rows = rows.append_column(name, pa.nulls(len(rows), of_type))
         number = pa.scalar(self.origins.index(origin), pa.int32())
@@ -50,11 +54,16 @@ class Events:
 def joined_parts(
     log: LogReader, more_columns: Callable[[LogFile], Sequence[str]] = lambda file: ()
 ) -> Iterator["JoinedEpisodes"]:
-    """Every episode that began in the log's span of time is in exactly one of these."""
-    events, total, done = Events(), 0, 0
+    """Every episode that the log's `since` and `where` take is in exactly one of these."""
+    events, total, done, matched = Events(), 0, 0, False
 
     def read(file: LogFile) -> tuple[LoggedPolicy, pa.Table]:
-        return file.origin, log.recent(file.read([*JOIN_COLUMNS, *more_columns(file)]))
+        wanted = [*JOIN_COLUMNS, *more_columns(file)]
+        action = "applied_action" if file.kind == REWARDS else "action"
+        rows = log.recent(file.read([*wanted, action]))
+        if action in rows.column_names:
+            rows = rows.append_column(_DIGEST, digests(rows[action], file.origin.action_space))
+        return file.origin, rows.select([it for it in rows.column_names if it in wanted])
 
     def tables() -> Iterator[pa.Table]:
         nonlocal total
@@ -63,9 +72,13 @@ def joined_parts(
             yield events.table(origin, rows)
 
     for part in parts(tables()):
-        yield JoinedEpisodes(part, events.origins, from_their_start=log.since is not None)
+        episodes = JoinedEpisodes(part, events.origins, log.since is not None, log.where)
+        matched |= not episodes.is_empty
+        yield episodes
         done += len(part)
         log.report("rows joined", done, total)
+    if log.where and not matched:
+        raise log.nothing_matches()
 
 
 class JoinedEpisodes:
@@ -81,10 +94,19 @@ class JoinedEpisodes:
         start, end: For each episode, the times of its first and last rows, in microseconds.
         first: For each episode, the row of step 0 at the policy that began it, or -1.
         id_number: For each episode, a count from 0 that the agents of one `episode_id` share.
+        overridden: For each of `decisions`, whether another action was applied in its place.
+        overrides: For each episode, how many steps were, including those with no decision.
+
+    An episode's tags are those of its first step that has any. The table also holds the rows of
+    episodes that `from_their_start` and `where` pass over, which no attribute points to.
     """
 
     def __init__(
-        self, table: pa.Table, origins: list[LoggedPolicy], from_their_start: bool = False
+        self,
+        table: pa.Table,
+        origins: list[LoggedPolicy],
+        from_their_start: bool = False,
+        where: TagFilter | None = None,
     ):
         self.table, self.origins = table, origins
         steps = self.numbers("step", -1)
@@ -100,6 +122,10 @@ class JoinedEpisodes:
         rows = np.flatnonzero(named)
         times = np.asarray(table["time"].cast(pa.int64()))
         rows = rows[np.lexsort((times[rows], kind[rows], steps[rows], episodes[rows]))]
+        self._tag_rows = _tag_rows(table, rows, episodes[rows])
+        if where:
+            accepted = where.accepts(table["tags"])[self._tag_rows]
+            rows, self.unnamed = rows[accepted[rows]], self.unnamed[accepted[self.unnamed]]
         # From here on, arrays follow `rows`: a step's refusals, its decisions, then its rewards.
         steps, times = steps[rows], times[rows]
         is_refusal, is_decision, is_reward = (kind[rows] == it for it in range(3))
@@ -126,6 +152,16 @@ class JoinedEpisodes:
         reward_rows[slot[flagged]] = rows[flagged]  # which has the final observation
         self.decisions, self.rewards = rows[decided], reward_rows[slot[decided]]
         self.episode, self.step = episode[decided], steps[decided]
+        self._starts = rows[starts]
+        self._rewarded = reward_rows[slot[rewarded]], episode[rewarded]
+
+        answered = np.full(len(rows), -1)
+        answered[slot[decided]] = rows[decided]
+        digest, reports = self.numbers(_DIGEST, 0), reward_rows[slot]
+        overridden = (reports >= 0) & np.asarray(table[_DIGEST].is_valid())[reports]
+        overridden &= (answered[slot] < 0) | (digest[answered[slot]] != digest[reports])
+        self.overridden = overridden[decided]
+        self.overrides = over_episodes(np.add, overridden & new_step)
 
         values, origin = self.numbers("reward", 0.0)[rows], self.numbers("origin", 0)[rows]
         self.total = over_episodes(np.add, np.where(rewarded, values, 0.0))
@@ -153,8 +189,37 @@ class JoinedEpisodes:
         }
         self.fault = np.select([faults[name] for name in FAULTS], range(len(FAULTS)), WHOLE)
 
+    @property
+    def is_empty(self) -> bool:
+        return not (len(self.fault) or len(self.unnamed))
+
     def numbers(self, column: str, null: Any) -> Array:
         return np.asarray(self.table[column].fill_null(null))
+
+    def tags(self, rows: Array | None = None) -> pa.Array:
+        """Of each episode, or else of the episodes of those rows. An unnamed row has its own."""
+        chosen = self._tag_rows[self._starts if rows is None else rows]
+        return self.table["tags"].take(chosen).combine_chunks()
+
+    def tag(self, name: str, rows: Array | None = None) -> pa.Array:
+        """As `tags`, but one tag's value, or null."""
+        return look_up(self.tags(rows), name)
+
+    def measure_names(self) -> list[str]:
+        infos = self.table["info"].take(self._rewarded[0]).combine_chunks()
+        return sorted(pc.unique(infos.keys).to_pylist())
+
+    def measure(self, name: str) -> Array:
+        """For each of `decisions`, what its reward's `info` says, or NaN."""
+        return np.where(self.rewards < 0, np.nan, self._measured(name)[self.rewards])
+
+    def measure_total(self, name: str) -> Array:
+        """For each episode, the sum over the rewards that have it, or NaN if none has."""
+        rows, episode = self._rewarded
+        values, count = self._measured(name)[rows], len(self.fault)
+        given = ~np.isnan(values)
+        totals = np.bincount(episode[given], values[given], count)
+        return np.where(np.bincount(episode[given], minlength=count) > 0, totals, np.nan)
 
     def of(self, accept: Callable[[LoggedPolicy], bool]) -> Array:
         """For each episode, whether the policy that began it is accepted."""
@@ -162,6 +227,9 @@ class JoinedEpisodes:
 
     def count_faults(self, among: Array) -> dict[str, int]:
         return {name: int((self.fault[among] == i).sum()) for i, name in enumerate(FAULTS)}
+
+    def _measured(self, name: str) -> Array:
+        return np.asarray(look_up(self.table["info"], name).fill_null(np.nan))
 
     def _observations_differ(self, rows: Array, retried: Array) -> Array:
         """A retry repeats its observation. If that was read, an ID that was used again shows."""
@@ -182,6 +250,19 @@ class JoinedEpisodes:
 
 def describe_faults(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {FAULTS[name]}" for name, count in counts.items() if count)
+
+
+def _tag_rows(table: pa.Table, rows: Array, episodes: Array) -> Array:
+    """For each row of the table, the one with its tags. `rows` are the named ones, in order."""
+    found = np.arange(len(table))
+    tagged = np.asarray(table["tags"].is_valid())[rows]
+    if tagged.any():
+        begins = changes(episodes)
+        episode, firsts = begins.cumsum() - 1, rows[begins]
+        earliest = changes(episode[tagged])
+        firsts[episode[tagged][earliest]] = rows[tagged][earliest]
+        found[rows] = firsts[episode]
+    return found
 
 
 def _codes(column: pa.ChunkedArray) -> Array:

@@ -20,6 +20,7 @@ from policyserve.decisions.files import (
     stamp,
 )
 from policyserve.decisions.reading.listing import fetch_each, list_files, list_log
+from policyserve.decisions.reading.where import TagFilter, Where
 from policyserve.errors import InputError, summarize
 from policyserve.process.progress import Report
 from policyserve.storage import Location
@@ -30,13 +31,15 @@ T = TypeVar("T")
 Uri = str | os.PathLike[str]
 Since = datetime | timedelta | str | None
 
+_FOLDERS_FOR_A_HINT = 4
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
 class LogReader:
-    def __init__(self, uri: Uri, report: Report, since: Since = None) -> None:
+    def __init__(self, uri: Uri, report: Report, since: Since = None, where: Where = None) -> None:
         self.root = Location.parse(uri)
         self.since = _read_since(since)
+        self.where = TagFilter(where)
         self.report = report
         self.folders = list_log(self.root, self.since)
         self._skipped: set[str] = set()
@@ -70,6 +73,37 @@ class LogReader:
             f"{argument}: expected an ID that has decisions in the log"
             f"{f' since {self.since:%Y-%m-%d %H:%M:%S %Z}' if self.since else ''}, one of "
             f"{others}, received {policy!r}. A policy is logged by its ID, and not by an alias."
+        )
+
+    def keep_tagged_days(self) -> None:
+        """`where` for a reader of whole files, in which the rows of all tags are mixed."""
+        if not self.where:
+            return
+
+        def matches(file: LogFile) -> bool:
+            return bool(self.where.accepts(file.read(["tags"])["tags"]).any())
+
+        days = {
+            folder.partition("/")[2]
+            for folder, names in self.folders.items()
+            if folder.startswith(DECISIONS) and any(self._read(folder, names, matches))
+        }
+        if not days:
+            raise self.nothing_matches()
+        self.folders = {k: it for k, it in self.folders.items() if k.partition("/")[2] in days}
+
+    def nothing_matches(self) -> InputError:
+        """For a `where` that took nothing. It shows some of the newest tags, as a hint."""
+        newest = [it for it in reversed(self.folders.items()) if it[0].startswith(DECISIONS)]
+        seen: set[str] = set()
+        for folder, names in newest[:_FOLDERS_FOR_A_HINT]:
+            for rows in self._read(folder, names[-1:], lambda file: file.read(["tags"])):
+                for tags in rows["tags"].drop_null()[:1000].to_pylist() if rows else ():
+                    seen.update(f"{name}={value}" for name, value in tags)
+        hint = f"Its newest decisions have {sorted(seen)[:8]}" if seen else "Callers give them"
+        return InputError(
+            f"where: no episode in {self.root}{' since that time' if self.since else ''} has "
+            f"{self.where}. {hint} as `tags` of `act`."
         )
 
     def each(self, use: Callable[[LogFile], T | None]) -> Iterator[T]:
