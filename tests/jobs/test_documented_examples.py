@@ -45,7 +45,7 @@ def run_here(command, code):
 
 def test_evaluation_commands(shell, command):
     examples = blocks("evaluation.md", "sh", "policyserve evaluate")
-    codes, (first, baselines, windy, gate), _ = zip(
+    codes, (first, baselines, windy, gate, limited), _ = zip(
         *(run_here(command, code) for code in examples), strict=True
     )
     assert set(codes) == {0}
@@ -54,6 +54,7 @@ def test_evaluation_commands(shell, command):
     assert re.search("rule vs dice .* better", baselines)
     assert "offset:max" in windy
     assert "Pass: new" in gate
+    assert "Pass: demo keeps" in limited
 
 
 def test_evaluation_in_python():

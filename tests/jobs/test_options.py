@@ -25,6 +25,7 @@ EXAMPLES = {
     "cross_play": (True, "--cross-play"),
     "baseline": ("demo", "--baseline demo"),
     "max_regression": (1.5, "--max-regression 1.5"),
+    "limits": (["cost<=2"], "--limit cost<=2"),
     "check": (False, "--no-check"),
     "agents": ({"x": "left"}, "--agent x=right --agent x=left"),
     "workers": (2, "--workers 2"),

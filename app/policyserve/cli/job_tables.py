@@ -37,7 +37,7 @@ def print_summary(summary: Summary) -> None:
         for r in results
         if "interventions" in r
     )
-    if "cross_play" not in summary and "verdicts" not in summary:
+    if "cross_play" not in summary and not any(v["baseline"] for v in summary.get("verdicts", ())):
         _print_comparisons(summary, label)
     _print_verdicts(summary, label)
     lines = [f"check: {line}" for line in wording.checked(summary["results"], label)]
@@ -49,7 +49,7 @@ def print_summary(summary: Summary) -> None:
         lines.append(f"report: {folder}/report.html{mark}{query}")
     if lines:
         print("", *lines, sep="\n")
-    if len(results) > 1:
+    if len(results) > 1 or "verdicts" in summary:
         print("", answer(summary), sep="\n")
 
 
@@ -137,10 +137,11 @@ def _print_comparisons(summary: Summary, label: Names) -> None:
 def _print_verdicts(summary: Summary, label: Names) -> None:
     print_rows(
         {
-            f"gate on {label[v['baseline']]}": label[v["policy"]],
+            f"gate on {label[v['baseline']]}" if v["baseline"] else "gate": label[v["policy"]],
             "": conditions(v),
-            "difference": signed(v["difference"]),
-            "95% interval": interval(v["confidence_interval"]),
+            "difference": signed(v["difference"]) if v["baseline"] else "",
+            "95% interval": interval(v["confidence_interval"]) if v["baseline"] else "",
+            **{it["limit"]: wording.limit(it) for it in v.get("limits", ())},
             "verdict": v["verdict"],
             "episodes to settle": f"about {n:,}" if (n := v["episodes_needed"]) else "",
         }

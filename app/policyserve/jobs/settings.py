@@ -8,6 +8,7 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from policyserve.errors import InputError
+from policyserve.jobs.limits import Limit, read_limits
 from policyserve.process.installs import has
 from policyserve.rollouts.measures import Measure, read_measures
 from policyserve.wire.job_options import OPTIONS, Format, LocalOptions
@@ -22,15 +23,16 @@ _LONGEST_NAME = 64
 class Gate:
     """No part of a job's identity, so that finished episodes can be judged by another."""
 
-    baseline: str
+    baseline: str | None
     max_regression: float
+    limits: tuple[Limit, ...]
 
     @classmethod
-    def of(cls, baseline: Any, max_regression: Any) -> "Gate | None":
+    def of(cls, baseline: Any, max_regression: Any, limits: tuple[Limit, ...]) -> "Gate | None":
         if baseline is None:
             if max_regression is not None:
                 raise InputError("--max-regression needs --baseline, the name of one source.")
-            return None
+            return cls(None, 0.0, limits) if limits else None
         margin = 0.0 if max_regression is None else max_regression
         is_number = isinstance(margin, int | float | np.number) and not isinstance(margin, bool)
         if not (is_number and math.isfinite(margin) and margin >= 0):
@@ -38,9 +40,11 @@ class Gate:
                 "--max-regression: expected how far the mean return may fall, as a number from "
                 f"0, received {describe_value(margin)}."
             )
-        return cls(baseline, float(margin))
+        return cls(baseline, float(margin), limits)
 
     def check_among(self, names: Sequence[str]) -> None:
+        if self.baseline is None:
+            return
         if self.baseline not in names:
             raise InputError(
                 f"--baseline: expected one of the names {list(names)}, received "
@@ -82,11 +86,12 @@ def read_settings(given: Mapping[str, Any]) -> JobSettings:
             raise InputError("The minari format needs Minari: pip install minari.")
         if len(scenarios) > 1:
             raise InputError("A Minari dataset holds one scenario. Record each by itself.")
+    limits = read_limits(settings["limits"])
     settings |= {
         "record": record,
         "configs": scenarios,
-        "measures": read_measures(settings["info"]),
-        "gate": Gate.of(settings["baseline"], settings["max_regression"]),
+        "measures": read_measures(settings["info"], [it.measure for it in limits]),
+        "gate": Gate.of(settings["baseline"], settings["max_regression"], limits),
         "opponents": None,  # settings go to workers, and a source as it was given may not pickle
     }
     return cast(JobSettings, settings)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -27,8 +27,11 @@ class Measure(NamedTuple):
     reduction: str
 
 
-def read_measures(given: Any) -> list[Measure]:
-    """From `KEY[:REDUCTION]`, a list of those, or a dict of reductions by key."""
+def read_measures(given: Any, limited: Sequence[str] = ()) -> list[Measure]:
+    """From `KEY[:REDUCTION]`, a list of those, or a dict of reductions by key.
+
+    `limited` are those that limits name, which are measured whether or not they are given.
+    """
     if isinstance(given, Mapping):
         given = [f"{key}:{reduction}" for key, reduction in given.items()]
     texts = [given] if isinstance(given, str) else [] if given is None else given
@@ -37,15 +40,23 @@ def read_measures(given: Any) -> list[Measure]:
     if len(texts) > _MOST_MEASURES:
         raise InputError(f"info: expected up to {_MOST_MEASURES} keys, received {len(texts)}.")
     measures: dict[tuple[str, str], Measure] = {}
-    for text in texts:
+    for place, text in enumerate([*texts, *limited]):
+        if place >= len(texts) and measure_named(text, measures.values()):
+            continue
         key, reduction = text.rsplit(":", 1) if ":" in text else (text, "sum")
         if not (key and key.isprintable() and reduction in REDUCTIONS):
+            option = "info" if place < len(texts) else "--limit"
             raise InputError(
-                f"info: expected KEY or KEY:{'|'.join(REDUCTIONS)}, received {text!r:.200}."
+                f"{option}: expected KEY or KEY:{'|'.join(REDUCTIONS)}, received {text!r:.200}."
             )
         name = f"{key}:{reduction}" if any(key == k for k, _ in measures) else key
         measures.setdefault((key, reduction), Measure(name, key, reduction))
     return list(measures.values())
+
+
+def measure_named(text: str, measures: Iterable[Measure]) -> Measure | None:
+    """By its name, or as `KEY:REDUCTION`."""
+    return next((it for it in measures if text in (it.name, f"{it.key}:{it.reduction}")), None)
 
 
 class InfoKeys:
@@ -61,8 +72,8 @@ class InfoKeys:
             listed = sorted(self.seen)[:_MOST_LISTED]
             found = f"The keys that appeared are {listed}" if listed else "Every info was empty"
             raise InputError(
-                f"--info {', '.join(sorted(self.missing))}: no step's info had that key, in the "
-                f"first {self.episodes} episodes. {found}. If it marks a "
+                f"The measure {', '.join(sorted(self.missing))} never appears: no step's info had "
+                f"that key, in the first {self.episodes} episodes. {found}. If it marks a "
                 "rare event, have the env give it at every step, as 0 when nothing happened."
             )
 

@@ -72,6 +72,9 @@ class JobOptions(TypedDict, total=False):
     max_regression: Annotated[float | None, Option(
         None, "How far below the baseline's a mean return may be (default: 0)",
         "X", group=_GATE, compares=True)]
+    limits: Annotated[str | Sequence[str] | None, Option(
+        None, "Bound an episode's mean of a key of info, as in 'violations<=0.1' or 'charge>=5'",
+        "LIMIT", flag="--limit", group=_GATE, compares=True)]
     check: Annotated[bool, Option(
         True, "Compare with RLlib's own sampler, which needs a simulator that can run twice")]
 

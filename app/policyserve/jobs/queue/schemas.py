@@ -28,6 +28,7 @@ _NARROWED: dict[str, Any] = {
         ),
     ),
     "info": (list[Name], Field([], description="`KEY[:sum|mean|last|max]` of each step's info.")),
+    "limits": (list[Name], Field([], description="Such as `violations<=0.1`, on a key of info.")),
     "opponents": (dict[Name, Name], Field({}, max_length=32, description="Policies by agent ID.")),
 }
 """Options for which Python takes more than an HTTP caller may give."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from policyserve.jobs.report import wording
+from policyserve.jobs.report.limit_verdicts import worst_word
 from policyserve.jobs.report.results import Result, Summary, Verdict
 from policyserve.jobs.report.summary import by_conditions, ranked
 from policyserve.jobs.report.wording import interval, number, percent, signed
@@ -26,7 +27,7 @@ def answer(summary: Summary) -> str:
     names = standing(summary)
     short = wording.short_names(names).__getitem__
     if verdicts := summary.get("verdicts"):
-        return _of_gate(verdicts, short)
+        return _of_limits(verdicts, short) or _of_gate(verdicts, short)
     if "cross_play" in summary:
         return _of_cross_play(summary["results"], short)
     groups = by_conditions(summary["results"])
@@ -47,13 +48,34 @@ def answer(summary: Summary) -> str:
     return f"{start}, but its lead over {short(other)}, {gap}, could be chance."
 
 
+def _of_limits(verdicts: list[Verdict], short: Shorten) -> str | None:
+    """None where the returns decide."""
+    word = worst_word(verdict["verdict"] for verdict in verdicts)
+    found = [(v, it) for v in verdicts for it in v.get("limits", ()) if it["verdict"] == word]
+    if not found:
+        return None
+    if word == "pass":
+        names = list(dict.fromkeys(short(verdict["policy"]) for verdict in verdicts))
+        limits = _listed(list(dict.fromkeys(limit["limit"] for _, limit in found)))
+        kept = f"{_listed(names)} {'keeps' if len(names) == 1 else 'keep'} {limits}."
+        return f"{_of_gate(verdicts, short) if verdicts[0]['baseline'] else 'Pass:'} {kept}"
+    verdict, limit = max(found, key=lambda it: it[0]["episodes_needed"] or 0)
+    name, settling = short(verdict["policy"]), wording.settling(verdict).capitalize()
+    others = {short(v["policy"]) for v in verdicts if v["verdict"] == word} - {name}
+    return (
+        f"{word.capitalize()}: {name}{_where(verdict)}. {limit['reason']}"
+        + f" {settling}." * bool(verdict["episodes_needed"])
+        + f" The verdict is the same for {_listed(sorted(others))}." * bool(others)
+    )
+
+
 def _of_gate(verdicts: list[Verdict], short: Shorten) -> str:
-    baseline, margin = short(verdicts[0]["baseline"]), verdicts[0]["max_regression"]
+    baseline, margin = short(verdicts[0]["baseline"] or ""), verdicts[0]["max_regression"]
     bar = f"more than {margin:,g} below {baseline}" if margin else f"below {baseline}"
     failed, open_ = ([v for v in verdicts if v["verdict"] == w] for w in ("fail", "inconclusive"))
     candidates = list(dict.fromkeys(verdict["policy"] for verdict in verdicts))
     cleared = [short(c) for c in candidates if all(v["policy"] != c for v in failed + open_)]
-    worst = min(failed or open_ or verdicts, key=lambda verdict: verdict["difference"])
+    worst = min(failed or open_ or verdicts, key=lambda verdict: verdict["difference"] or 0)
     name, where = short(worst["policy"]), _where(worst)
     gap = f"{signed(worst['difference'])} ({interval(worst['confidence_interval'])})"
     if not (failed or open_):

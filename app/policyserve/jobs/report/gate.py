@@ -1,13 +1,25 @@
-"""Whether a candidate's mean return is within a margin of the baseline's, or above it."""
+"""Whether a candidate's mean return is within a margin of the baseline's, and it keeps limits."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
+from policyserve.jobs.limits import Limit
 from policyserve.jobs.report import statistics
-from policyserve.jobs.report.results import Word
+from policyserve.jobs.report.limit_verdicts import (
+    Sample,
+    episodes_to_settle,
+    judge_limit,
+    worst_word,
+)
+from policyserve.jobs.report.results import LimitVerdict, Result, Verdict, Word
+from policyserve.jobs.settings import Gate
+from policyserve.jobs.spec import JobSpec
 from policyserve.nests import Array
+from policyserve.rollouts.measures import measure_named
 
 _FEWEST_ALIKE = 6
 """Fewer episodes that all agree could do so by chance, by the sign test."""
@@ -21,6 +33,60 @@ class Judgement(NamedTuple):
     difference: float
     interval: statistics.Interval
     episodes_needed: int | None
+
+
+def verdicts_of(
+    spec: JobSpec, gate: Gate, group: Sequence[tuple[Result, Mapping[str, Array]]]
+) -> list[Verdict]:
+    """`group` has each policy's result and measures, under the same conditions.
+
+    Each is at 95% by itself: since all must pass, more of them cannot let a bad one through.
+    """
+    baseline = next((result for result, _ in group if result["policy"] == gate.baseline), None)
+    verdicts = []
+    for result, measured in (it for it in group if it[0] is not baseline):
+        found = baseline and judge(
+            np.array(result["returns"]),
+            np.array(baseline["returns"]),
+            gate.max_regression,
+            paired=spec.repeatable,
+            same=result["version"] == baseline["version"],
+        )
+        limits = []
+        for limit in gate.limits:
+            measure = measure_named(limit.measure, spec.measures)
+            assert measure  # the settings add a measure for each limit
+            limits.append(judge_values(limit, measured[measure.name]))
+        parts = [(it["verdict"], needed) for it, needed in limits]
+        parts += [(found.word, found.episodes_needed)] if found else []
+        word = worst_word(word for word, _ in parts)
+        needs = [needed or 0 for its, needed in parts if its == word == "inconclusive"]
+        verdict = Verdict(
+            policy=result["policy"],
+            baseline=gate.baseline,
+            scenario=result.get("scenario"),
+            verdict=word,
+            difference=found.difference if found else None,
+            confidence_interval=found.interval if found else None,
+            max_regression=gate.max_regression,
+            paired=spec.repeatable,
+            episodes_needed=max(needs) if needs and all(needs) else None,
+        )
+        if "opponent" in result:
+            verdict["opponent"] = result["opponent"]
+        if limits:
+            verdict["limits"] = [it for it, _ in limits]
+        verdicts.append(verdict)
+    return verdicts
+
+
+def judge_values(limit: Limit, values: Array) -> tuple[LimitVerdict, int | None]:
+    """With about how many episodes would settle it. NaN stands for an episode without a value."""
+    sample = Sample.of(values[~np.isnan(values)])
+    critical = float(scipy.stats.t.ppf((1 + statistics.CONFIDENCE) / 2, max(sample.count - 1, 4)))
+    verdict = judge_limit(limit, sample, sample.interval(critical))
+    needed = verdict["verdict"] == "inconclusive" and episodes_to_settle(limit, sample, critical)
+    return verdict, _round_up(needed * len(values) / sample.count) if needed else None
 
 
 def judge(

@@ -98,7 +98,17 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for name in ("number", "signed", "interval", "percent", "verdict", "conditions", "settling"):
+    shown = (
+        "number",
+        "signed",
+        "interval",
+        "percent",
+        "verdict",
+        "limit",
+        "conditions",
+        "settling",
+    )
+    for name in shown:
         environment.filters[name] = getattr(wording, name)
     environment.filters["short"] = jinja2.pass_context(lambda page, name: page["shorts"][name])
     environment.filters["label"] = jinja2.pass_context(lambda page, name: page["labels"][name])

@@ -81,19 +81,33 @@ class Comparison(Conditions):
     info: NotRequired[dict[str, InfoDifference]]
 
 
+class LimitVerdict(TypedDict):
+    """Whether the mean of `measure` for each episode keeps `limit`."""
+
+    limit: str
+    measure: str
+    verdict: Word
+    reason: str
+    mean: float | None
+    confidence_interval: list[float] | None
+    episodes: int
+
+
 class Verdict(TypedDict):
-    """Whether `policy` is worse than `baseline` by more than `max_regression`."""
+    """Whether `policy` is at most `max_regression` worse than `baseline`, and keeps its limits."""
 
     policy: str
-    baseline: str
+    baseline: str | None
+    """None where only limits are judged. There is then no `difference`."""
     scenario: str | None
     opponent: NotRequired[str]
     verdict: Word
-    difference: float
+    difference: float | None
     confidence_interval: list[float] | None
     max_regression: float
     paired: bool
     episodes_needed: int | None
+    limits: NotRequired[list[LimitVerdict]]
 
 
 class CrossPlay(TypedDict):

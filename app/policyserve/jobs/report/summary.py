@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from policyserve.jobs.report import statistics
-from policyserve.jobs.report.gate import judge
+from policyserve.jobs.report.gate import verdicts_of
 from policyserve.jobs.report.results import (
     Comparison,
     Conditions,
@@ -16,7 +16,6 @@ from policyserve.jobs.report.results import (
     InfoResult,
     Result,
     Summary,
-    Verdict,
 )
 from policyserve.jobs.settings import Gate
 from policyserve.jobs.spec import JobSpec, PolicySpec
@@ -72,8 +71,11 @@ def summarize_job(
     if spec.cross_play:
         summary["cross_play"] = [_matrices(spec, results, name) for name in spec.scenario_names]
     if gate:
-        groups = by_conditions(results)
-        summary["verdicts"] = [v for group in groups for v in _verdicts(spec, group, gate)]
+        summary["verdicts"] = [
+            verdict
+            for group in by_conditions(results)
+            for verdict in verdicts_of(spec, gate, [(it, measured[id(it)]) for it in group])
+        ]
     return summary
 
 
@@ -177,35 +179,6 @@ def _compare(
 
 def _conditions(result: Any) -> Any:
     return {key: result[key] for key in Conditions.__annotations__ if key in result}
-
-
-def _verdicts(spec: JobSpec, group: list[Result], gate: Gate) -> list[Verdict]:
-    """Each is at 95% by itself: since all must pass, more of them cannot let a bad one through."""
-    (baseline,) = (result for result in group if result["policy"] == gate.baseline)
-    verdicts = []
-    for result in (result for result in group if result is not baseline):
-        found = judge(
-            np.array(result["returns"]),
-            np.array(baseline["returns"]),
-            gate.max_regression,
-            paired=spec.repeatable,
-            same=result["version"] == baseline["version"],
-        )
-        verdict = Verdict(
-            policy=result["policy"],
-            baseline=gate.baseline,
-            scenario=result.get("scenario"),
-            verdict=found.word,
-            difference=found.difference,
-            confidence_interval=found.interval,
-            max_regression=gate.max_regression,
-            paired=spec.repeatable,
-            episodes_needed=found.episodes_needed,
-        )
-        if "opponent" in result:
-            verdict["opponent"] = result["opponent"]
-        verdicts.append(verdict)
-    return verdicts
 
 
 def _worst(spec: JobSpec, results: list[Result], policy: str) -> str:

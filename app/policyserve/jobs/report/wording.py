@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from policyserve.jobs.report.results import Comparison, Result, Verdict
+from policyserve.jobs.report.results import Comparison, LimitVerdict, Result, Verdict
 
 _LONGEST_LABEL = 24
 _CHECKED = {
@@ -41,6 +41,11 @@ def verdict(comparison: Comparison) -> str:
 
 def signed(value: float | None) -> str:
     return f"+{number(value)}" if value and value > 0 else number(value)
+
+
+def limit(verdict: LimitVerdict) -> str:
+    word = {"pass": "kept", "fail": "broken", "inconclusive": "unsettled"}[verdict["verdict"]]
+    return f"{number(verdict['mean'])} ({interval(verdict['confidence_interval'])}) {word}"
 
 
 def settling(verdict: Verdict) -> str:
