@@ -129,7 +129,7 @@ def test_a_number_stands_for_one_policy_in_the_whole_report(tmp_path):
         out=tmp_path,
     )
     page = (tmp_path / "report.html").read_text()
-    ranking = re.findall(r'<td>(\d)<td class="name" title="[^"]*">(\w+)', page)
-    assert ranking == [("2", other), ("1", best), ("1", best), ("2", other)]
-    assert f"#1 {best}" in page
+    ranking = re.findall(r'<td>(\d)<td class="name" title="[^"]*">(#\d)', page)
+    assert ranking == [("2", "#2"), ("1", "#1"), ("1", "#1"), ("2", "#2")]
+    assert f"#1</b> is {best}" in page
     assert "its difference from #2" in page

@@ -14,7 +14,7 @@ from scipy import stats
 
 from jobs.toy_jobs import returns, run, walker
 from policyserve.jobs.report import statistics
-from policyserve.jobs.report.page import Axis
+from policyserve.jobs.report.layout.charts import Axis
 from policyserve.jobs.report.wording import labels, short_names
 
 
@@ -91,9 +91,27 @@ def test_names_lose_only_what_they_share():
     assert list(short_names(["runs/a", "runs/a/b"]).values()) == ["a", "a/b"]
 
 
-def test_a_long_name_gives_way_to_its_rank():
-    trial = "PPO_CartPole-v1_4b94f_00001_1_lr=0.003/checkpoint_000001"
-    assert labels(["baseline", trial]) == {"baseline": "baseline", trial: "#2"}
+def _trial(number, settings, checkpoint=1):
+    folder = f"PPO_Cart-v1_4b94f_0000{number}_{number}{settings}_2030-01-31_09-00-00"
+    return f"{folder}/checkpoint_00000{checkpoint}"
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ([_trial(0, "_a_b=1,lr=0.1"), _trial(1, "_a_b=1,lr=0.2", 2)], ["lr=0.1", "lr=0.2"]),
+        ([_trial(0, ""), _trial(1, "", 2), "rule"], ["trial 0", "trial 1", "rule"]),
+        (
+            [_trial(0, "_lr=1"), _trial(0, "_lr=1", 2), _trial(1, "_lr=2")],
+            ["trial 0, checkpoint 1", "trial 0, checkpoint 2", "trial 1, checkpoint 1"],
+        ),
+        ([f"battery_dispatch_{it}_trained_in_spring" for it in ("ppo", "sac")], ["ppo", "sac"]),
+        (["ppo", *(f"{'x' * 30}_{it}" for it in ("ppo", "sac"))], ["ppo", "#2", "#3"]),
+        (["baseline", "x" * 30], ["baseline", "#2"]),
+    ],
+)
+def test_a_long_name_gives_way_to_what_tells_it_apart(names, expected):
+    assert [labels(names)[name] for name in names] == expected
 
 
 def test_the_report_stands_alone_and_escapes_what_it_is_given(tmp_path):

@@ -18,6 +18,7 @@ from policyserve.cli.options import (
     positive_int,
     source_arguments,
 )
+from policyserve.errors import InputError
 from policyserve.wire.job_options import OPTIONS, Option
 
 if TYPE_CHECKING:
@@ -35,6 +36,12 @@ def add_job_options(parser: argparse.ArgumentParser, *, comparing: bool) -> None
     for name, option in OPTIONS.items():
         if comparing or not option.compares:
             groups(option.group).add_argument(_flag(name), dest=name, **_parsing(option))
+    groups(OPTIONS["scenarios"].group).add_argument(
+        "--scenarios",
+        dest="scenario_file",
+        metavar="FILE",
+        help="take scenarios from YAML, JSON or CSV, with a row for each",
+    )
     add_source_options(parser)
 
 
@@ -66,6 +73,13 @@ def job_arguments(args: argparse.Namespace) -> dict[str, Any]:
     for name, value in options.items():
         if "=" in (form := OPTIONS[name].metavar or ""):
             options[name] = by_name(_flag(name), form, value)
+    if args.scenario_file is not None:
+        from policyserve.jobs.scenario_file import read_scenarios
+
+        filed = read_scenarios(args.scenario_file)
+        if both := sorted(filed.keys() & options["scenarios"].keys()):
+            raise InputError(f"--scenario {both[0]}: {args.scenario_file} has that name too.")
+        options["scenarios"] = filed | options["scenarios"]
     return options | source_arguments(args) | {"out": args.out, "module_id": args.module_id}
 
 

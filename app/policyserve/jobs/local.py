@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from policyserve.checkpoints.source_options import OPTION_NAMES, SourceKeywords, SourceOptions
 from policyserve.errors import InputError
@@ -11,6 +11,7 @@ from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.opening import Opener
 from policyserve.jobs.report.results import Summary
 from policyserve.jobs.run.running import run_job
+from policyserve.jobs.scenario_file import read_scenarios
 from policyserve.jobs.settings import JobSettings, read_settings
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.storage import Location
@@ -41,6 +42,7 @@ def evaluate(
         top: Play this many of the best checkpoints of each Tune folder.
         env: A Gymnasium ID, `module:name`, a class or a factory. Default: the checkpoint's own.
         env_config: Replaces the checkpoint's.
+        scenarios: Configs by name, or the path of a YAML, JSON or CSV file of them.
         progress: Show progress on standard error.
         module_id, and the options for opening a source: As for `load`.
 
@@ -63,6 +65,8 @@ def _run(
     sources: Any, out: Out | None, top: int | None, record: Format | None, options: Keywords
 ) -> Summary:
     _check_options(out, options)
+    if isinstance(file := cast(Any, options.get("scenarios")), str | os.PathLike):
+        options = options | {"scenarios": read_scenarios(file)}
     settings = read_settings({**options, "record": record})
     if settings["video"] and out is None:
         raise InputError("--video puts clips in report.html, so it needs --out.")

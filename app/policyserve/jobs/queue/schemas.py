@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 
-from policyserve.jobs.report.results import Comparison, CrossPlay, Result, Verdict
+from policyserve.jobs.report.results import Comparison, CrossPlay, Overall, Result, Verdict
 from policyserve.jobs.settings import MOST_SCENARIOS, JobSettings, read_settings
 from policyserve.jobs.spec import FORMAT_VERSION, Stored
 from policyserve.wire.job_options import REQUIRED, SERVED_OPTIONS, Format, Option
@@ -121,6 +121,7 @@ _IF_ASKED: Any = Field(None, exclude_if=lambda value: value is None)
 class Conclusions(BaseModel):
     """Each is there only if the request asked for it."""
 
+    overall: list[Overall] | None = _IF_ASKED
     worst_scenarios: dict[str, str] | None = _IF_ASKED
     cross_play: list[CrossPlay] | None = _IF_ASKED
     verdicts: list[Verdict] | None = _IF_ASKED

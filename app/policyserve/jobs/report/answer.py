@@ -1,18 +1,16 @@
 """What a job comes to, in a sentence or two."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from policyserve.jobs.report import wording
 from policyserve.jobs.report.limit_verdicts import worst_word
 from policyserve.jobs.report.results import Result, Summary, Verdict
-from policyserve.jobs.report.summary import by_conditions, ranked
-from policyserve.jobs.report.wording import interval, number, percent, signed
+from policyserve.jobs.report.summary import ranked
+from policyserve.jobs.report.wording import interval, listed, number, percent, signed
 
 Shorten = Callable[[str], str]
-
-_MOST_NAMED = 4
 
 
 def standing(summary: Summary) -> list[str]:
@@ -23,17 +21,33 @@ def standing(summary: Summary) -> list[str]:
     return sorted(totals, key=lambda name: -totals[name])
 
 
+def limits_by_word(summary: Summary) -> dict[tuple[str, str], dict[str, list[str]]]:
+    """For each limit and policy, the conditions in which it got each verdict."""
+    found: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
+    for verdict in summary.get("verdicts", ()):
+        for limit in verdict.get("limits", ()):
+            by_word = found[limit["limit"], verdict["policy"]]
+            by_word.setdefault(limit["verdict"], []).append(wording.conditions(verdict))
+    return dict(sorted(found.items(), key=lambda item: item[0][0]))
+
+
 def answer(summary: Summary) -> str:
     names = standing(summary)
-    short = wording.short_names(names).__getitem__
+    whole, labels = wording.short_names(names), wording.labels(names)
+
+    def short(name: str) -> str:
+        """A rank means nothing in a sentence that is read alone."""
+        return whole[name] if labels[name].startswith("#") else labels[name]
+
     if verdicts := summary.get("verdicts"):
-        return _of_limits(verdicts, short) or _of_gate(verdicts, short)
+        is_contest = "overall" in summary and len(names) > 1
+        winner = f" {_of_overall(summary, short)}" if is_contest else ""
+        return (_of_limits(verdicts, short) or _of_gate(verdicts, short)) + winner
     if "cross_play" in summary:
         return _of_cross_play(summary["results"], short)
-    groups = by_conditions(summary["results"])
-    if len(groups) > 1:
-        return _of_scenarios(summary, groups, names[0], short)
-    best, *rest = ranked(groups[0])
+    if "overall" in summary:
+        return _of_scenarios(summary, short)
+    best, *rest = ranked(summary["results"])
     name, mean = short(best["policy"]), number(best["mean_return"])
     if not rest:
         bounds = interval(best["confidence_interval"])
@@ -56,8 +70,8 @@ def _of_limits(verdicts: list[Verdict], short: Shorten) -> str | None:
         return None
     if word == "pass":
         names = list(dict.fromkeys(short(verdict["policy"]) for verdict in verdicts))
-        limits = _listed(list(dict.fromkeys(limit["limit"] for _, limit in found)))
-        kept = f"{_listed(names)} {'keeps' if len(names) == 1 else 'keep'} {limits}."
+        limits = listed(list(dict.fromkeys(limit["limit"] for _, limit in found)))
+        kept = f"{listed(names)} {'keeps' if len(names) == 1 else 'keep'} {limits}."
         return f"{_of_gate(verdicts, short) if verdicts[0]['baseline'] else 'Pass:'} {kept}"
     verdict, limit = max(found, key=lambda it: it[0]["episodes_needed"] or 0)
     name, settling = short(verdict["policy"]), wording.settling(verdict).capitalize()
@@ -65,7 +79,7 @@ def _of_limits(verdicts: list[Verdict], short: Shorten) -> str | None:
     return (
         f"{word.capitalize()}: {name}{_where(verdict)}. {limit['reason']}"
         + f" {settling}." * bool(verdict["episodes_needed"])
-        + f" The verdict is the same for {_listed(sorted(others))}." * bool(others)
+        + f" The verdict is the same for {listed(sorted(others))}." * bool(others)
     )
 
 
@@ -82,7 +96,7 @@ def _of_gate(verdicts: list[Verdict], short: Shorten) -> str:
         if len(verdicts) == 1:
             return f"Pass: {name} is not {bar}{where}. The difference in mean return is {gap}."
         return (
-            f"Pass: {_listed(cleared)} {'is' if len(cleared) == 1 else 'are'} nowhere {bar}. The "
+            f"Pass: {listed(cleared)} {'is' if len(cleared) == 1 else 'are'} nowhere {bar}. The "
             f"lowest difference in mean return is {gap}, for {name}{where}."
         )
     found = f"{bar}{where}, with a difference in mean return of {gap}."
@@ -95,7 +109,7 @@ def _of_gate(verdicts: list[Verdict], short: Shorten) -> str:
         ],
         ("passes", "pass"): cleared,
     }
-    rest = [f"{_listed(its)} {verbs[len(its) > 1]}" for verbs, its in groups.items() if its]
+    rest = [f"{listed(its)} {verbs[len(its) > 1]}" for verbs, its in groups.items() if its]
     if failed:
         return f"Fail: {name} is {found}" + f" Of the others, {'; '.join(rest)}." * bool(rest)
     own = [verdict for verdict in open_ if verdict["policy"] == worst["policy"]]
@@ -104,27 +118,33 @@ def _of_gate(verdicts: list[Verdict], short: Shorten) -> str:
     return f"Inconclusive: {name} may be {found} {'; '.join(rest)}."
 
 
-def _of_scenarios(summary: Summary, groups: list[list[Result]], best: str, short: Shorten) -> str:
-    worst = summary["worst_scenarios"][best]
-    own = next(r for r in summary["results"] if (r["policy"], r["scenario"]) == (best, worst))
-    weakest = f"worst scenario is {worst}, with a mean return of {number(own['mean_return'])}"
-    if not summary["comparisons"]:
-        return f"For {short(best)}, the {weakest}."
-    leads = [
-        c["scenario"] for c in summary["comparisons"] if c["policy"] == best and c["significant"]
-    ]
-    clear = sum(leads.count(group[0]["scenario"]) == len(group) - 1 for group in groups)
-    trailing = [
-        group[0]["scenario"]
-        for group in groups
-        if max(r["mean_return"] for r in group)
-        > next(r["mean_return"] for r in group if r["policy"] == best)
-    ]
-    but = f", but trails in {_listed(trailing)}" if trailing else ""
+def _of_overall(summary: Summary, short: Shorten) -> str:
+    best, second, *_ = summary["overall"]
+    name, other, mean = short(best["policy"]), short(second["policy"]), number(best["mean_return"])
+    lead = second["behind"]
+    if not (lead and lead["difference"]):
+        return f"{name} and {other} share the highest mean return overall, {mean}."
+    gap = f"{number(lead['difference'])} ({interval(lead['confidence_interval'])})"
+    if lead["significant"]:
+        return f"{name} is best overall, with a mean return of {mean}, and beats {other} by {gap}."
     return (
-        f"{short(best)} has the highest mean return overall, and leads clearly in {clear} of "
-        f"{len(groups)} scenarios{but}. Its {weakest}."
+        f"{name} has the highest mean return overall, {mean}, but its lead over {other}, {gap}, "
+        "could be chance."
     )
+
+
+def _of_scenarios(summary: Summary, short: Shorten) -> str:
+    best, *others = summary["overall"]
+    own = {r["scenario"]: r for r in summary["results"] if r["policy"] == best["policy"]}
+    worst = summary["worst_scenarios"][best["policy"]]
+    weakest = (
+        f"worst scenario is {worst}, with a mean return of {number(own[worst]['mean_return'])}"
+    )
+    if not others:
+        return f"For {short(best['policy'])}, the {weakest}."
+    trailing = [name for name in own if name not in best["best_in"]]
+    where = f"trails in {listed(trailing)}" if trailing else "trails in no scenario"
+    return f"{_of_overall(summary, short)} {short(best['policy'])} {where}. Its {weakest}."
 
 
 def _of_cross_play(results: list[Result], short: Shorten) -> str:
@@ -145,9 +165,3 @@ def _of_cross_play(results: list[Result], short: Shorten) -> str:
 def _where(item: Mapping[str, Any]) -> str:
     text = wording.conditions(item)
     return f" in {text}" if item.get("scenario") else f" {text}".rstrip()
-
-
-def _listed(names: Sequence[str]) -> str:
-    if len(names) > _MOST_NAMED:
-        names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

@@ -1,22 +1,17 @@
 """`report.html`: one page with its plots drawn in, and no script or outside file."""
 
 import base64
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
-
-import jinja2
-import numpy as np
 
 from policyserve.jobs.report import wording
-from policyserve.jobs.report.answer import answer, standing
+from policyserve.jobs.report.answer import answer, limits_by_word, standing
+from policyserve.jobs.report.layout.charts import BINS, Axis, Strip
+from policyserve.jobs.report.layout.rendering import render
 from policyserve.jobs.report.results import Result, Summary
-from policyserve.jobs.report.summary import by_conditions, ranked
+from policyserve.jobs.report.summary import by_conditions, is_large, ranked
 from policyserve.jobs.spec import JobSpec
 from policyserve.rollouts.traces import Points, Trace
-
-_BINS = 40
 
 
 @dataclass(frozen=True)
@@ -35,86 +30,6 @@ Clips = Mapping[int, list[VideoClip]]
 """By the result's place in the summary."""
 
 
-class Axis:
-    """Places values along a plot, in percent of its width."""
-
-    def __init__(self, values: Iterable[float]) -> None:
-        low, high = min(values := list(values)), max(values)
-        flat = high - low <= 1e-9 * max(abs(low), abs(high))
-        margin = (0.05 * abs(low) or 1.0) if flat else 0.04 * (high - low)
-        self.low, self.high = low - margin, high + margin
-
-    def at(self, value: float) -> float:
-        return round(100 * (value - self.low) / (self.high - self.low), 2)
-
-    @property
-    def ticks(self) -> list[tuple[float, str]]:
-        rough = (self.high - self.low) / 6
-        unit = 10.0 ** math.floor(math.log10(rough))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        numbers = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        return [(self.at(n * step), f"{n * step:,.10g}") for n in numbers]
-
-    def bars(self, values: list[float]) -> list[dict[str, float]]:
-        counts, edges = np.histogram(values, _BINS, (self.low, self.high))
-        return [
-            {
-                "x": self.at(low),
-                "height": 100 * n / counts.max(),
-                "count": n,
-                "low": low,
-                "high": high,
-            }
-            for n, low, high in zip(counts.tolist(), edges[:-1], edges[1:], strict=True)
-            if n
-        ]
-
-
-@dataclass(frozen=True)
-class Strip:
-    """One series of an episode, in a box of 100 by 100 that the page stretches."""
-
-    points: Points
-    steps: int
-    low: float
-    high: float
-
-    @property
-    def path(self) -> str:
-        """Stairs, since a value holds until the next step."""
-        span = self.high - self.low
-        heights = [94 - 88 * (v - self.low) / span if span else 50 for _, v in self.points]
-        ends = [100 * step / self.steps for step, _ in self.points[1:]] + [100]
-        start = f"M{100 * self.points[0][0] / self.steps:.4g} {heights[0]:.3g}"
-        return start + "".join(f"V{y:.3g}H{x:.4g}" for y, x in zip(heights, ends, strict=True))
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("policyserve.jobs.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    shown = (
-        "number",
-        "signed",
-        "interval",
-        "percent",
-        "verdict",
-        "limit",
-        "conditions",
-        "settling",
-    )
-    for name in shown:
-        environment.filters[name] = getattr(wording, name)
-    environment.filters["short"] = jinja2.pass_context(lambda page, name: page["shorts"][name])
-    environment.filters["label"] = jinja2.pass_context(lambda page, name: page["labels"][name])
-    return environment.get_template("report.html.jinja")
-
-
 def render_report(spec: JobSpec, summary: Summary, traces: list[Trace | None], clips: Clips) -> str:
     groups, comparisons = by_conditions(summary["results"]), summary["comparisons"]
     results = [result for group in groups for result in ranked(group)]
@@ -122,25 +37,45 @@ def render_report(spec: JobSpec, summary: Summary, traces: list[Trace | None], c
     means = [x for r in results for x in r["confidence_interval"] or [r["mean_return"]]]
     gaps = [x for c in comparisons for x in c["confidence_interval"] or [c["difference"]]]
     trace_of = {id(result): it for result, it in zip(summary["results"], traces, strict=True) if it}
-    return _template().render(
+    return render(
+        "jobs/report/report.html.jinja",
         spec=spec,
         summary=summary,
         answer=answer(summary),
         names=names,
         shorts=wording.short_names(names),
         labels=wording.labels(names),
-        groups=[{result["policy"]: result for result in group} for group in groups],
+        groups=[_in_order(group, names) for group in groups],
         verdicts={(v["policy"], wording.conditions(v)): v for v in summary.get("verdicts", ())},
+        overall={it["policy"]: it for it in summary.get("overall", ())},
+        shades=_shades(groups),
+        limits=limits_by_word(summary),
+        is_large=is_large(summary),
         results=results,
         checked=wording.checked(results, wording.labels(names)),
         to_time_limit=wording.run_to_time_limit(results),
         behaviour=[_behaviour(group, trace_of) for group in groups] if trace_of else [],
         clips=[(summary["results"][number], its) for number, its in clips.items()],
-        bar_width=100 / _BINS,
+        bar_width=100 / BINS,
         mean_axis=Axis(means),
         gap_axis=Axis([0.0, *gaps]),
         return_axis=Axis(x for r in results for x in (r["min_return"], r["max_return"])),
     )
+
+
+def _in_order(group: list[Result], names: list[str]) -> dict[str, Result]:
+    return {it["policy"]: it for it in sorted(group, key=lambda it: names.index(it["policy"]))}
+
+
+def _shades(groups: list[list[Result]]) -> dict[tuple[str, str | None], int | None]:
+    """How far each is behind its scenario's best, in percent of the widest such gap."""
+    gaps = {
+        (it["policy"], it.get("scenario")): ranked(group)[0]["mean_return"] - it["mean_return"]
+        for group in groups
+        for it in group
+    }
+    widest = max(gaps.values())
+    return {cell: round(100 * gap / widest) if gap else None for cell, gap in gaps.items()}
 
 
 def _behaviour(

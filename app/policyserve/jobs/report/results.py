@@ -110,6 +110,18 @@ class Verdict(TypedDict):
     limits: NotRequired[list[LimitVerdict]]
 
 
+class Overall(TypedDict):
+    """One policy's score over all the scenarios, each of which counts the same."""
+
+    policy: str
+    mean_return: float
+    confidence_interval: list[float] | None
+    best_in: list[str]
+    """The scenarios in which no other has a higher mean return."""
+    behind: InfoDifference | None
+    """How far it is below the best policy, for which this is None."""
+
+
 class CrossPlay(TypedDict):
     """A row's policy plays the env's first agent, and a column's plays the others."""
 
@@ -131,6 +143,7 @@ class Summary(TypedDict):
     repeatable: bool
     uri: str | None
     dataset: str | None
+    overall: NotRequired[list[Overall]]
     worst_scenarios: NotRequired[dict[str, str]]
     cross_play: NotRequired[list[CrossPlay]]
     verdicts: NotRequired[list[Verdict]]

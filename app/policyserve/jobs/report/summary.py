@@ -1,5 +1,6 @@
 """Turn a job's episodes into scores, comparisons and the caveats that go with them."""
 
+import math
 from itertools import combinations, product
 from typing import Any
 
@@ -14,6 +15,7 @@ from policyserve.jobs.report.results import (
     CrossPlay,
     InfoDifference,
     InfoResult,
+    Overall,
     Result,
     Summary,
 )
@@ -29,6 +31,7 @@ _PERCENTILES = (5, 25, 50, 75, 95)
 _NAMED_SEEDS = 3
 _FEW_EPISODES = 10
 _MOST_ALIKE = 3
+_MOST_IN_FULL = 12
 
 
 def summarize_job(
@@ -68,6 +71,8 @@ def summarize_job(
     )
     if spec.scenarios:
         summary["worst_scenarios"] = {p.name: _worst(spec, results, p.name) for p in spec.policies}
+    if len(spec.scenarios) > 1 and not spec.cross_play:
+        summary["overall"] = _overall(by_conditions(results), paired=spec.repeatable)
     if spec.cross_play:
         summary["cross_play"] = [_matrices(spec, results, name) for name in spec.scenario_names]
     if gate:
@@ -77,6 +82,11 @@ def summarize_job(
             for verdict in verdicts_of(spec, gate, [(it, measured[id(it)]) for it in group])
         ]
     return summary
+
+
+def is_large(summary: Summary) -> bool:
+    """Then a row for each result would bury the answer."""
+    return "overall" in summary and len(summary["results"]) > _MOST_IN_FULL
 
 
 def ranked(results: list[Result]) -> list[Result]:
@@ -181,6 +191,35 @@ def _conditions(result: Any) -> Any:
     return {key: result[key] for key in Conditions.__annotations__ if key in result}
 
 
+def _overall(groups: list[list[Result]], paired: bool) -> list[Overall]:
+    """From the best down. Scenarios share their seeds, so a seed's mean over them is one sample."""
+    names = [result["policy"] for result in groups[0]]
+    by_seed = np.mean([[result["returns"] for result in group] for group in groups], axis=0)
+    means = np.array([[result["mean_return"] for result in group] for group in groups])
+    order = np.argsort(-means.sum(axis=0), kind="stable")
+    confidence = statistics.shared_confidence(math.comb(len(names), 2))
+    estimate = statistics.paired_difference if paired else statistics.unpaired_difference
+
+    def behind(place: int) -> InfoDifference:
+        gap, interval, _, significant = estimate(by_seed[order[0]], by_seed[place], confidence)
+        return InfoDifference(difference=gap, confidence_interval=interval, significant=significant)
+
+    return [
+        Overall(
+            policy=names[place],
+            mean_return=float(by_seed[place].mean()),
+            confidence_interval=statistics.mean_interval(by_seed[place]),
+            best_in=[
+                group[0]["scenario"]
+                for group, row in zip(groups, means, strict=True)
+                if row[place] == row.max()
+            ],
+            behind=None if place == order[0] else behind(place),
+        )
+        for place in order
+    ]
+
+
 def _worst(spec: JobSpec, results: list[Result], policy: str) -> str:
     own = [result for result in results if result["policy"] == policy]
     names = [scenario.name for scenario in spec.scenarios]
@@ -238,6 +277,10 @@ def _notes(spec: JobSpec, results: list[Result], env_versions: int) -> list[str]
             f"The scenarios {a.name} and {b.name} gave the very same results. Check that the env "
             f"reads the keys {sorted(a.config.keys() | b.config.keys())}."
         )
+    spelt = {key.casefold(): key for key in spec.env.config}
+    for key in sorted({key for it in spec.scenarios for key in it.config} - spec.env.config.keys()):
+        if meant := spelt.get(key.casefold()):
+            notes.append(f"Scenarios set the key {key!r}, but the env's config has {meant!r}.")
     if spec.episodes < _FEW_EPISODES:
         notes.append(f"With fewer than {_FEW_EPISODES} episodes, intervals are rough at best.")
     elif all(r["min_return"] == r["max_return"] for r in results):

@@ -1,11 +1,20 @@
 """Numbers and verdicts as the terminal and the report both show them."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from policyserve.jobs.report.results import Comparison, LimitVerdict, Result, Verdict
 
+KEPT = {"pass": "kept", "inconclusive": "unsettled", "fail": "broken"}
+"""What a verdict means for a limit."""
+
 _LONGEST_LABEL = 24
+_MOST_NAMED = 4
+_TRIAL = re.compile(
+    r"_[0-9a-f]{5}_(?P<number>\d{5})(_\d+)?(_(?P<settings>[^/]*?=[^/]*?))?"
+    r"(_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d)?(/checkpoint_(?P<checkpoint>\d+))?$"
+)
 _CHECKED = {
     "episodes": "The first episodes agree with RLlib's own sampler.",
     "actions": "The actions agree with RLlib's, and the episodes are unchecked.",
@@ -35,6 +44,12 @@ def percent(share: float) -> str:
     return ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
+def listed(names: Sequence[str]) -> str:
+    if len(names) > _MOST_NAMED:
+        names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
 def verdict(comparison: Comparison) -> str:
     return "better" if comparison["significant"] else "could be chance"
 
@@ -44,7 +59,7 @@ def signed(value: float | None) -> str:
 
 
 def limit(verdict: LimitVerdict) -> str:
-    word = {"pass": "kept", "fail": "broken", "inconclusive": "unsettled"}[verdict["verdict"]]
+    word = KEPT[verdict["verdict"]]
     return f"{number(verdict['mean'])} ({interval(verdict['confidence_interval'])}) {word}"
 
 
@@ -79,17 +94,44 @@ def run_to_time_limit(results: list[Result]) -> bool:
 
 def short_names(names: list[str]) -> dict[str, str]:
     """Paths without the folders that all of them start or end with."""
-    paths = [name.split("/") for name in names]
-    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
-        while len(paths) > 1 and all(any(p[rest]) and p[end] == paths[0][end] for p in paths):
-            paths = [path[rest] for path in paths]
+    paths = _trimmed([name.split("/") for name in names])
     return {name: "/".join(path) for name, path in zip(names, paths, strict=True)}
 
 
 def labels(ranked_names: list[str]) -> dict[str, str]:
-    """For use below the ranking. A long name, such as a Tune trial's, gives way to its rank."""
+    """A long name gives way to what tells it from the others, or else to its rank."""
     short = short_names(ranked_names)
-    return {
-        name: short[name] if len(short[name]) <= _LONGEST_LABEL else f"#{rank}"
-        for rank, name in enumerate(ranked_names, 1)
-    }
+    long = [name for name in ranked_names if len(short[name]) > _LONGEST_LABEL]
+    taken = {short[name] for name in ranked_names}
+    for texts in (*_of_trials(long), _unshared([short[name] for name in long])):
+        fit = all(0 < len(text) <= _LONGEST_LABEL for text in texts)
+        if fit and len(set(texts) - taken) == len(long):
+            return short | dict(zip(long, texts, strict=True))
+    return short | {name: f"#{ranked_names.index(name) + 1}" for name in long}
+
+
+def _of_trials(names: list[str]) -> Iterator[list[str]]:
+    """Ways to name Tune's checkpoints, the most telling first."""
+    trials = [found for name in names if (found := _TRIAL.search(name))]
+    if len(trials) < len(names):
+        return
+    settings = [(it["settings"] or "").split(",") for it in trials]
+    varied = [",".join(s for s in own if any(s not in it for it in settings)) for own in settings]
+    numbers = [f"trial {int(it['number'])}" for it in trials]
+    saved = [f"checkpoint {int(it['checkpoint'] or 0)}" for it in trials]
+    yield varied
+    yield numbers
+    yield [f"{number}, {checkpoint}" for number, checkpoint in zip(numbers, saved, strict=True)]
+
+
+def _unshared(names: list[str]) -> list[str]:
+    """Without the words that all of them start or end with."""
+    words = [re.findall(r"[^/_-]+[/_-]*|[/_-]+", name) for name in names]
+    return ["".join(it).strip("/_-") for it in _trimmed(words)]
+
+
+def _trimmed(lists: list[list[str]]) -> list[list[str]]:
+    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
+        while len(lists) > 1 and all(any(it[rest]) and it[end] == lists[0][end] for it in lists):
+            lists = [it[rest] for it in lists]
+    return lists
