@@ -8,7 +8,8 @@ import argparse
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import policyserve
-from policyserve.decisions.comparing.timeline import PLAY
+from policyserve.decisions.comparing.criteria import Criteria
+from policyserve.decisions.comparing.timeline import play_type
 from policyserve.decisions.comparing.verdicts import Comparison
 
 DAY_US, FIRST_DAY = 86_400 * 10**6, 20_000
@@ -37,21 +39,48 @@ class World:
     """How many episodes a caller begins at once. They share some of their luck."""
     refuses_below: float = -np.inf
     """The canary refuses the first step of the episodes in which it would earn less than this."""
+    sites: int = 1
+    site_spread: float = 0.0
+    """The deviation of the sites' own mean returns."""
+    site_shares: tuple[float, ...] = ()
+    """In place of `shares`, by the site's rank from the poorest. Callers then choose the policy."""
+    site_noise: float = 1.0
+    """How many times more the richest site's returns vary than the poorest's."""
+    by: str | None = None
+    violations: Callable[[np.random.Generator, int], np.ndarray] | None = None
+    """Counts with a mean of 0.1, which lie on the limit. Any verdict on that is wrong."""
 
     def play(self, seed: int) -> dict[str, np.ndarray]:
         rng, count = np.random.default_rng(seed), self.a_day * len(self.shares)
         day = np.sort(rng.uniform(0, len(self.shares), count // self.batch)).repeat(self.batch)
         share = np.array(self.shares)[day.astype(int)]
+        fleet = np.random.default_rng([seed, 1])
+        site = fleet.integers(self.sites, size=len(day))
+        if self.site_shares:
+            share = np.array(self.site_shares)[site * len(self.site_shares) // self.sites]
         is_new = rng.random(len(day)) < share
-        returns = rng.normal(self.mean(day) + self.gain * is_new, 20, len(day))
+        noise = 20 * np.geomspace(1, self.site_noise, self.sites)[site]
+        returns = rng.normal(self.mean(day) + self.gain * is_new, noise)
         if self.batch > 1:
             returns += rng.normal(0, 10, count // self.batch).repeat(self.batch)
         start = ((FIRST_DAY + day) * DAY_US).astype(np.int64) + 1000 * is_new
         refused = is_new & (returns < self.refuses_below)
         episodes = {"start": start, "share": share, "is_new": is_new, "refused": refused}
+        returns += np.sort(fleet.normal(0, self.site_spread, self.sites))[site]
+        counts = self.violations(fleet, len(day)) if self.violations else np.zeros(len(day))
+        episodes |= {"site": site, "violations": counts}
         return episodes | {"return": np.where(refused, 0, returns)}
 
+    def criteria(self) -> dict:
+        limits = ["violations<=0.1"] if self.violations else []
+        return {"max_regression": 0.0, "by": self.by, "limits": limits}
+
+    def has_alias(self, version: int) -> bool:
+        return version > 1 and not self.site_shares
+
     def is_wrong(self, verdict: str) -> bool:
+        if self.violations:
+            return verdict != "inconclusive"
         is_sound = self.gain >= 0 and self.refuses_below == -np.inf
         return (verdict == "pass" and self.gain <= 0) or (verdict == "fail" and is_sound)
 
@@ -64,6 +93,7 @@ def daily(day: np.ndarray) -> np.ndarray:
     return 100 + 30 * np.sin(2 * np.pi * day)
 
 
+FLEET = World((0.5, 0.5), sites=20, site_spread=200, by="site")
 WORLDS = {
     "Steady, share 10%": World((0.1, 0.1)),
     "Baseline alone on day 1; day 2 earns 5% more": World((0, 0.1), second_day(5)),
@@ -87,12 +117,36 @@ WORLDS = {
     ),
     "Share 10%; the canary refuses its hardest 11%": World((0.1, 0.1), refuses_below=75),
     "Share 50%; the canary refuses its hardest 2%": World((0.5,) * 5, refuses_below=59),
+    "20 sites": FLEET,
+    "20 sites, an episode a day each": replace(FLEET, shares=(0.5,) * 30, a_day=20),
+    "20 sites; share 10% then 50%; day 2 earns 10% more": replace(
+        FLEET, shares=(0.1, 0.5), mean=second_day(10)
+    ),
+    "20 sites, whose noise differs thirtyfold": replace(FLEET, shares=(0.1, 0.1), site_noise=30),
+    "20 sites; richer ones have larger shares": replace(FLEET, site_shares=(0.1, 0.3, 0.6, 0.9)),
+    "20 sites; the poorest and richest have one policy": replace(FLEET, site_shares=(0, 0.5, 1)),
+    "20 sites; the canary refuses its hardest 8%": replace(FLEET, gain=-2, refuses_below=70),
+    "On a limit, with single violations": World(
+        (0.1, 0.1), gain=100, violations=lambda rng, n: rng.poisson(0.1, n)
+    ),
+    "On a limit, with violations in bursts": World(
+        (0.1, 0.1),
+        gain=100,
+        violations=lambda rng, n: rng.geometric(0.5, n) * (rng.random(n) < 0.05),
+    ),
+}
+FLEETS = {
+    "Sites are alike": World(()),
+    "Sites are alike, --by site": replace(FLEET, site_spread=0),
+    "Sites differ by 200, --by site": FLEET,
+    "Sites differ by 200": replace(FLEET, by=None),
 }
 STEADY = [(share, gain) for gain in (5, 20) for share in (0.5, 0.1)]
 
 
-def write_log(folder: Path, episodes: dict[str, np.ndarray], agents: int, version: int) -> None:
+def write_log(folder: Path, episodes: dict[str, np.ndarray], world: World, version: int) -> None:
     """Episodes of one step, which lasts a second. Format 2 has them chosen by an alias."""
+    agents = world.agents
     for is_new, policy in enumerate(POLICIES):
         numbers = np.flatnonzero(episodes["is_new"] == is_new).repeat(agents)
         if not (count := len(numbers)):
@@ -114,10 +168,13 @@ def write_log(folder: Path, episodes: dict[str, np.ndarray], agents: int, versio
             "seed": pa.nulls(count, pa.uint64()),
             "prev_reward": pa.nulls(count, pa.float64()),
         }
+        if world.by:
+            decisions["tags"] = _maps("site", episodes["site"][numbers].astype(str))
         if version > 1:
+            decisions["explored"] = zeros == 1
+        if world.has_alias(version):
             shares, which = np.unique(share, return_inverse=True)
             decisions |= {
-                "explored": zeros == 1,
                 "alias": pa.repeat("live", count),
                 "probability": (share if is_new else 1 - share).astype(float),
                 "split": pa.array([f"live:new={it:g},old={1 - it:g}" for it in shares]).take(which),
@@ -127,6 +184,8 @@ def write_log(folder: Path, episodes: dict[str, np.ndarray], agents: int, versio
             "terminated": zeros == 0,
             "truncated": zeros == 1,
         }
+        if world.violations:
+            rewards["info"] = _maps("violations", episodes["violations"][numbers].astype(float))
         origin = {"policy": policy, "version": policy}
         origin |= {"observation_space": SPACE, "action_space": SPACE}
         about = {"policyserve.log_version": str(version), "policyserve.origin": json.dumps(origin)}
@@ -143,25 +202,34 @@ def write_log(folder: Path, episodes: dict[str, np.ndarray], agents: int, versio
             pq.write_table(table, file, use_dictionary=False, write_statistics=False)
 
 
+def _maps(name: str, values: np.ndarray) -> pa.Array:
+    return pa.MapArray.from_arrays(range(len(values) + 1), [name] * len(values), values)
+
+
 def by_files(world: World, episodes: dict[str, np.ndarray], version: int) -> dict:
     with tempfile.TemporaryDirectory() as folder:
-        write_log(Path(folder), episodes, world.agents, version)
-        found = policyserve.log_compare(folder, "old")["verdicts"]
+        write_log(Path(folder), episodes, world, version)
+        found = policyserve.log_compare(folder, "old", **world.criteria())["verdicts"]
     return found[0] if found else {"verdict": "inconclusive"}
 
 
 def in_memory(world: World, episodes: dict[str, np.ndarray], version: int) -> dict:
     share, is_new = episodes["share"], episodes["is_new"]
-    plays = np.zeros(len(share), PLAY)
+    criteria = Criteria.of(**world.criteria())
+    plays = np.zeros(len(share), play_type(len(criteria.limits)))
+    plays["group"] = episodes["site"] + 1 if world.by else 0
+    plays["measures"] = episodes["violations"][:, None]
     plays["start"], plays["end"] = episodes["start"], episodes["start"] + 10**6
     plays["episode"], plays["total"] = np.arange(len(plays)), episodes["return"]
     plays["length"], plays["whole"] = 1, ~episodes["refused"]
-    if version > 1:
+    if world.has_alias(version):
         plays["stratum"] = np.unique(share, return_inverse=True)[1]
         plays["probability"] = np.where(is_new, share, 1 - share)
-    comparison = Comparison("new", "old")
+    sites = [None, *map(str, range(world.sites))]
+    # Without `by`, it still compares within groups, and only leaves out their rows.
+    comparison = Comparison("new", "old", replace(criteria, by=None), sites)
     comparison.add(plays, is_new)
-    return comparison.verdict(0.95, 0.0)
+    return comparison.verdict(0.95)
 
 
 def verdicts(
@@ -184,12 +252,17 @@ def share_wrong(
 
 
 def episodes_needed(
-    share: float, gain: float, runs: int, version: int, compare: Callable = in_memory
+    share: float,
+    gain: float,
+    runs: int,
+    version: int,
+    compare: Callable = in_memory,
+    like: World = FLEETS["Sites are alike"],
 ) -> float:
     """The mean at the first pass of a steady canary, with a look whenever they grow by 10%."""
-    usual = 4000 / gain**2 / share / (1 - share)
+    usual = (4000 + (0 if like.by else 10 * like.site_spread**2)) / gain**2 / share / (1 - share)
     counts = np.unique((usual / 4 * 1.1 ** np.arange(40)).astype(int))
-    world = World((share,) * (counts[-1] // 2000 + 1), gain=gain)
+    world = replace(like, shares=(share,) * (counts[-1] // 2000 + 1), gain=gain)
     firsts = []
     for seed in range(runs):
         looked = zip(counts, verdicts(world, seed, version, counts, compare), strict=True)
@@ -199,7 +272,7 @@ def episodes_needed(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=("wrong", "needed"))
+    parser.add_argument("measure", choices=("wrong", "needed", "sites"))
     parser.add_argument("--runs", type=int, default=300)
     parser.add_argument("--formats", type=int, nargs="+", choices=(1, 2), default=(1, 2))
     parser.add_argument("--files", action="store_true")
@@ -210,6 +283,17 @@ def main() -> None:
         for name, world in WORLDS.items():
             shares = (share_wrong(world, args.runs, it, compare) for it in args.formats)
             print(f"| {name} |", *(f"{it:.1%} |" for it in shares), flush=True)
+    elif args.measure == "sites":
+        for (name, like), (share, gain) in product(FLEETS.items(), STEADY):
+            if (
+                like.by or not like.site_spread or (share, gain) == (0.5, 20)
+            ):  # the others take long
+                counts = (
+                    episodes_needed(share, gain, args.runs, it, compare, like)
+                    for it in args.formats
+                )
+                case = f"{name}; {gain}% better, share {share:.0%}"
+                print(f"| {case} |", *(f"{it:,.0f} |" for it in counts), flush=True)
     else:
         for share, gain in STEADY:
             counts = (episodes_needed(share, gain, args.runs, it, compare) for it in args.formats)

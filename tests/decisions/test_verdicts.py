@@ -12,6 +12,7 @@ from api.toy_policies import linear
 from decisions.toy_logs import command, replicas
 from policyserve import log_compare
 from policyserve.decisions.comparing import timeline
+from policyserve.decisions.comparing.criteria import Criteria
 from policyserve.decisions.comparing.evidence import FEWEST_EPISODES
 from policyserve.decisions.comparing.timeline import PLAY
 from policyserve.decisions.comparing.verdicts import Comparison
@@ -33,9 +34,9 @@ def judge(is_new, returns, **columns):
     columns = {"start": order, "episode": order, "length": 1, "whole": True} | columns
     for name, values in ({"total": returns, "end": columns["start"]} | columns).items():
         plays[name] = values
-    comparison = Comparison("new", "old")
+    comparison = Comparison("new", "old", Criteria())
     comparison.add(plays, np.asarray(is_new, bool))
-    return comparison.verdict(0.95, 0.0)
+    return comparison.verdict(0.95)
 
 
 @pytest.mark.parametrize("version", [1, 2])

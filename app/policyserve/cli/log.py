@@ -46,11 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     compare = command("compare", "Compare returns. The verdicts hold however often you look.")
     compare.add_argument("--baseline", metavar="ID", required=True, help="the policy to beat")
-    compare.add_argument(
-        "--max-regression",
-        type=float,
-        metavar="X",
-        help="pass a policy that earns at most X less, and exit with 1 unless all pass",
+    options.add_criteria(
+        compare, "a verdict; with a margin or a limit, it exits with 1 unless all pass"
     )
 
     replay = command("replay", "Run a candidate on the logged observations.")
@@ -86,11 +83,11 @@ def run(args: argparse.Namespace) -> int:
             args.uri, args.policy, args.out, format=args.format, **shared
         )
     elif args.log_command == "compare":
-        margin = args.max_regression
         result = policyserve.log_compare(
-            args.uri, args.baseline, max_regression=margin or 0.0, **shared
+            args.uri, args.baseline, **options.criteria(args), **shared
         )
-        failure = None if margin is None else log_tables.gate_failure(result)
+        if args.max_regression is not None or args.limits:
+            failure = log_tables.gate_failure(result)
     elif args.log_command == "compact":
         result = policyserve.log_compact(args.uri, **shared)
     else:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from policyserve.cli.tables import print_table
+from policyserve.cli.tables import print_rows, print_table
 from policyserve.decisions.reading.join import FAULTS, describe_faults
-from policyserve.jobs.report.wording import interval, number
+from policyserve.jobs.report.wording import interval, limit, number, percent
 
 Result = dict[str, Any]
 
@@ -45,23 +45,26 @@ def compare(comparison: Result) -> None:
     results, verdicts = comparison["results"], comparison["verdicts"]
     print(f"Returns in service, against {results[0]['policy']}")
     joint = "joint 95%" if len(verdicts) > 1 else "95% interval"
-    figures = ("mean_return", "std_return", "mean_length")
-    print_table(
-        ["policy", "episodes", "mean", "std", "length"],
-        [[r["policy"], f"{r['episodes']:,}", *(number(r[f]) for f in figures)] for r in results],
+    is_overridden = any(r["overridden"] for r in results)
+    print_rows(
+        {"policy": r["policy"], "episodes": f"{r['episodes']:,}"}
+        | {"mean": number(r["mean_return"]), "std": number(r["std_return"])}
+        | {"length": number(r["mean_length"])}
+        | {"overridden": percent(r["overridden_share"]) * is_overridden}
+        for r in results
     )
-    print_table(
-        ["policy", "compared", "difference", joint, "verdict"],
-        [
-            [
-                v["policy"],
-                f"{v['episodes']:,} with {v['baseline_episodes']:,}",
-                number(v["difference"]),
-                interval(v["confidence_interval"]),
-                v["verdict"],
-            ]
-            for v in verdicts
-        ],
+    for v in verdicts:
+        print_rows(_group_row(v, group) for group in v.get("groups", ()))
+    print_rows(
+        {
+            "policy": v["policy"],
+            "compared": f"{v['episodes']:,} with {v['baseline_episodes']:,}",
+            "difference": number(v["difference"]),
+            joint: interval(v["confidence_interval"]),
+            **{it["limit"]: limit(it) for it in v.get("limits", ())},
+            "verdict": v["verdict"],
+        }
+        for v in verdicts
     )
     lines = [f"{v['policy']}: {v['reason']}" for v in verdicts] + [
         f"left out of {r['policy']}: {faults}"
@@ -70,6 +73,18 @@ def compare(comparison: Result) -> None:
     ]
     if lines := lines + [f"note: {note}" for note in comparison["notes"]]:
         print("", *lines, sep="\n")
+
+
+def _group_row(verdict: Result, group: Result) -> dict[str, str]:
+    [(tag, value)], bounds = group["tags"].items(), group["confidence_interval"]
+    return {
+        f"{verdict['policy']} by {tag}": _brief(value),
+        "episodes": f"{group['episodes']:,} with {group['baseline_episodes']:,}",
+        "mean": number(group["mean_return"]),
+        f"mean of {verdict['baseline']}": number(group["baseline_mean_return"]),
+        "difference": number(group["difference"]),
+        "joint 95%": interval(bounds) if bounds else "",
+    } | {f"mean {name}": number(mean) for name, mean in group.get("info", {}).items()}
 
 
 def gate_failure(comparison: Result) -> str | None:

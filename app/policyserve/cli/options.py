@@ -115,3 +115,25 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, received {text!r}")
     return int(text)
+
+
+def add_criteria(parser: argparse.ArgumentParser, title: str) -> None:
+    """What a verdict from the decision log rests on."""
+    group = parser.add_argument_group(title)
+    group.add_argument(
+        "--by", metavar="TAG", help="compare within each value of a tag, such as site, and combine"
+    )
+    group.add_argument(
+        "--limit",
+        action="append",
+        dest="limits",
+        metavar="LIMIT",
+        help="bound an episode's mean of a measure, as in 'violations<=0.1'; may be repeated",
+    )
+    group.add_argument(
+        "--max-regression", type=float, metavar="X", help="pass a policy that earns at most X less"
+    )
+
+
+def criteria(args: argparse.Namespace) -> dict[str, Any]:
+    return {"max_regression": args.max_regression or 0.0, "by": args.by, "limits": args.limits}

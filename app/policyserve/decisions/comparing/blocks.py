@@ -18,13 +18,13 @@ _MIXED = 2
 
 
 def find_blocks(plays: Array, is_candidate: Array, *, at_random: bool) -> tuple[Array, Array]:
-    """`plays` are sorted by stratum, start and episode. Those with one start are a batch.
+    """`plays` are sorted by stratum, group, start and episode. Those with one start are a batch.
 
     `at_random` says that an alias chose each policy, with shares that are fixed in a stratum.
     Gives each play's block and cluster, which count up from 0. The plays of a cluster may share
     their luck, so together they are one piece of evidence.
     """
-    new_stratum = changes(plays["stratum"])
+    new_stratum = changes(plays["stratum"]) | changes(plays["group"])
     new_batch = new_stratum | changes(plays["start"])
     first, batch = np.flatnonzero(new_batch), new_batch.cumsum() - 1
     time = plays["start"][first]

@@ -17,6 +17,7 @@ PLAY = np.dtype(
         ("episode", np.int64),
         ("policy", np.int32),
         ("stratum", np.int32),
+        ("group", np.int32),
         ("probability", np.float64),
         ("total", np.float64),
         ("length", np.int64),
@@ -25,8 +26,10 @@ PLAY = np.dtype(
 )
 """One policy's part in one episode, however many agents it played.
 
-`start` and `end` are the times of the episode's first and last rows. Only plays of one `stratum`
-are compared. `probability` is that with which an alias chose the policy, or 0 if none did.
+`start` and `end` are the times of the episode's first and last rows. Only plays of one `stratum`,
+which stands for an alias's split, and of one `group` are compared. That stands for a value of the
+tag that `--by` names, and is 0 without one.
+`probability` is that with which an alias chose the policy, or 0 if none did.
 """
 UNKNOWN = -1
 """The stratum of a play whose step 0 is not in the log."""
@@ -36,8 +39,14 @@ STRETCH = 2**18
 _MARKS_A_STRETCH = 1024
 
 
+def play_type(measures: int) -> np.dtype[np.void]:
+    """With a value for each limit."""
+    return np.dtype([*PLAY.descr, ("measures", np.float64, (measures,))])
+
+
 class Timeline:
-    def __init__(self) -> None:
+    def __init__(self, of_type: np.dtype[np.void] = PLAY) -> None:
+        self.type = of_type
         self._file: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._step = max(1, STRETCH // _MARKS_A_STRETCH)
         self._parts: list[tuple[int, int, Array]] = []
@@ -58,7 +67,7 @@ class Timeline:
         bounds = [-(2**63), *np.unique(marks[every::every]), 2**63 - 1]
         for begins, ends in pairwise(bounds):
             pieces = [self._between(*part, begins, ends) for part in self._parts]
-            if len(plays := np.concatenate([np.empty(0, PLAY), *pieces])):
+            if len(plays := np.concatenate([np.empty(0, self.type), *pieces])):
                 yield _with_strata(plays)
 
     def close(self) -> None:
@@ -67,8 +76,8 @@ class Timeline:
     def _between(self, offset: int, count: int, marks: Array, begins: int, ends: int) -> Array:
         first, last = np.searchsorted(marks, [begins, ends]) * self._step
         first, last = max(0, first - self._step), min(count, last)
-        self._file.seek(offset + first * PLAY.itemsize)
-        plays = np.fromfile(self._file, PLAY, max(0, last - first))
+        self._file.seek(offset + first * self.type.itemsize)
+        plays = np.fromfile(self._file, self.type, max(0, last - first))
         return plays[(begins <= plays["start"]) & (plays["start"] < ends)]
 
 
@@ -82,6 +91,9 @@ def _with_strata(plays: Array) -> Array:
             continue
         known = known[np.argsort(plays["start"][known], kind="stable")]
         after = np.searchsorted(plays["start"][known], plays["start"][own & lost])
+        before = known[np.maximum(after - 1, 0)]
         for name in ("stratum", "probability"):
-            plays[name][own & lost] = plays[name][known[np.maximum(after - 1, 0)]]
+            plays[name][own & lost] = plays[name][before]
+        groups = plays["group"][own & lost]
+        plays["group"][own & lost] = np.where(groups, groups, plays["group"][before])
     return plays
