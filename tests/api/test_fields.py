@@ -30,6 +30,8 @@ ONE = {
     "include": ["value"],
     "episode_id": "first",
     "step": 3,
+    "tags": {"site": "s07"},
+    "prev_action": 1,
 }
 MANY = {PLURALS.get(name, name): [it] * 2 if name in PLURALS else it for name, it in ONE.items()}
 ACT_BODY, BATCH_BODY = {"observation": ROW} | ONE, {"observations": [ROW] * 2} | MANY
@@ -105,7 +107,8 @@ def test_as_tensors(http, rows):
     def tensor(name, datatype, data, *shape):
         return {"name": name, "datatype": datatype, "shape": [2, *shape], "data": data}
 
-    inputs = [tensor(it.name, it.tensor, MANY[it.plural]) for it in FIELDS if it.plural]
+    data = MANY | {"tags": [json.dumps(ONE["tags"])] * 2}
+    inputs = [tensor(it.name, it.tensor or "INT64", data[it.plural]) for it in FIELDS if it.plural]
     body = {
         "inputs": [tensor("observation", "FP32", ROW * 2, 4), *inputs],
         "outputs": [{"name": name} for name in ONE["include"]],

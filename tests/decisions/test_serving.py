@@ -195,9 +195,9 @@ def test_async_episodes_run_side_by_side(logging_server):
         assert (shown["return"], shown["steps"][0]["policy"]) == (6, assign(episode.id, WEIGHTS))
 
 
-def test_a_fallbacks_reward_is_not_given_to_the_policy(logging_server):
+def test_a_fallbacks_reward_comes_later_with_its_action(logging_server):
     with Client(logging_server.url) as client:
-        episode = client.policy("a", deadline=0.5, fallback=0).episode("late")
+        episode = client.policy("a", deadline=0.5, fallback=1).episode("late")
         logging_server.process.send_signal(signal.SIGSTOP)
         try:
             assert episode.act(STILL).version == "fallback"
@@ -208,8 +208,9 @@ def test_a_fallbacks_reward_is_not_given_to_the_policy(logging_server):
         episode.act(STILL)
         episode.reward(1, True, False, STILL)
     shown = stored(logging_server, "late", lambda shown: shown["steps"][-1]["terminated"])
-    assert shown["return"] == 1
-    assert shown["left_out"]
+    assert shown["return"] == 101
+    assert [step["applied_action"] for step in shown["steps"]] == [1, None]
+    assert shown["steps"][1]["prev_action"] == 1
 
 
 def test_without_a_log_rewards_are_refused_and_episodes_go_on(logging_server, caplog):

@@ -26,6 +26,7 @@ def describe(policy_id: str, function: PolicyFunction, limits: Limits) -> Descri
         "observation_space": spaces.to_json(function.observation_space),
         "action_space": spaces.to_json(function.action_space),
         "needs_prev_reward": bool(function.lookback.rewards),
+        "reads_prev_action": function.reads_prev_action,
         "agent_ids": list(function.agents),
         "include": [name for name in INCLUDES if name in function.includes],
         "runtime": function.network.runtime,

@@ -12,6 +12,7 @@ from policyserve.wire.budgets import LONG_ARRAY, Budget
 
 _SPARE_VALUES = 2**15  # so that an observation of the wrong shape is read, and told its shape
 _FIELDS_A_ROW = 8
+_ACTION_VALUES_A_ROW = 32  # a batch of larger actions may have to be split
 _RAGGED_VALUES = 2**17  # in all the Sequences of one request
 
 
@@ -30,11 +31,22 @@ class Limits:
                 "Split the batch."
             )
 
-    def budget(self, space: Mapping[str, Any] | None = None, rows: int = 1) -> Budget:
-        """For a body with up to `rows` observations of a space, given in its JSON form."""
+    def budget(
+        self,
+        space: Mapping[str, Any] | None = None,
+        rows: int = 1,
+        actions: Mapping[str, Any] | None = None,
+        entries: int = 0,
+    ) -> Budget:
+        """For a body with up to `rows` observations of a space, given in its JSON form.
+
+        Each row may also have one of `actions`, and as many tags or measures as `entries`.
+        """
         values, loose, ragged = _count(space) if space else (0, 0, 0)
-        longest = min(max(values, ragged, self.max_observations), self.max_body_bytes)
-        spare = _SPARE_VALUES + rows * _FIELDS_A_ROW + ragged
+        action = _count(actions)[0] if actions else 0
+        longest = min(max(values, action, ragged, self.max_observations), self.max_body_bytes)
+        a_row = _FIELDS_A_ROW + entries + min(action, _ACTION_VALUES_A_ROW)
+        spare = _SPARE_VALUES + rows * a_row + action + ragged
         if space and "spaces" not in space and not ragged:
             # A whole batch is then one array. If that is not long, it is within what is spare.
             return Budget(self.max_depth, spare + rows * values, spare + LONG_ARRAY, longest)

@@ -1,6 +1,6 @@
 """Prepare a batch for the wire; split one among policies and join their answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ def by_row(space: Space, request: dict[str, Any]) -> dict[str, Sequence[Any]]:
     count = len(columns["observations"])
     for name in PLURALS.values():
         if (values := request.get(name)) is not None:
+            if name == "tags" and isinstance(values, Mapping):
+                values = [values] * count
             values = values.tolist() if isinstance(values, np.ndarray) else values
             if not isinstance(values, list | tuple | range) or len(values) != count:
                 raise mismatch(name, f"a list as long as observations, {count}", values)

@@ -1,8 +1,10 @@
 """What a control loop does when the server is late."""
 
+import base64
 import math
 import time
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from policyserve import nests
@@ -10,9 +12,26 @@ from policyserve.client.sockets import DEADLINE
 from policyserve.errors import InputError, UnavailableError
 from policyserve.spaces import Space
 from policyserve.wire.observations import read_observations
+from policyserve.wire.packing import pack, unpack
 
 FALLBACK = "fallback"
 """The `version` of a step that the fallback gave."""
+_CARRIES = f"{FALLBACK}:"
+
+
+def carrying(state: Any, action: Any) -> str:
+    """The state of a fallback step, from which the next call gets its `prev_action`."""
+    return _CARRIES + base64.b64encode(pack({"state": state, "action": action})).decode()
+
+
+def carried(state: Any) -> tuple[Any, Any]:
+    """The state for the server, and the fallback's action or None."""
+    if isinstance(state, str) and state.startswith(_CARRIES):
+        # What cannot be read goes on as it is, and the server says what is wrong with it.
+        with suppress(ValueError, LookupError, TypeError, InputError):
+            held = unpack(base64.b64decode(state.removeprefix(_CARRIES), validate=True))
+            return held["state"], held["action"]
+    return state, None
 
 
 class Deadline:

@@ -1,7 +1,7 @@
 """A served policy, with a local one's methods."""
 
 import logging
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import Awaitable, Callable, Mapping, Set
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -11,7 +11,7 @@ import numpy as np
 from policyserve import nests, spaces
 from policyserve.client import batches
 from policyserve.client.assignments import AliasRoutes, mark, policy_path
-from policyserve.client.deadlines import FALLBACK, Deadline
+from policyserve.client.deadlines import FALLBACK, Deadline, carried, carrying
 from policyserve.client.episodes import AsyncEpisode, Episode
 from policyserve.client.session import Session
 from policyserve.client.sockets import awaitable, blocking
@@ -62,6 +62,8 @@ class _Remote(Generic[E]):
         self._path = policy_path(name)
         self._max_body_bytes = description["limits"]["max_body_bytes"]
         self._alias = None if description["id"] == name else AliasRoutes(session, name)
+        # An alias may come to have such a policy at any time.
+        self._tells_fallbacks = bool(self._alias or description.get("reads_prev_action"))
         if deadline is not None or fallback is not None:
             self._deadline = Deadline(deadline, fallback, self.action_space)
 
@@ -74,14 +76,16 @@ class _Remote(Generic[E]):
         *,
         agent_id: str | int | None = None,
         explore: bool = False,
+        tags: Mapping[str, str] | None = None,
     ) -> E:
         """A new episode, which keeps its ID, step and state and stays with one policy.
 
         Args:
             episode_id: Never used before. The default is a random one.
             agent_id: With several agents, each has an episode of its own, under the same ID.
+            tags: A few short texts for the log, such as `{"site": "s07"}`.
         """
-        return self._episodes(self, episode_id, agent_id, explore)
+        return self._episodes(self, episode_id, agent_id, explore, tags)
 
     def _pack(self, request: Document) -> bytes:
         try:
@@ -110,20 +114,28 @@ class _Remote(Generic[E]):
 
     async def _step(self, request: Document, holder: str | None) -> tuple[Step, str | None]:
         """Also gives the ID that acted. `holder` is the one that did so at the last step."""
+        state, done = carried(request.get("state"))
+        if done is not None:
+            request["state"] = state
+            if request.get("prev_action") is None:
+                request["prev_action"] = done
         if self._deadline is None:
             answer = await self._answer("act", request, holder)
         elif not (answer := await self._deadline.within(self._answer("act", request, holder))):
             action = nests.row_of(self._deadline.actions([request["observation"]]), 0)
-            return Step(action, request.get("state"), FALLBACK), holder
+            return Step(action, self._after_fallback(state, action), FALLBACK), holder
         step = Step(answer["action"], answer["state"], answer["version"])
         if "include" in request:
             for name in INCLUDES:
                 setattr(step, name, answer.get(name))
         return step, answer.get("holder", self.id)
 
-    async def _report(self, reward: Document, holder: str | None) -> bool:
-        """Whether the server takes rewards. With a fallback, one that is late is given up."""
-        body = self._pack(reward)
+    def _after_fallback(self, state: Any, action: Any) -> Any:
+        return carrying(state, action) if self._tells_fallbacks else state
+
+    async def _report(self, rewards: list[Document], holder: str | None) -> bool | None:
+        """Whether the server takes rewards, or None if it was late and there is a fallback."""
+        body = self._pack({"rewards": rewards} if len(rewards) > 1 else rewards[0])
 
         async def post() -> Any:
             if holder not in (None, self.id):
@@ -132,7 +144,7 @@ class _Remote(Generic[E]):
             return await self._session.post_packed(f"{self._path}/rewards", body)
 
         try:
-            await (self._deadline.within(post()) if self._deadline else post())
+            answer = await (self._deadline.within(post()) if self._deadline else post())
         except UnknownPolicyError:
             raise
         except NotFoundError:
@@ -140,7 +152,7 @@ class _Remote(Generic[E]):
                 self._told_of_no_log = True
                 logger.warning(f"{holder} keeps no decision log, so its rewards are not stored.")
             return False
-        return True
+        return True if answer else None
 
     def _answer(
         self, route: str, request: Document, holder: str | None = None
@@ -205,6 +217,7 @@ class AsyncRemotePolicy(_Remote[AsyncEpisode]):
         request = _request(BasePolicy.act_batch, arguments)
         space = self.observation_space
         request["observations"] = batches.for_the_wire(space, request["observations"])
+        _tell_fallbacks(request)
         if self._deadline is None:
             answer = await self._answer("act_batch", request)
         elif not (answer := await self._deadline.within(self._answer("act_batch", request))):
@@ -213,7 +226,8 @@ class AsyncRemotePolicy(_Remote[AsyncEpisode]):
             actions = self._deadline.actions(columns["observations"])
             if not isinstance(actions, np.ndarray):
                 actions = [nests.row_of(actions, row) for row in rows]
-            return Steps(actions, list(columns.get("states") or [None] * len(rows)), FALLBACK)
+            states = columns.get("states") or [None] * len(rows)
+            return Steps(actions, list(map(self._after_fallback, states, actions)), FALLBACK)
         values = (answer.get(name) for name in ("actions", "states", "version", *INCLUDES))
         fields: list[Any] = [list(value) if type(value) is tuple else value for value in values]
         return Steps(*fields)
@@ -238,6 +252,20 @@ class RemotePolicy(_Remote[Episode], BasePolicy, BaseAgents):
     _act = blocking(AsyncRemotePolicy._act)
     _act_batch = blocking(AsyncRemotePolicy._act_batch)
     _act_agents = blocking(AsyncRemotePolicy._act_agents)
+
+
+def _tell_fallbacks(request: Document) -> None:
+    """Turns the actions that a batch's states carry into its `prev_actions`."""
+    states, given = request.get("states"), request.get("prev_actions")
+    if not isinstance(states, list | tuple | np.ndarray) or not np.iterable(states):
+        return
+    pairs = list(map(carried, states))
+    if any(done is not None for _, done in pairs):
+        request["states"] = [state for state, _ in pairs]
+        given = [None] * len(pairs) if given is None else given
+        if isinstance(given, list | tuple) and len(given) == len(pairs):
+            both = zip(given, pairs, strict=True)
+            request["prev_actions"] = [done if it is None else it for it, (_, done) in both]
 
 
 def _request(method: Callable[..., Any], arguments: Document) -> Document:

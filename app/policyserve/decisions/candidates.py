@@ -12,7 +12,7 @@ from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.decisions.columns import array_sizes, from_column
 from policyserve.decisions.files import LoggedPolicy
-from policyserve.decisions.reading.join import JoinedEpisodes
+from policyserve.decisions.reading.join import JoinedEpisodes, changes
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, PolicyOutput
@@ -75,35 +75,71 @@ def answer(candidate: Candidate, episodes: JoinedEpisodes, taken: Array) -> Answ
         episodes.rewards < 0, np.nan, episodes.numbers("reward", 0)[episodes.rewards]
     )
     rewards = episodes.numbers("prev_reward", np.nan)[episodes.decisions]
-    rewards = np.where(np.isnan(rewards), np.roll(reported, 1), rewards)
+    follows = ~changes(episodes.episode) & (episodes.step == np.roll(episodes.step, 1) + 1)
+    rewards = np.where(np.isnan(rewards) & follows, np.roll(reported, 1), rewards)
     rewards[episodes.step == 0] = 0.0
     usable = usable[episodes.decisions]
     if isinstance(candidate, PolicyFunction) and candidate.lookback.rewards:
         usable &= ~np.isnan(rewards)
-    usable = _unbroken(episodes, usable)
+    bridged, unused = _fallbacks(episodes)
+    usable = _unbroken(episodes, usable & (follows | bridged | (episodes.step == 0)))
     if not usable.any():
         return None
     rows = episodes.decisions[usable]
     table = table.take(rows)
-    memories = _Memories(candidate, table, episodes.episode[usable], rewards[usable])
-    return _play(candidate, table, rows, memories)
+    told = _prev_actions(episodes, follows, candidate.action_space)[usable]
+    facts = episodes.episode[usable], rewards[usable], told, unused[usable]
+    return _play(candidate, table, rows, _Memories(candidate, table, *facts))
+
+
+def _fallbacks(episodes: JoinedEpisodes) -> tuple[Array, Array]:
+    """After a fallback, a caller goes on from the last state that it got.
+
+    Gives the decisions that no unlogged step's state went into, and those whose state was not used.
+    """
+    seen = episodes.numbers("steps_seen", -1)[episodes.decisions]
+    told = np.asarray(episodes.table["prev_action"].is_valid())[episodes.decisions] & (seen >= 0)
+    begins, added = changes(episodes.episode), seen - np.roll(seen, 1)
+    bridged = told & np.where(begins, seen == 0, (added == 0) | (added == 1))
+    return bridged, np.roll(told & ~begins & (added == 0), -1)
+
+
+def _prev_actions(episodes: JoinedEpisodes, follows: Array, space: spaces.Space) -> Array:
+    """For each decision, what the caller said was done before it, or else reported as that."""
+    found = np.full(len(follows), None, object)
+    reported = np.where(follows & np.roll(episodes.overridden, 1), np.roll(episodes.rewards, 1), -1)
+    for name, rows in (("applied_action", reported), ("prev_action", episodes.decisions)):
+        if name in episodes.table.column_names:
+            column = episodes.table[name]
+            places = np.flatnonzero((rows >= 0) & np.asarray(column.is_valid())[rows])
+            actions = from_column(column.take(rows[places]), space)
+            for row, place in enumerate(places):
+                found[place] = nests.take(actions, slice(row, row + 1))
+    return found
 
 
 def _unbroken(episodes: JoinedEpisodes, usable: Array) -> Array:
-    """The decisions whose episode is there, and usable, from step 0 up to them."""
-    before = usable.cumsum() - usable
+    """The decisions that are usable, as all before them in their episode are."""
+    faults = (~usable).cumsum()
     first = np.searchsorted(episodes.episode, episodes.episode)
-    return np.asarray(usable & (before - before[first] == episodes.step))
+    return np.asarray(usable[first] & (faults == faults[first]))
 
 
 class _Memories:
     """Of each episode, for the rows in turn."""
 
     def __init__(
-        self, candidate: Candidate, table: pa.Table, episode: Array, rewards: Array
+        self,
+        candidate: Candidate,
+        table: pa.Table,
+        episode: Array,
+        rewards: Array,
+        prev_actions: Array,
+        unused: Array,
     ) -> None:
         assert candidate.memory is not None
         self._layout, self._rewards = candidate.memory, rewards
+        self._prev_actions, self._unused = prev_actions, unused
         self._episode = np.unique(episode, return_inverse=True)[1]
         self._records = self._layout.initial(int(self._episode.max()) + 1)
         self._done = from_column(table["module_action"], candidate.action_space)
@@ -111,6 +147,8 @@ class _Memories:
 
     def recall(self, rows: Array, batch: Batch) -> None:
         batch.memory, batch.prev_rewards = self._records[self._episode[rows]], self._rewards[rows]
+        if any(it is not None for it in self._prev_actions[rows]):
+            batch.prev_actions = list(self._prev_actions[rows])
 
     def keep(self, rows: Array, outcome: PolicyOutput) -> None:
         """The next observation followed from what was done, and not from the candidate's choice."""
@@ -118,7 +156,8 @@ class _Memories:
         if not isinstance(self._layout, BaselineActor):
             self._layout.replace_last_actions(outcome.memory, nests.take(self._done, rows))
             self._layout.keep_given(outcome.memory, nests.take(self._given, rows))
-        self._records[self._episode[rows]] = outcome.memory
+        used = ~self._unused[rows]
+        self._records[self._episode[rows[used]]] = outcome.memory[used]
 
 
 def _explored(table: pa.Table) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from policyserve import nests
 from policyserve.decisions.columns import from_column
 from policyserve.decisions.files import DECISIONS, LogFile, LoggedPolicy
 from policyserve.decisions.reading.join import (
@@ -26,6 +27,7 @@ from policyserve.decisions.reading.where import Where
 from policyserve.errors import InputError, StorageError
 from policyserve.jobs.store.folder import DATASET_FOLDERS, EPISODES, SPEC, shard_file
 from policyserve.nests import Array, Nest
+from policyserve.policy.unsquashing import EVERY_AGENT, to_module_actions
 from policyserve.process.progress import reporting
 from policyserve.rollouts.datasets import VERSION_STAMP
 from policyserve.rollouts.datasets.columns import write_columns
@@ -82,14 +84,16 @@ class _Writer:
         self._folder = root / DATASET_FOLDERS[format]
         self._id = uuid.uuid4().hex
         self._written: list[Location] = []
-        self._episodes = self._steps = self._shards = self._unnamed = 0
+        self._episodes = self._steps = self._overridden = self._shards = self._unnamed = 0
         self._left_out: Counter[str] = Counter()
 
     def columns_to_read(self, file: LogFile) -> tuple[str, ...]:
         if file.kind == DECISIONS:
             return _DECISION_COLUMNS if self._takes(file.origin) else ()
-        fits = same_layout(file.origin.observation_space, self._latest.observation_space)
-        return ("observation",) if fits else ()
+        columns = "observation", "applied_action"
+        return tuple(
+            it for it in columns if same_layout(file.origin.space_of(it), self._latest.space_of(it))
+        )
 
     def add(self, episodes: JoinedEpisodes) -> None:
         named = episodes.of(lambda origin: origin.policy == self._latest.policy)
@@ -99,6 +103,11 @@ class _Writer:
         final_rows = episodes.rewards[last & whole[episodes.episode]]
         if len(final_rows):  # its end may have been posted to a policy of another env
             whole[whole] = np.asarray(episodes.table["observation"].is_valid())[final_rows]
+        if episodes.overridden.any():  # and so may an applied action
+            lost = episodes.overridden.copy()
+            if "applied_action" in episodes.table.column_names:
+                lost &= np.asarray(episodes.table["applied_action"].is_null())[episodes.rewards]
+            whole[episodes.episode[lost]] = False
         self._left_out.update(episodes.count_faults(own))
         self._left_out["other_spaces"] += int(
             (named & ~whole & (~own | (episodes.fault == WHOLE))).sum()
@@ -124,6 +133,7 @@ class _Writer:
             "dataset": str(self._folder),
             "episodes": self._episodes,
             "steps": self._steps,
+            "overridden_steps": self._overridden,
             "left_out": left_out | {"other_spaces": self._left_out["other_spaces"]},
             "unnamed_decisions": self._unnamed,
             "skipped_files": skipped,
@@ -159,6 +169,7 @@ class _Writer:
             "length": episodes.length[whole],
             "ending": np.where(terminated, "terminated", "truncated"),
         }
+        overridden = episodes.overridden[taken]
         eps_ids = np.repeat(numbers, index["length"])
         following = np.where(last, rewarded, np.roll(decided, -1))
         names = agents.fill_null("").to_pylist() if agents.null_count < len(agents) else None
@@ -168,6 +179,8 @@ class _Writer:
             for start in range(0, len(decided), at_once):
                 at = slice(start, start + at_once)
                 columns = self._step_columns(table, decided[at], rewarded[at], following[at])
+                if len(places := np.flatnonzero(overridden[at])):
+                    _apply(episodes, columns, places, decided[at][places], rewarded[at][places])
                 steps.append({"eps_id": eps_ids[at], **columns}, names and names[at])
             draft = Path(folder, name)
             if self._format == "columns":
@@ -180,6 +193,7 @@ class _Writer:
         self._shards += 1
         self._episodes += len(numbers)
         self._steps += len(decided)
+        self._overridden += int(overridden.sum())
 
     def _step_columns(
         self, table: pa.Table, decided: Array, rewarded: Array, following: Array
@@ -207,3 +221,33 @@ class _Writer:
     def _store(self, file: Location, content: bytes | Path) -> None:
         self._written.append(file)
         file.write_bytes(content)
+
+
+def _apply(
+    episodes: JoinedEpisodes,
+    columns: dict[str, Nest],
+    places: Array,
+    decided: Array,
+    rewarded: Array,
+) -> None:
+    """Puts the applied actions at those places of the steps' columns. Nobody knows their odds."""
+
+    def put(name: str, rows: Array, values: Nest) -> None:
+        def replaced(leaf: Array, new: Array) -> Array:
+            leaf = leaf.copy()
+            leaf[rows] = new
+            return leaf
+
+        columns[name] = nests.map_leaves(replaced, columns[name], values)
+
+    table, origins = episodes.table, episodes.numbers("origin", 0)[decided]
+    for number in np.unique(origins):
+        origin, own = episodes.origins[number], origins == number
+        applied = from_column(table["applied_action"].take(rewarded[own]), origin.action_space)
+        bounds = origin.unsquashes_to
+        if bounds is None:  # RLlib's default
+            bounds = {EVERY_AGENT: origin.action_space}
+        agents = table["agent_id"].take(decided[own]).to_pylist()
+        put("actions_for_env", places[own], applied)
+        put("actions", places[own], to_module_actions(bounds, applied, agents))
+    put("action_logp", places, np.nan)

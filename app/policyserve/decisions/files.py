@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -47,6 +47,8 @@ COLUMNS = {
         "explored": pa.bool_(),
         "seed": pa.uint64(),
         "prev_reward": pa.float64(),
+        "prev_action": None,
+        "steps_seen": pa.int64(),
         "tags": TAGS,
     }
     | ROUTING,
@@ -58,7 +60,7 @@ MERGED_FROM = "merged_from"
 """One more column of a merged file: the identity of the file that each row was first stored in."""
 
 _SINCE_FORMAT_2 = (*ROUTING, "explored")
-_OPTIONAL = ("tags", "info", "applied_action")
+_OPTIONAL = ("prev_action", "steps_seen", "tags", "info", "applied_action")
 """A file of any format may lack these, which then read as null."""
 _VERSION_KEY = b"policyserve.log_version"
 _ORIGIN_KEY = b"policyserve.origin"
@@ -78,6 +80,8 @@ class LoggedPolicy:
     version: str
     observation_space: Space = field(compare=False)  # the version is a hash of these too
     action_space: Space = field(compare=False)
+    unsquashes_to: Mapping[str, Space] | None = field(default=None, compare=False)
+    """By agent, as `unsquashing.Bounds` is. None where the file does not say."""
 
     def fits(self, other: Any) -> bool:
         """Whether a policy, logged or not, could have played the same env."""
@@ -157,6 +161,8 @@ def encode_table(origin: LoggedPolicy, table: pa.Table, replaces: Iterable[str] 
         "observation_space": spaces.to_json(origin.observation_space),
         "action_space": spaces.to_json(origin.action_space),
     }
+    if origin.unsquashes_to is not None:
+        about["unsquashes_to"] = {k: spaces.to_json(it) for k, it in origin.unsquashes_to.items()}
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _ORIGIN_KEY: json.dumps(about)}
     if replaces := sorted(replaces):
         metadata[_REPLACES_KEY] = " ".join(replaces)
@@ -260,5 +266,7 @@ class LogFile:
 @lru_cache(1024)
 def _read_origin(text: bytes) -> LoggedPolicy:
     about = json.loads(text)
-    both = (spaces.from_json(about[name]) for name in ("observation_space", "action_space"))
-    return LoggedPolicy(about["policy"], about["version"], *both)
+    seen, done = (spaces.from_json(about[name]) for name in ("observation_space", "action_space"))
+    if (bounds := about.get("unsquashes_to")) is not None:
+        bounds = {agent: spaces.from_json(it) for agent, it in dict(bounds).items()}
+    return LoggedPolicy(about["policy"], about["version"], seen, done, bounds)

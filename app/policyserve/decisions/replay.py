@@ -29,7 +29,8 @@ from policyserve.rollouts.players.baselines import is_baseline
 TOLERANCE = 1e-4
 
 _MOST_SHOWN = 10
-_COLUMNS = ("observation", "action", "module_action", "explored", "seed", "prev_reward")
+_COLUMNS = ("observation", "action", "module_action", "explored", "seed")
+_FOR_A_MEMORY = ("prev_reward", "prev_action", "steps_seen")
 
 
 @spelling_out_options
@@ -53,7 +54,7 @@ def log_replay(
         tolerance: By how much a continuous action may differ, and still agree.
 
     Returns:
-        `agreement` is the share of the decisions in which it acts as was done. `differences` and
+        `agreement` is the share of the decisions in which it acts as was logged. `differences` and
         `episodes` are those where it differs most.
     """
     if not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
@@ -73,7 +74,9 @@ def log_replay(
             return policy in (None, origin.policy) and origin.fits(candidate)
 
         def columns(file: LogFile) -> tuple[str, ...]:
-            return _COLUMNS if file.kind == DECISIONS and takes(file.origin) else ()
+            if file.kind == DECISIONS:
+                return (*_COLUMNS, *_FOR_A_MEMORY) if takes(file.origin) else ()
+            return ("applied_action",) if file.origin.fits(candidate) else ()
 
         totals, origins = _Agreement(candidate, tolerance), []
         for episodes in joined_parts(log, columns):

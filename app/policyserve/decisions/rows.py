@@ -9,10 +9,12 @@ import pyarrow as pa
 
 from policyserve import nests, spaces
 from policyserve.decisions.columns import spread, to_column
+from policyserve.decisions.files import INFO, TAGS, LoggedPolicy
 from policyserve.nests import Array, Nest
 from policyserve.spaces import Space
 from policyserve.wire.splits import Split
 from policyserve.wire.step_keys import StepKey
+from policyserve.wire.tags import Tags
 
 KINDS = {"bounds": 1, "change": 2}
 _NO_KEY = None, None, None
@@ -40,6 +42,9 @@ class Decided(NamedTuple):
     own_actions: Nest
     interventions: Array | None
     splits: Sequence[Split | None] | None
+    tags: Sequence[Tags | None] | None
+    prev_actions: Sequence[Nest] | None
+    steps_seen: Array | None
 
 
 class Refused(NamedTuple):
@@ -49,6 +54,7 @@ class Refused(NamedTuple):
     keys: Sequence[StepKey]
     refusal: str
     split: Split | None
+    tags: Sequence[Tags | None]
 
 
 class Rewarded(NamedTuple):
@@ -62,9 +68,11 @@ class Rewarded(NamedTuple):
     truncated: bool
     observation: Nest
     """A batch of one row, at an episode's end only."""
+    info: dict[str, float] | None
+    applied_action: Nest
 
 
-def decision_columns(held: Sequence[Decided], policy: str) -> dict[str, Any]:
+def decision_columns(held: Sequence[Decided], origin: LoggedPolicy) -> dict[str, Any]:
     every: Any = Decided._make(zip(*held, strict=True))
     sizes = every.size
 
@@ -85,8 +93,12 @@ def decision_columns(held: Sequence[Decided], policy: str) -> dict[str, Any]:
     actions = own_actions = to_column(nests.concatenate(every.actions))
     if every.own_actions[0] is not None:
         own_actions = to_column(nests.concatenate(every.own_actions))
-    routing = _routing(listed(every.splits), policy) if any(every.splits) else {}
-    return routing | {
+    sparse = _routing(listed(every.splits), origin.policy) if any(every.splits) else {}
+    if any(every.tags):
+        sparse["tags"] = _tag_column(listed(every.tags))
+    if any(every.prev_actions):
+        sparse["prev_action"] = _members(listed(every.prev_actions), origin.action_space)
+    return sparse | {
         "time": np.repeat(every.time_us, sizes),
         "request_id": listed(every.request_ids),
         "episode_id": episode_ids,
@@ -101,6 +113,7 @@ def decision_columns(held: Sequence[Decided], policy: str) -> dict[str, Any]:
         "explored": np.repeat(every.explored, sizes),
         "seed": numbers(every.seeds),
         "prev_reward": numbers(every.prev_rewards),
+        "steps_seen": numbers(every.steps_seen),
     }
 
 
@@ -119,15 +132,33 @@ def refusal_columns(held: Sequence[Refused], policy: str) -> dict[str, Any]:
     rows = [(it.time_us, it.request_id, it.refusal, *key) for it in held for key in it.keys]
     # An alias chooses only at an episode's start.
     splits = [None if step else it.split for it in held for _, step, _ in it.keys]
-    return dict(zip(names, zip(*rows, strict=True), strict=True)) | _routing(splits, policy)
+    columns: dict[str, Any] = dict(zip(names, zip(*rows, strict=True), strict=True))
+    columns["tags"] = _tag_column([tags for it in held for tags in it.tags])
+    return columns | _routing(splits, policy)
 
 
-def reward_columns(held: Sequence[Rewarded], observation_space: Space) -> dict[str, Any]:
+def reward_columns(held: Sequence[Rewarded], origin: LoggedPolicy) -> dict[str, Any]:
     columns = dict(zip(("time", *Rewarded._fields[1:]), zip(*held, strict=True), strict=True))
-    finals = [nest for nest in columns["observation"] if nest is not None]
+    members = {
+        it: _members(columns[it], origin.space_of(it)) for it in ("observation", "applied_action")
+    }
+    infos = [info and list(info.items()) for info in columns["info"]]
+    return columns | members | {"info": pa.array(infos, INFO)}
+
+
+def _members(rows: Sequence[Nest], space: Space) -> pa.Array:
+    """Each is a batch of one row, or None."""
+    given = [nest for nest in rows if nest is not None]
     # With none, an example that no row points to gives the column its type.
-    given = to_column(nests.concatenate(finals or [spaces.examples(observation_space, 1)]))
-    return columns | {"observation": spread(given, _are_given(columns["observation"]))}
+    column = to_column(nests.concatenate(given or [spaces.examples(space, 1)]))
+    return spread(column, _are_given(rows))
+
+
+def _tag_column(rows: Sequence[Tags | None]) -> pa.Array:
+    """Rows mostly share their tags, and converting each row's takes ten times as long."""
+    places = {tags: place for place, tags in enumerate(dict.fromkeys(rows))}
+    distinct = pa.array([tags and list(tags.pairs) for tags in places], TAGS)
+    return distinct.take(np.fromiter(map(places.__getitem__, rows), np.int64, len(rows)))
 
 
 def _are_given(parts: Sequence[Any]) -> Array:

@@ -18,13 +18,15 @@ from policyserve.nests import Nest
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds
+from policyserve.policy.unsquashing import bounds_of
 from policyserve.spaces import Space
 from policyserve.wire.splits import Split
 from policyserve.wire.step_keys import StepKey
+from policyserve.wire.tags import Tags
 
 # What Python's own objects take, generously, so that the bound is one on real memory.
 _BATCH_BYTES, _ROW_BYTES, _KEY_BYTES, _ARRAY_BYTES = 600, 100, 200, 160
-_BYTES_PER_CHARACTER = 4
+_ENTRY_BYTES, _BYTES_PER_CHARACTER = 250, 4
 _LARGEST_FILE_BYTES = 16 * 2**20
 _FOOTER_BYTES = 10_000
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -51,13 +53,17 @@ class DecisionLog:
         self.queued_bytes = 0
         self._function = function
         self._origin = LoggedPolicy(
-            policy_id, function.version, function.observation_space, function.action_space
+            policy_id,
+            function.version,
+            function.observation_space,
+            function.action_space,
+            bounds_of(function.action_transforms),
         )
         self._flush_s, self._queue_bytes, self._on_change = flush_s, queue_bytes, on_change
         self._file_bytes = min(queue_bytes // 4, _LARGEST_FILE_BYTES)
         self._knows_log_prob = "log_prob" in function.includes
         observation, action = _bytes(function.observation_space), _bytes(function.action_space)
-        self._final_bytes = sum(observation)
+        self._final_bytes, self._action_bytes = sum(observation), sum(action)
         self._batch_bytes = _BATCH_BYTES + observation[0] + 3 * action[0]
         self._row_bytes = _ROW_BYTES + observation[1] + 3 * action[1]
         self._held: dict[str, list[Any]] = {kind: [] for kind in COLUMNS}
@@ -88,6 +94,10 @@ class DecisionLog:
             size += _key_bytes(batch.keys)
         if batch.splits:
             size += sum(len(split.text) for split in batch.splits if split)
+        if batch.tags:
+            size += _tag_bytes(batch.tags)
+        if batch.prev_actions:
+            size += batch.size * self._action_bytes
         decided = rows.Decided(
             time.time_ns() // 1000,
             batch.size,
@@ -104,15 +114,26 @@ class DecisionLog:
             outcome.own_actions,
             outcome.interventions,
             batch.splits,
+            batch.tags,
+            batch.prev_actions,
+            None if batch.memory is None else batch.memory["step"].copy(),
         )
         self._hold(DECISIONS, decided, batch.size, size)
         return outcome
 
-    def refuse(self, request_id: str, keys: list[StepKey], code: str, split: Split | None) -> None:
+    def refuse(
+        self,
+        request_id: str,
+        keys: list[StepKey],
+        code: str,
+        split: Split | None,
+        tags: Sequence[Tags | None] = (),
+    ) -> None:
         """Logs that these steps got no action, and the error's code."""
         size = _BATCH_BYTES + _key_bytes(keys) + len(keys) * len(split.text if split else "")
-        refused = rows.Refused(time.time_ns() // 1000, len(keys), request_id, keys, code, split)
-        self._hold(REFUSALS, refused, len(keys), size)
+        now, tags = time.time_ns() // 1000, tags or [None] * len(keys)
+        refused = rows.Refused(now, len(keys), request_id, keys, code, split, tags)
+        self._hold(REFUSALS, refused, len(keys), size + _tag_bytes(tags))
 
     def reward(
         self,
@@ -124,13 +145,21 @@ class DecisionLog:
         terminated: bool = False,
         truncated: bool = False,
         observation: Nest = None,
+        info: dict[str, float] | None = None,
+        applied_action: Nest = None,
     ) -> bool:
-        """Whether there was room. `observation` is the final one, as a batch of one row."""
+        """Whether there was room. The final observation and the action are batches of one row."""
         size = _BATCH_BYTES + (len(episode_id) + len(agent_id or "")) * _BYTES_PER_CHARACTER
         if observation is not None:
             size += self._final_bytes
+        if info:
+            size += len(info) * _ENTRY_BYTES + sum(map(len, info)) * _BYTES_PER_CHARACTER
+        if applied_action is not None:
+            size += self._action_bytes
         key, ending = (episode_id, step, agent_id), (terminated, truncated, observation)
-        row = rows.Rewarded(time.time_ns() // 1000, request_id, *key, reward, *ending)
+        row = rows.Rewarded(
+            time.time_ns() // 1000, request_id, *key, reward, *ending, info, applied_action
+        )
         return self._hold(REWARDS, row, 1, size)
 
     def close(self) -> None:
@@ -184,11 +213,11 @@ class DecisionLog:
         count = len(entries) if kind == REWARDS else sum(entry.size for entry in entries)
         try:
             if kind == DECISIONS:
-                columns = rows.decision_columns(entries, self._origin.policy)
+                columns = rows.decision_columns(entries, self._origin)
             elif kind == REFUSALS:
                 columns = rows.refusal_columns(entries, self._origin.policy)
             else:
-                columns = rows.reward_columns(entries, self._origin.observation_space)
+                columns = rows.reward_columns(entries, self._origin)
             content = files.encode(kind, self._origin, columns)
         except Exception as error:  # a user's connector can give actions of any type
             logger.error(f"The decision log cannot hold {count:,} {kind} ({summarize(error)}).")
@@ -209,6 +238,12 @@ class DecisionLog:
 def _key_bytes(keys: Sequence[StepKey | None]) -> int:
     characters = sum(len(key[0] or "") + len(key[2] or "") for key in keys if key)
     return len(keys) * _KEY_BYTES + characters * _BYTES_PER_CHARACTER
+
+
+def _tag_bytes(rows: Sequence[Tags | None]) -> int:
+    """Rows share their objects, but each has its own text once it is a column."""
+    shared = sum(len(tags.pairs) for tags in set(rows) if tags) * _ENTRY_BYTES
+    return shared + sum([tags.characters for tags in rows if tags]) * _BYTES_PER_CHARACTER
 
 
 def _bytes(space: Space) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from policyserve import nests
 from policyserve.nests import Array, Nest
 from policyserve.wire.splits import Split
 from policyserve.wire.step_keys import StepKey
+from policyserve.wire.tags import Tags
 
 
 @dataclass(slots=True)
@@ -31,6 +32,9 @@ class Batch:
     """For a policy that draws random numbers even when it does not explore."""
     splits: Sequence[Split | None] | None = None
     """For the decision log: at the rows for which an alias chose this policy."""
+    tags: Sequence[Tags | None] | None = None
+    prev_actions: Sequence[Nest] | None = None
+    """For each row None, or as a batch of one what was done in place of the last action."""
 
     @property
     def kind(self) -> tuple[bool, bool, tuple[str, ...]]:
@@ -70,6 +74,8 @@ class Batch:
             column("request_ids"),
             column("greedy_seeds"),
             sparse("splits"),
+            sparse("tags"),
+            sparse("prev_actions"),
         )
 
 

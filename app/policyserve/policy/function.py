@@ -34,6 +34,7 @@ from policyserve.policy.networks.network import (
 from policyserve.policy.noise import Noise
 from policyserve.policy.state.memory import History, Lookback, MemoryLayout
 from policyserve.policy.transforms import PerAgent, RowMap, Transform, Turn
+from policyserve.policy.unsquashing import bounds_of, to_module_actions
 from policyserve.policy.versions import known_versions
 from policyserve.spaces import Space
 
@@ -98,6 +99,8 @@ class PolicyFunction:
         """`turn` is given where it has been through the network already, with other agents'."""
         if self.guards:
             self.guards.check(batch.observations)
+        if batch.prev_actions and self.reads_prev_action:
+            batch = replace(batch, memory=self._after_prev_actions(batch))
         turn = turn or self.begin(batch)
         self._play(turn, VALUE in batch.include)
         history, memory = turn.history, None
@@ -112,6 +115,10 @@ class PolicyFunction:
         if self.guards and self.guards.limits_actions:
             self._limit(self.guards, batch, outcome)
         return outcome
+
+    @property
+    def reads_prev_action(self) -> bool:
+        return bool(self.lookback.actions or (self.guards and self.guards.remembers))
 
     def guarded(self, given: Mapping[str, Any]) -> "PolicyFunction":
         guards = Guards(given, self.observation_space, self.action_space)
@@ -159,9 +166,40 @@ class PolicyFunction:
         steps = (*self.input_transforms, *self.action_transforms, self.guards)
         return [step.describe() for step in steps if step is not None]
 
+    def _after_prev_actions(self, batch: Batch) -> Array:
+        """The memory as it would be, had the policy itself done what was done."""
+        assert self.memory and batch.memory is not None and batch.prev_actions
+        memory = batch.memory.copy()
+        for row, done in enumerate(batch.prev_actions):
+            if done is not None:
+                record, agents = memory[row : row + 1], batch.agents and [batch.agents[row]]
+                reads = self.lookback.actions and record["step"][0]
+                if reads and not self._gave(record, done, agents):
+                    own = to_module_actions(bounds_of(self.action_transforms), done, agents)
+                    self.memory.replace_last_actions(record, own)
+                self.memory.keep_given(record, done)
+        return memory
+
+    def _gave(self, record: Array, action: Nest, agents: Sequence[str] | None) -> bool:
+        """Whether that was its own answer. Then it reads it unclipped, as it did in training."""
+        assert self.memory is not None
+        if self.guards and self.guards.remembers:
+            given = self.memory.last_given(record)[0]
+        else:
+            turn = Turn(None, 1, None, agents, None)
+            turn.actions = turn.module_actions = self.memory.last_actions(record)
+            for transform in self.action_transforms:
+                if isinstance(transform, RowMap | PerAgent):
+                    transform.apply(turn)
+            given = self.guards.limit(turn.actions, None, None)[0] if self.guards else turn.actions
+        pairs = zip(nests.leaves(given), nests.leaves(action), strict=True)
+        return all(np.array_equal(own.astype(done.dtype), done) for own, done in pairs)
+
     def _limit(self, guards: Guards, batch: Batch, outcome: PolicyOutput) -> None:
         layout = self.memory if guards.remembers else None
         last, steps = layout.last_given(batch.memory) if layout else (None, None)
+        if steps is not None and batch.prev_actions:  # even an episode's first step then has a last
+            steps = steps + np.array([it is not None for it in batch.prev_actions])
         outcome.own_actions = outcome.actions
         outcome.actions, outcome.interventions = guards.limit(outcome.actions, last, steps)
         if layout:

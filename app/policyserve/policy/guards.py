@@ -152,7 +152,8 @@ class _Limits:
         return [self._low, self._high, self._change, self._start]
 
     def apply(self, own: Array, last: Array, steps: Array | None, interventions: Array) -> Array:
-        allowed: Array = own.clip(*inward(self._low, self._high, own.dtype)).astype(own.dtype)
+        bounds = inward(self._low, self._high, own.dtype)
+        allowed: Array = own.clip(*bounds).astype(own.dtype)
         interventions[_differ(allowed, own)] |= KINDS["bounds"]
         if not self.remembers:
             return allowed
@@ -161,7 +162,8 @@ class _Limits:
         last = np.where(begun, last, self._start)
         last = np.where(np.isnan(last), allowed, last)  # with no `start`, the first step is free
         reach = inward(last - self._change, last + self._change, own.dtype)
-        reachable: Array = allowed.clip(*reach).astype(own.dtype)
+        # Another's action may have been out of bounds, and then the bounds come first.
+        reachable: Array = allowed.clip(*reach).clip(*bounds).astype(own.dtype)
         interventions[_differ(reachable, allowed)] |= KINDS["change"]
         return reachable
 

@@ -316,6 +316,10 @@ class UnsquashThenClip(RowMap):
     on_actions = True
     space: Space
 
+    @property
+    def unsquashes_to(self) -> Space:
+        return self.space
+
     def convert(self, values: Nest) -> Nest:
         return Clip(self.space).convert(Unsquash(self.space).convert(values))
 
@@ -333,6 +337,10 @@ class ClipThenUnsquash(RowMap):
     name = "clip_then_unsquash"
     on_actions = True
     space: Space
+
+    @property
+    def unsquashes_to(self) -> Space:
+        return self.space
 
     def convert(self, values: Nest) -> Nest:
         return Unsquash(self.space).convert(Clip(self.space).convert(values))

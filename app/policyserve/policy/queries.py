@@ -27,8 +27,10 @@ from policyserve.wire.observations import (
     read_observation,
     read_observations,
 )
+from policyserve.wire.outcomes import LARGEST_REWARD, read_action
 from policyserve.wire.step_keys import StepKey, read_key, seed_of
 from policyserve.wire.steps import INCLUDES, OMITTED
+from policyserve.wire.tags import Tags, read_tags
 
 _Namer = Callable[[str, int], str]
 """Gives the name that the caller used for an argument's row: `seed`, or `seeds[3]`."""
@@ -37,7 +39,6 @@ _Columns = dict[str, Sequence[Any]]
 """The fields that have an item a row, by their names in `act`. One that was not given is absent."""
 
 _LISTS = (list, tuple)
-LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 def read_query(function: PolicyFunction, request: Document) -> Batch:
@@ -164,6 +165,13 @@ def _complete(
         batch.prev_rewards = _read_rewards(name, columns.get("prev_reward", nothing), states)
     if function.agents:
         batch.agents = _read_agents(name, columns.get("agent_id", nothing), function.agents)
+    if "tags" in columns:
+        batch.tags = _read_tags(name, columns["tags"])
+    if "prev_action" in columns:
+        batch.prev_actions = [
+            None if it is None else read_action(function.action_space, it, name("prev_action", row))
+            for row, it in enumerate(columns["prev_action"])
+        ]
     seeds = columns.get("seed", nothing)
     if (explore := request.get("explore", False)) is not False:
         check_explore(explore)
@@ -181,6 +189,9 @@ def _complete(
 
 
 def _per_row(field: str, values: Any, count: int) -> Sequence[Any]:
+    if field == "tags" and isinstance(values, Mapping):
+        read_tags(values)  # so that an error names no row
+        return [values] * count
     if isinstance(values, np.ndarray) and values.shape[:1] == (count,):
         values = values.tolist() if values.ndim == 1 else list(values)
     if not isinstance(values, list | tuple | range) or len(values) != count:
@@ -226,6 +237,13 @@ def _read_rewards(name: _Namer, rewards: Sequence[Any], states: Sequence[Any]) -
                 "nothing. This policy reads it at every step after the first."
             )
     return np.array([reward or 0.0 for reward in rewards], np.float64)
+
+
+def _read_tags(name: _Namer, given: Sequence[Any]) -> list[Tags | None]:
+    try:
+        return list(map(read_tags, given))
+    except InputError:  # naming each row would cost more than reading it
+        return [read_tags(tags, name("tags", row)) for row, tags in enumerate(given)]
 
 
 def _read_agents(name: _Namer, agent_ids: Sequence[Any], known: tuple[str, ...]) -> list[str]:

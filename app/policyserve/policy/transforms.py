@@ -97,6 +97,11 @@ class Transform(ABC):
         """The agents that this transform tells apart; empty if it treats all alike."""
         return ()
 
+    @property
+    def unsquashes_to(self) -> Space | None:
+        """The space to whose bounds it stretches the module's actions, if it does."""
+        return None
+
     def output_space(self, space: Space) -> Space:
         """The observation space that the next transform sees."""
         return space
@@ -395,6 +400,10 @@ class _BoxActionMap(RowMap):
 @dataclass(frozen=True, eq=False)
 class Unsquash(_BoxActionMap):
     name = "unsquash"
+
+    @property
+    def unsquashes_to(self) -> Space:
+        return self.space
 
     def _convert_box(self, values: Any, box: Box) -> Any:
         if not (box.bounded_below.all() and box.bounded_above.all()):

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from policyserve.nests import Array
 from policyserve.wire.step_keys import MAX_ID_LENGTH
 from policyserve.wire.steps import INCLUDES, OMITTED, AgentsStep, Omitted, Step, Steps
+from policyserve.wire.tags import MAX_NAME_LENGTH, MAX_TAGS, MAX_VALUE_LENGTH
 
 Document = dict[Any, Any]
 """A request or an answer, by field."""
@@ -23,7 +24,7 @@ class Field(NamedTuple):
     plural: str | None = None
     """What `act_batch` calls its list of them. With none, one value holds for the whole batch."""
     tensor: str | None = None
-    """Its datatype as an input of `/v2`."""
+    """Its datatype as an input of `/v2`, unless that follows a space."""
     bounds: Mapping[str, Any] = {}
     """For the OpenAPI document, in pydantic's words."""
     default: Any = None
@@ -77,6 +78,21 @@ ACT = (
         "INT64",
         {"ge": 0, "lt": 2**53},
     ),
+    Field(
+        "tags",
+        dict[str, str],
+        f"For the log: what the episode is, such as its site. Names have up to {MAX_NAME_LENGTH} "
+        f"characters, and values up to {MAX_VALUE_LENGTH}.",
+        "tags",
+        "BYTES",
+        {"max_length": MAX_TAGS},
+    ),
+    Field(
+        "prev_action",
+        Any,
+        "What was really done at the last step, if that was not the policy's action.",
+        "prev_actions",
+    ),
     Field("split", str, "If an alias chose this policy: the `split` in its redirect, for the log."),
 )
 BY_NAME = {field.name: field for field in ACT}
@@ -104,6 +120,8 @@ class BasePolicy(ABC):
         include: Iterable[str] = (),
         episode_id: str | None = None,
         step: int | None = None,
+        tags: Mapping[str, str] | None = None,
+        prev_action: Any = None,
     ) -> Step:
         """The action for one raw observation, ready for `env.step`.
 
@@ -117,6 +135,9 @@ class BasePolicy(ABC):
             include: Any of `probabilities`, `log_prob`, `q_values` and `value`.
             episode_id, step: Name this step. Without a `seed`, a sampled action is seeded from
                 them. A server logs its decision under them.
+            tags: A few short texts that a server logs, such as `{"site": "s07"}`.
+            prev_action: What was really done at the last step, if that was not the policy's
+                action. `max_change`, and a policy that reads its last action, go on from it.
         """
         return self._act(locals())
 
@@ -132,8 +153,13 @@ class BasePolicy(ABC):
         include: Iterable[str] = (),
         episode_ids: Sequence[str | None] | None = None,
         steps: Sequence[int | None] | Array | None = None,
+        tags: Sequence[Mapping[str, str] | None] | Mapping[str, str] | None = None,
+        prev_actions: Sequence[Any] | Array | None = None,
     ) -> Steps:
-        """`act` for many episodes in one forward pass, with an item of each list an episode."""
+        """`act` for many episodes in one forward pass, with an item of each list an episode.
+
+        `tags` may also be one mapping for them all.
+        """
         return self._act_batch(locals())
 
     @abstractmethod

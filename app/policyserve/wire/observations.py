@@ -22,12 +22,14 @@ _ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
 _ROWS_AT_ONCE = 64
 
 
-def read_observation(space: Space, value: Any, field: str = "observation") -> Nest:
-    """One observation, as a batch of one row."""
+def read_observation(
+    space: Space, value: Any, field: str = "observation", hints: bool = True
+) -> Nest:
+    """One observation, as a batch of one row. `hints` guess at the slips made with an env's."""
     try:
         return _read(space, value, field, None)
     except InputError as error:
-        raise InputError(f"{error}{_likely_slip(space, value)}") from None
+        raise InputError(f"{error}{_likely_slip(space, value) if hints else ''}") from None
 
 
 def read_observations(space: Space, values: Any, field: str = "observations") -> tuple[Nest, int]:

@@ -29,7 +29,7 @@ def read_key(
 
 
 def check_id(text: Any, field: str, name: Callable[[str], str] = str) -> None:
-    if not (isinstance(text, str) and 0 < len(text) <= MAX_ID_LENGTH and _is_unicode(text)):
+    if not (isinstance(text, str) and 0 < len(text) <= MAX_ID_LENGTH and is_unicode(text)):
         raise mismatch(name(field), f"a string of 1 to {MAX_ID_LENGTH} characters", text)
 
 
@@ -53,6 +53,6 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, int | np.integer)
 
 
-def _is_unicode(text: str) -> bool:
+def is_unicode(text: str) -> bool:
     """Python's strings may hold lone surrogates, which no file can."""
     return text.isascii() or text.encode(errors="replace").decode() == text

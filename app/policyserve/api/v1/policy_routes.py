@@ -31,9 +31,11 @@ from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.wire.budgets import Budget
 from policyserve.wire.fields import Document
+from policyserve.wire.outcomes import MAX_MEASURES
 from policyserve.wire.packing import MSGPACK
 from policyserve.wire.splits import read_split
 from policyserve.wire.step_keys import read_key
+from policyserve.wire.tags import MAX_TAGS, Tags, read_tags
 
 if TYPE_CHECKING:
     from policyserve.decisions.writer import DecisionLog
@@ -105,14 +107,16 @@ class PolicyApp(App):
             return JSONResponse(policy_document(policy_id, [self.policy_description], root))
 
         space, rows = self.policy_description["observation_space"], self.limits.max_observations
-        budget, most = self.limits.budget, self.limits.budget(space, rows)
-        self.add_post(Route("act", budget(space), actions.read_act, actions.write_acts))
+        budget, done = self.limits.budget, self.policy_description["action_space"]
+        one, most = (budget(space, count, done, MAX_TAGS) for count in (1, rows))
+        self.add_post(Route("act", one, actions.read_act, actions.write_acts))
         self.add_post(Route("act_batch", most, actions.read_act_batch, actions.write_act_batch))
         row = {"type": "Dict", "spaces": {"observation": space}}
         steps = TeamActions(function, self.limits, logged=log is not None)
         self.add_post(Route("act_agents", budget(row, rows), steps.read, steps.write))
-        rewards = Rewards(function.observation_space, log, self.limits)
-        self.add_post(Route("rewards", budget(row, rows), rewards.post, status=202))
+        rewards = Rewards(function, log, self.limits)
+        reported = budget(row, rows, done, MAX_MEASURES)
+        self.add_post(Route("rewards", reported, rewards.post, status=202))
         self.shortcuts["WS", f"{self._prefix}/stream"] = self._stream
 
     def add_post(self, route: Route) -> None:
@@ -219,22 +223,30 @@ def _log_refusal(
 ) -> None:
     """So that its episodes are not lost. Any field may be the wrong one, so each is checked."""
     rows: Any = [(request.get("episode_id"), request.get("step"), request.get("agent_id"))]
-    keys, split = [], None
+    keys, tags, split = [], [], None
     with suppress(TypeError):
         if type(ids := request.get("episode_ids")) is not str and ids is not None:
             agents = request.get("agent_ids")
             steps: Any = request.get("steps")
             rows = zip(ids, steps, repeat(None) if agents is None else agents, strict=False)
-    for episode_id, step, agent_id in islice(rows, most):
+    for row, (episode_id, step, agent_id) in enumerate(islice(rows, most)):
         if episode_id is not None and step is not None:
             with suppress(InputError):
                 keys.append(read_key(episode_id, step, agent_id))
+                tags.append(_sound_tags(request.get("tags"), row))
     if keys:
         with suppress(InputError):
             split = read_split(request["split"]) if "split" in request else None
         code = (error if isinstance(error, PolicyServeError) else PolicyServeError).code
         is_cancelled = isinstance(error, asyncio.CancelledError)
-        log.refuse(request_id, keys, "cancelled" if is_cancelled else code, split)
+        log.refuse(request_id, keys, "cancelled" if is_cancelled else code, split, tags)
+
+
+def _sound_tags(given: Any, row: int) -> Tags | None:
+    try:
+        return read_tags(given[row] if type(given) is list else given)
+    except (InputError, IndexError):
+        return None
 
 
 def _decode(route: Route, body: bytes, packed: bool, scope: Scope) -> Document:

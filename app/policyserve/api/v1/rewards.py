@@ -2,15 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from policyserve.api.limits import Limits
 from policyserve.api.problems import unknown_field
 from policyserve.api.v1.schemas import Reward
 from policyserve.errors import InputError, NotFoundError, TooLargeError
-from policyserve.policy.queries import LARGEST_REWARD
-from policyserve.spaces import Space
+from policyserve.policy.function import PolicyFunction
 from policyserve.wire.observations import mismatch, read_observation
+from policyserve.wire.outcomes import plain_scalar, read_action, read_info, read_number
 from policyserve.wire.step_keys import read_key
 
 if TYPE_CHECKING:  # it needs pyarrow, which a server without a log can do without
@@ -23,8 +21,8 @@ _REQUIRED = [name for name, field in _FIELDS.items() if field.is_required()]
 class Rewards:
     """A reward is not checked against its decision, which another replica may have made."""
 
-    def __init__(self, observation_space: Space, log: "DecisionLog | None", limits: Limits) -> None:
-        self._space = observation_space
+    def __init__(self, function: PolicyFunction, log: "DecisionLog | None", limits: Limits) -> None:
+        self._space, self._action_space = function.observation_space, function.action_space
         self._log = log
         self._most = limits.max_observations
 
@@ -57,12 +55,8 @@ class Rewards:
                 expected = "a finite number" if name == "reward" else f"the {name} that act had"
                 raise InputError(f"{place}{name}: expected {expected}, received nothing.")
         key = read_key(item["episode_id"], item["step"], item.get("agent_id"), place.__add__)
-        reward = _plain(item["reward"])
-        if type(reward) not in (int, float) or not abs(reward) <= LARGEST_REWARD:
-            raise mismatch(
-                f"{place}reward", f"a finite number within ±{LARGEST_REWARD:.2g}", reward
-            )
-        ending = {name: _plain(item.get(name, False)) for name in ("terminated", "truncated")}
+        reward = read_number(item["reward"], f"{place}reward")
+        ending = {name: plain_scalar(item.get(name, False)) for name in ("terminated", "truncated")}
         for name, flag in ending.items():
             if type(flag) is not bool:
                 raise mismatch(place + name, "true or false", flag)
@@ -74,10 +68,7 @@ class Rewards:
                     "ended, received nothing."
                 )
             final = read_observation(self._space, item["observation"], f"{place}observation")
-        return *key, float(reward), *ending.values(), final
-
-
-def _plain(value: Any) -> Any:
-    """msgpack can carry NumPy's own numbers."""
-    is_scalar = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
-    return value.item() if is_scalar else value
+        info, applied = read_info(item.get("info"), f"{place}info"), item.get("applied_action")
+        if applied is not None:
+            applied = read_action(self._action_space, applied, f"{place}applied_action")
+        return *key, reward, *ending.values(), final, info, applied

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, GetJsonSchemaHandler, create_
 
 from policyserve.api.problems import PROBLEM_JSON
 from policyserve.wire import fields
+from policyserve.wire.outcomes import MAX_MEASURES
 from policyserve.wire.packing import MSGPACK
 from policyserve.wire.steps import INCLUDES
 
@@ -34,6 +35,8 @@ Action = Annotated[Any, Part("action")]
 
 
 def _type(field: fields.Field) -> Any:
+    if field.name == "prev_action":
+        return Action
     return Annotated[field.json_type, Field(**field.bounds)]
 
 
@@ -48,7 +51,11 @@ def _optional(table: Iterable[fields.Field]) -> dict[str, Any]:
 
 
 def _lists(table: Iterable[fields.Field]) -> dict[str, Any]:
-    return {str(it.plural): (GenericAlias(list, _type(it) | None) | None, None) for it in table}
+    def listed(field: fields.Field) -> Any:
+        rows = GenericAlias(list, _type(field) | None)
+        return rows | _type(field) if field.plural == field.name else rows  # or one for all
+
+    return {str(it.plural): (listed(it) | None, None) for it in table}
 
 
 _SHARED = _optional(it for it in fields.ACT if not it.plural)
@@ -105,6 +112,12 @@ class Reward(BaseModel):
         None, description="The final one. Required at the episode's end."
     )
     agent_id: str | int | None = Field(None, description="Required if `act` had one.")
+    info: Annotated[dict[str, float], Field(max_length=MAX_MEASURES)] | None = Field(
+        None, description="This step's measures, such as a cost."
+    )
+    applied_action: Action = Field(
+        None, description="What was really done, if something overrode the policy."
+    )
 
 
 class RewardList(BaseModel):
@@ -147,6 +160,7 @@ class PolicyDescription(BaseModel):
     observation_space: dict[str, Any]
     action_space: dict[str, Any]
     needs_prev_reward: bool
+    reads_prev_action: bool = Field(False, description="Whether `prev_action` changes anything.")
     agent_ids: list[str] = Field(description="The agents that it tells apart, if any.")
     include: list[str]
     runtime: str

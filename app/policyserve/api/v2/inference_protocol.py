@@ -20,7 +20,7 @@ from policyserve.wire.step_keys import read_key
 _FIELDS = ("inputs", "outputs", "parameters", "id")
 _KSERVES_OWN = ("model_name",)  # the path decides which model answers
 _SWITCHES = ("explore", "binary_data_output")
-_PARAMETERS = (*_SWITCHES, "episode_id", "step")
+_PARAMETERS = (*_SWITCHES, "episode_id", "step", "tags")
 _TRITONS_OWN = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
 
 

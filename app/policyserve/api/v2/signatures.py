@@ -14,6 +14,7 @@ from policyserve.api.v2.tensors import datatype_of
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.wire.fields import ACT, PLURALS
+from policyserve.wire.observations import mismatch
 
 _PER_ROW = {field.name: field.tensor for field in ACT if field.tensor}
 
@@ -24,9 +25,9 @@ class Signature:
     def __init__(self, description: Description) -> None:
         self._structure = _structure(orjson.dumps(description["observation_space"]))
         self._observations = nests.named_leaves(self._structure, "observation")
-        self._actions = nests.named_leaves(
-            _structure(orjson.dumps(description["action_space"])), "action"
-        )
+        self._action_structure = _structure(orjson.dumps(description["action_space"]))
+        self._actions = nests.named_leaves(self._action_structure, "action")
+        self._prev_actions = nests.named_leaves(self._action_structure, "prev_action")
         self._includes = description["include"]
         self._state = ["state"] if description["stateful"] else []
         needs = {"prev_reward": "needs_prev_reward", "agent_id": "agent_ids"}
@@ -62,6 +63,13 @@ class Signature:
             query[PLURALS[name]] = _shaped(name, inputs[name], (count,)).tolist()
         for name in query.keys() & {"states", "episode_ids"}:  # a tensor has no null
             query[name] = [None if text == "" else text for text in query[name]]
+        if "tags" in query:
+            query["tags"] = [_parsed_tags(it) for it in query["tags"]]
+        if self._prev_actions.keys() & inputs.keys():
+            parts = self._prev_actions.items()
+            leaves = [_shaped(n, inputs[n], (count, *leaf.shape)) for n, leaf in parts]
+            done = nests.rebuild(self._action_structure, leaves)
+            query["prev_actions"] = [nests.take(done, row) for row in range(count)]
         query["include"] = [name for name in self._includes if _is_wanted(name, wanted)]
         return query
 
@@ -86,7 +94,9 @@ class Signature:
 
     def _check_names(self, inputs: Collection[str]) -> None:
         required = [*self._observations, *self._required]
-        unknown = [name for name in inputs if name not in (*self._observations, *_PER_ROW)]
+        if any(name.partition(".")[0] == "prev_action" for name in inputs):
+            required += self._prev_actions
+        unknown = [name for name in inputs if name not in (*required, *_PER_ROW)]
         if unknown or any(name not in inputs for name in required):
             start = " An empty string as state starts an episode." if self._state else ""
             raise InputError(
@@ -112,6 +122,14 @@ def _shaped(name: str, array: Array, shape: tuple[int, ...]) -> Array:
             f"has, received {list(array.shape)}."
         )
     return array.reshape(shape)
+
+
+def _parsed_tags(given: Any) -> Any:
+    """A tensor or a parameter holds no map, so tags come as the text of a JSON object."""
+    try:
+        return orjson.loads(given or "null") if isinstance(given, str) else given
+    except orjson.JSONDecodeError:
+        raise mismatch("tags", 'a JSON object as text, such as {"site": "s07"}', given) from None
 
 
 def _is_wanted(field: str, wanted: Collection[str]) -> bool:

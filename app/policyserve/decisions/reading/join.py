@@ -44,6 +44,8 @@ class Events:
     def table(self, origin: LoggedPolicy, rows: pa.Table) -> pa.Table:
         if origin not in self.origins:
             self.origins.append(origin)
+        elif origin.unsquashes_to is not None:  # an earlier file of this version may not say
+            self.origins[self.origins.index(origin)] = origin
         for name, of_type in _OF_ONE_KIND.items():
             if name not in rows.column_names:
                 rows = rows.append_column(name, pa.nulls(len(rows), of_type))

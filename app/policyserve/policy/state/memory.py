@@ -107,9 +107,13 @@ class MemoryLayout:
         return memory
 
     def replace_last_actions(self, memory: Array, actions: Nest) -> None:
-        """For a replay, where the actions that were taken are not this policy's."""
+        """Where the actions that were taken are not this policy's."""
         for name, leaf in zip(self._fields["actions"], nests.leaves(actions), strict=False):
             memory[name][:, -1] = leaf
+
+    def last_actions(self, memory: Array) -> Nest:
+        """The module's own, if it reads them."""
+        return nests.map_leaves(lambda window: window[:, -1], self._read(memory, "actions"))
 
     def last_given(self, memory: Nest) -> tuple[Nest, Array]:
         """The action that the env last got, and how many it has had."""
