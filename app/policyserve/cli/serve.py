@@ -1,6 +1,6 @@
 """Serve policies over HTTP.
 
-Give checkpoints as arguments or, for replicas, autoscaling, GPUs and aliases, a Ray Serve config:
+Give checkpoints and rules or, for replicas, autoscaling, GPUs and aliases, a Ray Serve config:
 --print-config writes one to start from, and --config serves it and applies each saved change.
 """
 
@@ -22,10 +22,12 @@ _CATALOG = {
     "scenarios": ("--scenario", "NAME=JSON"),
 }
 _NOT_WITH_CONFIG = ("storage", *_CATALOG, "device", "runtime", "module_id", *sorted(OPTION_NAMES))
+_FOR_A_RULE = ("imports", "guards", "log")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="*", metavar="[ID=]SOURCE", help=options.SOURCE_HELP)
+    what = f"{options.SOURCE_HELP}; or module:rule"
+    parser.add_argument("sources", nargs="*", metavar="[ID=]SOURCE", help=what)
     parser.add_argument("--config", metavar="FILE", help="a Ray Serve config, in place of sources")
     parser.add_argument(
         "--no-ray", action="store_true", help="serve from this one process, which starts quickly"
@@ -49,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--storage", metavar="URI", help="turns on /v1/jobs, which writes there")
     for name, (flag, form) in _CATALOG.items():
         what = f"one of the {name} that jobs may ask for by NAME; repeatable"
+        what += ". Without NAME=, the env whose spaces a rule has" * (name == "envs")
         parser.add_argument(flag, action="append", dest=name, metavar=form, help=what)
     parser.add_argument("--print-config", action="store_true", help="print the config and exit")
     options.add_source_options(parser, env=False)
@@ -84,7 +87,9 @@ def run(args: argparse.Namespace) -> int:
     if follower:
         config = follower.config
     else:
-        config = configs.build_config(_policies(args), jobs=_jobs(args), **http_options)
+        policies = _policies(args)
+        policies = _with_spaces(policies) if args.print_config else policies
+        config = configs.build_config(policies, jobs=_jobs(args), **http_options)
     if args.print_config:
         configs.check_config(config, on_ray=has("ray") and not args.no_ray)
         print(configs.dump_config(config), end="")
@@ -98,23 +103,25 @@ def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":
     from policyserve.checkpoints.teams import acting_modules, plays_whole
     from policyserve.serving.arguments import PolicyArgs
 
-    shared: dict[str, Any] = options.source_arguments(args)
+    given = options.source_options(args)
+    shared: dict[str, Any] = given.given()
     shared |= {
         "device": args.device or "auto",
         "runtime": args.runtime or "auto",
         "log": _log(args),
     }
-    policies = {}
+    policies, rule_env = {}, _take_rule_env(args)
     for argument in args.sources:
         name, source = options.split_named_source(argument)
         if source.endswith((".yaml", ".yml")):
             raise InputError(f"{source} is a config. Serve it with --config {source}.")
-        checkpoint = open_checkpoint(source, options.source_options(args))
-        name = name or "default"
+        name, own = name or "default", shared
         modules: dict[str, str | None] = {name: None}
-        if args.module_id is not None:
-            modules = {name: checkpoint.choose_module(args.module_id)}
-        elif checkpoint.multi_agent:
+        if PolicyArgs(source=source or ".").is_rule:
+            own = {key: shared[key] for key in shared.keys() & _FOR_A_RULE} | {"env": rule_env}
+        elif args.module_id is not None:
+            modules = {name: open_checkpoint(source, given).choose_module(args.module_id)}
+        elif (checkpoint := open_checkpoint(source, given)).multi_agent:
             modules = {f"{name}.{module}": module for module in acting_modules(checkpoint)}
             if args.log is None and plays_whole(checkpoint):
                 modules[name] = None
@@ -123,7 +130,32 @@ def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":
                 raise InputError(
                     f"Two sources have the ID {policy_id!r}. Name each of them, as ID=SOURCE."
                 )
-            policies[policy_id] = PolicyArgs(source=_absolute(source), module_id=module, **shared)
+            policies[policy_id] = PolicyArgs(source=_absolute(source), module_id=module, **own)
+    if rule_env and not any(it.is_rule for it in policies.values()):
+        raise InputError(
+            f"--env: expected NAME=ENV, since no source is a rule, received {rule_env!r}."
+        )
+    return policies
+
+
+def _take_rule_env(args: argparse.Namespace) -> str | None:
+    """The first --env that has no name. The others are for jobs."""
+    unnamed: str | None = next((it for it in args.envs or () if it and "=" not in it), None)
+    if unnamed:
+        args.envs.remove(unnamed)
+    return unnamed
+
+
+def _with_spaces(policies: "dict[str, PolicyArgs]") -> "dict[str, PolicyArgs]":
+    """A config spells out a rule's spaces, so that it needs no env and no other policy."""
+    from policyserve.serving.launcher.preflight import preflight
+
+    rules = [name for name, it in policies.items() if it.is_rule]
+    loaded = preflight(policies) if rules else {}
+    for name in rules:
+        seen, done = loaded[name].pinned.spaces or (None, None)
+        update = {"env": None, "observation_space": seen, "action_space": done}
+        policies = policies | {name: policies[name].model_copy(update=update)}
     return policies
 
 

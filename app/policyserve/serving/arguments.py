@@ -5,16 +5,27 @@ from dataclasses import fields
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
+from policyserve import spaces
 from policyserve.api.aliases import check_aliases
 from policyserve.checkpoints.source_options import OPTION_NAMES, SourceOptions
-from policyserve.errors import InputError
+from policyserve.errors import InputError, PolicyServeError
 
 ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 POLICIES_PREFIX = "/v1/policies/"
 
 Name = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
+SpacePair = tuple[dict[str, Any], dict[str, Any]]
+"""The observation space and the action space, in their JSON form."""
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -37,6 +48,9 @@ class PolicyArgs(_SourceKeys):
     module_id: str | None = Field(default=None, coerce_numbers_to_str=True)
     version: str | None = None
     """If given, a checkpoint of any other version is refused."""
+    observation_space: dict[str, Any] | None = None
+    action_space: dict[str, Any] | None = None
+    """These two are a rule's, as a policy's description gives them."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     runtime: Literal["auto", "torch", "onnx"] = "auto"
     max_batch_size: int = Field(default=1024, ge=1)
@@ -44,6 +58,43 @@ class PolicyArgs(_SourceKeys):
     log: str | None = Field(default=None, min_length=1)
     log_flush_s: float = Field(default=5.0, gt=0, le=3600)
     log_queue_bytes: int = Field(default=64 * 2**20, ge=1)
+
+    @field_validator("observation_space", "action_space")
+    @classmethod
+    def _check_space(cls, form: dict[str, Any] | None) -> dict[str, Any] | None:
+        try:
+            return None if form is None else spaces.to_json(spaces.from_json(form))
+        except (
+            LookupError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            AssertionError,
+            PolicyServeError,
+        ):
+            raise ValueError(
+                "expected a space as a policy's description gives it, such as "
+                "{type: Discrete, n: 2, start: 0}"
+            ) from None
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> "PolicyArgs":
+        if (self.observation_space is None) != (self.action_space is None):
+            raise ValueError("give both observation_space and action_space, or neither")
+        return self
+
+    @property
+    def is_rule(self) -> bool:
+        if ":" not in self.source:  # which spares most servers the import
+            return False
+        from policyserve.rollouts.players.baselines import is_rule
+
+        return is_rule(self.source)
+
+    @property
+    def spaces(self) -> SpacePair | None:
+        seen, done = self.observation_space, self.action_space
+        return (seen, done) if seen and done else None
 
     def source_options(self) -> SourceOptions:
         return SourceOptions.of(self.model_dump(include=set(OPTION_NAMES)))

@@ -6,16 +6,18 @@ A source can change under a running server: files are overwritten, a Tune run fi
 import hashlib
 import os
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from policyserve import spaces
+from policyserve.checkpoints.agent_map import DEFAULT_MODULE
 from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import SourceOptions
-from policyserve.errors import CheckpointError
+from policyserve.errors import CheckpointError, InputError
 from policyserve.policy.versions import known_versions
-from policyserve.serving.arguments import PolicyArgs
+from policyserve.serving.arguments import PolicyArgs, SpacePair
 
 if TYPE_CHECKING:
     from policyserve.checkpoints.checkpoint import Checkpoint
@@ -44,6 +46,20 @@ class PinnedSource:
 
 
 @dataclass(frozen=True)
+class PinnedRule(PinnedSource):
+    """A pickle would only name its code, so each replica imports it and checks its version."""
+
+    spaces: SpacePair
+
+    def build(self, device: str, runtime: str) -> "PolicyFunction":
+        from policyserve.serving.rules.function import build_rule
+
+        function = build_rule(self.location, SourceOptions.of(self.options), self.spaces)
+        _check_version(self.location, function, self.version)
+        return function
+
+
+@dataclass(frozen=True)
 class PinnedPolicy:
     source: PinnedSource
     runtime: str
@@ -52,6 +68,8 @@ class PinnedPolicy:
     """The function on a CPU. In ONNX Runtime it unpickles without torch or RLlib."""
     other_agents: tuple[str, ...] = ()
     """Those that the checkpoint's other modules play."""
+    spaces: SpacePair | None = None
+    """None for several modules."""
 
     def load(self, device: str, runtime: str) -> "PolicyFunction":
         if device != "cpu" or self.pickled is None:
@@ -61,10 +79,18 @@ class PinnedPolicy:
         return function
 
 
-def pin(args: PolicyArgs) -> PinnedPolicy:
+def pin(args: PolicyArgs, beside: Mapping[str, PinnedPolicy] | None = None) -> PinnedPolicy:
+    """A rule that has no spaces takes those of the policies `beside` it."""
     if (path := _cache_path(args)) and path.exists():
         pinned: PinnedPolicy = pickle.loads(path.read_bytes())
         return pinned
+    if args.is_rule:
+        return _pin_rule(args, beside or {})
+    if args.spaces:
+        raise InputError(
+            "observation_space and action_space are for a rule, since a checkpoint has its own. "
+            "Remove them."
+        )
     options = args.source_options().given()
     checkpoint = _open(args.source, options)
     # A decision log is of one module.
@@ -80,7 +106,22 @@ def pin(args: PolicyArgs) -> PinnedPolicy:
         tuple(function.notes),
         _pickled(function),
         tuple(agent for agent, module in (players or {}).items() if module != module_id),
+        None
+        if whole
+        else (spaces.to_json(function.observation_space), spaces.to_json(function.action_space)),
     )
+
+
+def _pin_rule(args: PolicyArgs, beside: Mapping[str, PinnedPolicy]) -> PinnedPolicy:
+    from policyserve.serving.rules.function import build_rule, find_spaces
+
+    options = args.source_options()
+    others = {name: it.spaces for name, it in beside.items() if it.spaces}
+    pair = args.spaces or find_spaces(args.source, options, others)
+    function = build_rule(args.source, options, pair)
+    _check_version(args.source, function, args.version or function.version)
+    source = PinnedRule(args.source, DEFAULT_MODULE, options.given(), function.version, pair)
+    return PinnedPolicy(source, function.network.runtime, (), None, spaces=pair)
 
 
 def cache_pin(args: PolicyArgs, pinned: PinnedPolicy) -> None:

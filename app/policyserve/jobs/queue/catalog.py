@@ -11,7 +11,7 @@ from policyserve.envs.redaction import hidden_keys, redacted
 from policyserve.errors import InputError, JobError, UnavailableError, UnknownPolicyError
 from policyserve.jobs.queue.schemas import JobRequest, PinnedRequest, ServedSource
 from policyserve.jobs.settings import check_sources
-from policyserve.rollouts.players.baselines import RANDOM
+from policyserve.rollouts.players.baselines import RANDOM, is_rule
 from policyserve.wire.job_options import MOST_SERVED_EPISODES
 
 Served = Mapping[str, ServedSource | None]
@@ -125,6 +125,11 @@ class Catalog:
                 f"{sorted(baselines)}, received {name!r}."
             )
         assert found[0] is not None
+        if is_rule(rule := found[0].location):
+            raise InputError(
+                f"{where}: {name!r} is a served rule, and a job takes a rule as a baseline. Offer "
+                f"it under another name, with --baseline NAME={rule}."
+            )
         return found[0].model_copy(update={"options": redacted(found[0].options)})
 
 

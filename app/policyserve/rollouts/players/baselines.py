@@ -47,6 +47,10 @@ def is_baseline(source: Any) -> bool:
     return callable(source)
 
 
+def is_rule(source: str) -> bool:
+    return source != RANDOM and is_baseline(source)
+
+
 class BaselineFault(Exception):
     """A rule raised, or gave an action that the env does not take."""
 
@@ -160,20 +164,28 @@ class BaselineActor:
             if self._calls.bit_count() <= 1:
                 self.check_shared_state()
             self._calls += 1
-            try:
-                if rules[row] is None:
-                    rules[row] = self._begin(0 if seeds is None else int(seeds[row]))
-                action = rules[row](nests.row_of(batch.observations, row))
-            except (Exception, SystemExit) as error:
-                raise BaselineFault(row, f"the baseline {self._name} {blame(error)}.") from error
-            rows.append(self._checked(action, row))
+            if rules[row] is None:
+                try:
+                    rules[row] = self.begin(0 if seeds is None else int(seeds[row]))
+                except (Exception, SystemExit) as error:
+                    raise self._fault(row, error) from error
+            rows.append(self.act(rules[row], nests.row_of(batch.observations, row), row))
         actions = nests.concatenate(rows)
         learnt = nests.map_leaves(_normalized, self._parts, actions) if self.rescales else actions
         return PolicyOutput(
             actions, learnt, rules, {}, own_actions=actions if self.rescales else None
         )
 
-    def _begin(self, seed: int) -> Rule:
+    def act(self, rule: Rule, observation: Any, row: int) -> Nest:
+        """Its action, as a batch of one row."""
+        try:
+            action = rule(observation)
+        except (Exception, SystemExit) as error:
+            raise self._fault(row, error) from error
+        return self._checked(action, row)
+
+    def begin(self, seed: int = 0) -> Rule:
+        """The rule as it is at an episode's start."""
         if self._target is None:
             return _Dice(self.action_space, seed)
         rule = self._target
@@ -194,6 +206,9 @@ class BaselineActor:
         if not (callable(rule) or hasattr(rule, "act")):
             raise TypeError("its class needs __call__(observation) or act(observation)")
         return rule if callable(rule) else rule.act  # type: ignore[no-any-return]
+
+    def _fault(self, row: int, error: BaseException) -> BaselineFault:
+        return BaselineFault(row, f"the baseline {self._name} {blame(error)}.")
 
     def _checked(self, action: Any, row: int) -> Nest:
         try:

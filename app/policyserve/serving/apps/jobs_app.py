@@ -37,6 +37,7 @@ from policyserve.serving.apps.replicas import (
 from policyserve.serving.arguments import JobsArgs
 from policyserve.serving.directory import Directory
 from policyserve.serving.metrics.reporting import ReportingMeter
+from policyserve.serving.pinning import PinnedSource
 from policyserve.storage import Location
 
 _LOWEST_PRIORITY = 19
@@ -167,8 +168,11 @@ class _ServeWorkers:
 
 
 def _served(directory: Directory, loop: asyncio.AbstractEventLoop) -> Served:
+    def stored(source: PinnedSource) -> ServedSource:
+        return ServedSource(**{name: getattr(source, name) for name in ServedSource.model_fields})
+
     return {
-        name: ServedSource(**vars(entry.source)) if entry.source else None
+        name: stored(entry.source) if entry.source else None
         for name, entry in _start(directory.policies(), loop).result().items()
     }
 

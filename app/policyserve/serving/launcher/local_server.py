@@ -54,7 +54,7 @@ class LocalServer(ABC):
                 check_log(uri, is_update=True)
         if fresh:
             logger.info("Loading %s ...", ", ".join(fresh))
-        loaded = preflight(fresh, meanwhile)
+        loaded = preflight(fresh, meanwhile, kept)
         for name, it in loaded.items():
             for note in it.pinned.notes:
                 logger.warning("%s: %s", name, note)

@@ -3,7 +3,7 @@
 import multiprocessing
 import signal
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 
 from policyserve.checkpoints.readers.bundle.reader import find_bundle
@@ -20,14 +20,18 @@ class Loaded:
 
 
 def preflight(
-    policies: Mapping[str, PolicyArgs], meanwhile: Callable[[], None] = lambda: None
+    policies: Mapping[str, PolicyArgs],
+    meanwhile: Callable[[], None] = lambda: None,
+    serving: Mapping[str, Loaded] | None = None,
 ) -> dict[str, Loaded]:
-    """A checkpoint loads in a child process, so that its code, torch and RLlib do not stay here.
+    """A checkpoint or a rule loads in a child process, so its code and torch do not stay here.
 
-    `meanwhile` is called once, while the child works.
+    `meanwhile` is called once, while the child works. `serving` are the config's other policies.
     """
     loaded = {}
     for name, args in policies.items():
+        if args.is_rule:
+            continue
         try:
             place = locate(args.source)
             if find_bundle(place) if place.is_dir() else not place.is_file():  # or it is missing
@@ -35,17 +39,20 @@ def preflight(
         except PolicyServeError as error:
             raise type(error)(f"policy {name}: {error}") from None
     if others := {name: it for name, it in policies.items() if name not in loaded}:
-        return loaded | _load_apart(others, meanwhile)
+        in_order = dict(sorted(others.items(), key=lambda it: it[1].is_rule))
+        known = {**(serving or {}), **loaded}
+        beside = {name: replace(it.pinned, pickled=None) for name, it in known.items()}
+        return loaded | _load_apart(in_order, beside, meanwhile)
     meanwhile()
     return loaded
 
 
 def _load_apart(
-    policies: Mapping[str, PolicyArgs], meanwhile: Callable[[], None]
+    policies: dict[str, PolicyArgs], beside: dict[str, PinnedPolicy], meanwhile: Callable[[], None]
 ) -> dict[str, Loaded]:
     context = multiprocessing.get_context("spawn")
     results, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_load_all, args=(list(policies.values()), sender))
+    child = context.Process(target=_load_all, args=(policies, beside, sender))
     child.start()
     sender.close()
     loaded = {}
@@ -69,13 +76,16 @@ def _load_apart(
     return loaded
 
 
-def _load_all(policies: list[PolicyArgs], results: Connection) -> None:
+def _load_all(
+    policies: dict[str, PolicyArgs], beside: dict[str, PinnedPolicy], results: Connection
+) -> None:
+    """Rules come last, since they may take the spaces of the others."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, without a traceback
     pins: dict[str, PinnedPolicy] = {}
-    for args in policies:
+    for name, args in policies.items():
         try:
             key = args.model_dump_json()
-            pinned = pins[key] = pins.get(key) or pin(args)
+            pinned = pins[key] = beside[name] = pins.get(key) or pin(args, beside)
         except PolicyServeError as error:
             results.send(type(error)(str(error)))
             return

@@ -69,6 +69,10 @@ def _from_sources(
 
 def _read_modules(args: PolicyArgs, beside: Path) -> Modules:
     """It runs none of a checkpoint's code."""
+    if args.is_rule:
+        if not args.spaces:
+            raise CheckpointError("A rule has none until it is served.")
+        return [dict(zip(_KINDS, args.spaces, strict=True))]
     source = args.source
     # A relative path starts where the server runs, which is often beside its config.
     if source != "demo" and not os.path.exists(source) and os.path.exists(beside / source):

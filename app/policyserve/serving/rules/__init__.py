@@ -1,0 +1,1 @@
+"""A hand-written rule, served as a policy."""
