@@ -45,6 +45,11 @@ class SourceOptions:
             from policyserve.envs import name_of
 
             given["env"] = name_of(given["env"])
+        if str(given.get("env")).startswith(("exec:", "tcp://")):
+            raise InputError(
+                "env (--env): a simulator is played only by `evaluate` and `rollout`. Here the env "
+                "is one that Python can make, so leave it out."
+            )
         if "training_config" in given:
             given["training_config"] = _absolute("training_config", given["training_config"])
         if "guards" in given:

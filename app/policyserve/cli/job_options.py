@@ -11,12 +11,13 @@ from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
+from policyserve.checkpoints.source_options import OPTION_NAMES
 from policyserve.cli.options import (
+    ENV_HELP,
     SOURCE_HELP,
     add_source_options,
     by_name,
     positive_int,
-    source_arguments,
 )
 from policyserve.errors import InputError
 from policyserve.wire.job_options import OPTIONS, Option
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from policyserve.jobs.report.results import Summary
 
 PLAYER_HELP = f"{SOURCE_HELP}; `random`; or a rule, as module:function or module:Class"
+_ENV_HELP = f"{ENV_HELP}, or a simulator as exec:COMMAND or tcp://HOST:PORT"
 
 
 def add_job_options(parser: argparse.ArgumentParser, *, comparing: bool) -> None:
@@ -42,7 +44,7 @@ def add_job_options(parser: argparse.ArgumentParser, *, comparing: bool) -> None
         metavar="FILE",
         help="take scenarios from YAML, JSON or CSV, with a row for each",
     )
-    add_source_options(parser)
+    add_source_options(parser, env_help=_ENV_HELP)
 
 
 def _flag(name: str) -> str:
@@ -80,7 +82,8 @@ def job_arguments(args: argparse.Namespace) -> dict[str, Any]:
         if both := sorted(filed.keys() & options["scenarios"].keys()):
             raise InputError(f"--scenario {both[0]}: {args.scenario_file} has that name too.")
         options["scenarios"] = filed | options["scenarios"]
-    return options | source_arguments(args) | {"out": args.out, "module_id": args.module_id}
+    given = {name: getattr(args, name) for name in ("out", "module_id", *OPTION_NAMES)}
+    return options | given
 
 
 def run_and_print(args: argparse.Namespace, job: Callable[..., "Summary"]) -> int:

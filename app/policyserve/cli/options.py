@@ -11,11 +11,12 @@ from policyserve.errors import InputError
 from policyserve.storage.yaml_file import parse_json
 
 SOURCE_HELP = "a checkpoint, bundle or Tune folder: a path, s3:// or gs://"
+ENV_HELP = "a Gymnasium ID or module:name"
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
-def add_source_options(parser: argparse.ArgumentParser, *, env: bool = True) -> None:
-    """`env=False` is for a command whose own --env means something else."""
+def add_source_options(parser: argparse.ArgumentParser, *, env_help: str = ENV_HELP) -> None:
+    """An empty `env_help` is for a command whose own --env means something else."""
     group = parser.add_argument_group("reading the source")
     group.add_argument("--module-id", metavar="ID", help="one module of a multi-agent checkpoint")
     group.add_argument(
@@ -42,10 +43,8 @@ def add_source_options(parser: argparse.ArgumentParser, *, env: bool = True) -> 
         metavar="FILE|JSON",
         help='limits such as \'{"low": -1, "high": 1, "max_change": 0.1, "strict": true}\'',
     )
-    if env:
-        group.add_argument(
-            "--env", help="a Gymnasium ID or module:name (default: the checkpoint's own)"
-        )
+    if env_help:
+        group.add_argument("--env", help=f"{env_help} (default: the checkpoint's own)")
         group.add_argument(
             "--env-config",
             type=json_object,

@@ -21,7 +21,15 @@ _CATALOG = {
     "baselines": ("--baseline", "NAME=MODULE:RULE"),
     "scenarios": ("--scenario", "NAME=JSON"),
 }
-_NOT_WITH_CONFIG = ("storage", *_CATALOG, "device", "runtime", "module_id", *sorted(OPTION_NAMES))
+_NOT_WITH_CONFIG = (
+    "storage",
+    *_CATALOG,
+    "python",
+    "device",
+    "runtime",
+    "module_id",
+    *sorted(OPTION_NAMES),
+)
 _FOR_A_RULE = ("imports", "guards", "log")
 
 
@@ -53,8 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         what = f"one of the {name} that jobs may ask for by NAME; repeatable"
         what += ". Without NAME=, the env whose spaces a rule has" * (name == "envs")
         parser.add_argument(flag, action="append", dest=name, metavar=form, help=what)
+    parser.add_argument("--python", metavar="PATH", help="the interpreter that runs jobs' envs")
     parser.add_argument("--print-config", action="store_true", help="print the config and exit")
-    options.add_source_options(parser, env=False)
+    options.add_source_options(parser, env_help="")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -164,11 +173,13 @@ def _jobs(args: argparse.Namespace) -> "JobsArgs | None":
     from policyserve.storage import Location
 
     catalog = {name: options.by_name(*how, getattr(args, name)) for name, how in _CATALOG.items()}
+    python = {"python": _absolute(args.python)} if args.python else {}
     if args.storage is None:
-        if flags := [flag for name, (flag, _) in _CATALOG.items() if catalog[name]]:
+        flags = [flag for name, (flag, _) in _CATALOG.items() if catalog[name]]
+        if flags := flags + ["--python"] * bool(python):
             raise InputError(f"{flags[0]} is for jobs, which need --storage URI as well.")
         return None
-    return parse(JobsArgs, {"storage": str(Location.parse(args.storage)), **catalog}, "")
+    return parse(JobsArgs, {"storage": str(Location.parse(args.storage)), **catalog, **python}, "")
 
 
 def _log(args: argparse.Namespace) -> str | None:

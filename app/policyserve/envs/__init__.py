@@ -6,16 +6,15 @@ from policyserve.envs.introspection import (
     agents_of,
     declared_agents,
     forgets_at_reset,
-    has_time_limit,
     innermost,
     is_multi_agent,
-    layers,
     spaces_of,
     takes_seed,
 )
 from policyserve.envs.making import EnvMaker, EnvSpec
 from policyserve.envs.names import name_of
 from policyserve.envs.old_gym import OldGymAdapter
+from policyserve.verification.helper.envs.insides import has_time_limit, layers
 
 __all__ = [
     "Delegate",

@@ -1,7 +1,6 @@
 """What an env is, seen through its wrappers: its agents, its spaces and its limits."""
 
 import inspect
-from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
@@ -9,8 +8,8 @@ import gymnasium
 from gymnasium import spaces
 
 from policyserve.envs.old_gym import OldGymAdapter, as_gymnasium
+from policyserve.verification.helper.envs.insides import layers
 
-_WRAPPED = ("env", "par_env", "aec_env", "venv")
 _FORGETFUL_FAMILIES = ("gymnasium.envs.classic_control.", "gymnasium.envs.mujoco.")
 
 
@@ -24,16 +23,6 @@ class Delegate:
         return getattr(vars(self)["env"], name)
 
 
-def layers(env: Any) -> Iterator[Any]:
-    """The env and each one that it wraps, outermost first."""
-    seen = set()
-    while hasattr(env, "step") and id(env) not in seen:
-        seen.add(id(env))
-        yield env
-        fields = getattr(env, "__dict__", {})
-        env = next((fields[name] for name in _WRAPPED if name in fields), None)
-
-
 def takes_seed(env: Any) -> bool:
     """Whether each layer's `reset` does. Below an adapter, none needs to."""
     for layer in takewhile(lambda it: not isinstance(it, OldGymAdapter), layers(env)):
@@ -42,10 +31,6 @@ def takes_seed(env: Any) -> bool:
         except TypeError:
             return False
     return True
-
-
-def has_time_limit(env: Any) -> bool:
-    return any(type(layer).__name__ == "TimeLimit" for layer in layers(env))
 
 
 def innermost(env: Any) -> Any:

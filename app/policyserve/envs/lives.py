@@ -5,13 +5,13 @@ from typing import Any
 
 import gymnasium
 
-_GAME_OVER_FLAGS = ("was_real_terminated", "was_real_done")  # RLlib's, and Stable-Baselines3's
+from policyserve.verification.helper.envs.insides import GAME_OVER_FLAGS
 
 
 def joined(env: Any) -> Any:
     """The env itself, unless a lost life ends its episodes."""
     for layer in _wrappers(env):
-        flag = next((name for name in _GAME_OVER_FLAGS if name in vars(layer)), None)
+        flag = next((name for name in GAME_OVER_FLAGS if name in vars(layer)), None)
         if flag:
             return WholeGame(env, layer, flag)
         if vars(layer).get("terminal_on_life_loss"):  # Gymnasium's, whose reset starts a new game
@@ -21,7 +21,7 @@ def joined(env: Any) -> Any:
 
 
 def has_lives(env: Any) -> bool:
-    names = (*_GAME_OVER_FLAGS, "terminal_on_life_loss")
+    names = (*GAME_OVER_FLAGS, "terminal_on_life_loss")
     return any(name in vars(layer) for layer in _wrappers(env) for name in names)
 
 

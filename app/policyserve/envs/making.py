@@ -11,9 +11,11 @@ from policyserve.envs import lives, redaction
 from policyserve.envs.env_config import EnvConfig, SubEnvIndex
 from policyserve.envs.introspection import innermost
 from policyserve.envs.names import HOW_TO_NAME, call_factory, resolve
-from policyserve.envs.old_gym import OldGymAdapter, follows_old_gym
+from policyserve.envs.old_gym import OldGymAdapter
 from policyserve.envs.sampler_rules import SamplerRules
+from policyserve.envs.simulators.addresses import is_simulator
 from policyserve.errors import EnvError, PolicyServeError, summarize
+from policyserve.verification.helper.envs.insides import follows_old_gym
 
 _ATARI_SCREEN = (210, 160, 3)
 _PETTINGZOO_WRAPPERS = {"AECEnv": "PettingZooEnv", "ParallelEnv": "ParallelPettingZooEnv"}
@@ -61,6 +63,11 @@ class EnvSpec:
     def maker(self, *, whole_games: bool = False) -> "EnvMaker":
         if self.name is None:
             raise EnvError(f"The checkpoint names no env that can be imported. {HOW_TO_NAME}")
+        if is_simulator(self.name):
+            raise EnvError(
+                f"The source names {self.name} as its env, and only you may name a program or an "
+                "address. If you trust it, give that to `evaluate` or `rollout` with --env."
+            )
         for check in filter(None, (self.check_name, self.check_config)):
             check()
         factory = (

@@ -1,13 +1,12 @@
 """Envs and spaces of the old Gym, behind Gymnasium's API."""
 
-import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 from gymnasium import spaces
 
 from policyserve.spaces import adopted
+from policyserve.verification.helper.envs.insides import reset_old_gym, step_old_gym
 
 
 class OldGymAdapter(gymnasium.Env[Any, Any]):
@@ -19,18 +18,10 @@ class OldGymAdapter(gymnasium.Env[Any, Any]):
         self.action_space = as_gymnasium(getattr(env, "action_space", None))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if "seed" in _reset_parameters(self.env):
-            return self.env.reset(seed=seed), {}
-        if seed is not None and callable(getattr(self.env, "seed", None)):
-            self.env.seed(seed)
-        return self.env.reset(), {}
+        return reset_old_gym(self.env, seed), {}
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
-        observation, reward, done, info = self.env.step(action)
-        if isinstance(done, dict):
-            return observation, reward, done, {"__all__": False}, info
-        timed_out = bool(done and info and info.get("TimeLimit.truncated"))
-        return observation, reward, bool(done) and not timed_out, timed_out, info
+        return step_old_gym(self.env, action)
 
     def render(self) -> Any:
         return self.env.render(mode="rgb_array")
@@ -38,12 +29,6 @@ class OldGymAdapter(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         if hasattr(self.env, "close"):
             self.env.close()
-
-
-def follows_old_gym(env: Any) -> bool:
-    """Gym 0.22 to 0.25 took a seed, but gave the info only under `return_info`."""
-    parameters = _reset_parameters(env)
-    return "seed" not in parameters or "return_info" in parameters
 
 
 def as_gymnasium(space: Any) -> Any:
@@ -64,12 +49,3 @@ def as_gymnasium(space: Any) -> Any:
         case "Tuple":
             return spaces.Tuple([as_gymnasium(part) for part in space.spaces])
     return None
-
-
-def _reset_parameters(env: Any) -> Mapping[str, inspect.Parameter]:
-    """Wrappers pass `**kwargs` on, so then the innermost env's are the ones that count."""
-    for layer in (env, getattr(env, "unwrapped", env)):
-        parameters = inspect.signature(layer.reset).parameters
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            return parameters
-    return {"seed": inspect.Parameter("seed", inspect.Parameter.KEYWORD_ONLY)}

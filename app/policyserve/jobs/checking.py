@@ -14,11 +14,14 @@ from policyserve.rollouts.players.lineup import Lineup
 from policyserve.verification.check import NAMED_ENV, NOT_REPEATABLE, Check
 from policyserve.verification.check_process import CheckProcess, Found, Task
 from policyserve.verification.findings import explain_failure
+from policyserve.verification.owners_envs import OwnersEnvs
 from policyserve.verification.references import RecordingOptions, reference_for
 
 MOST_EPISODES = 10
 MOST_ACTIONS = 2000
 """For each checkpoint and scenario."""
+
+_OUT_OF_REACH = "The env is in another process, so observations were drawn from the space."
 
 _Key = tuple[str | None, int]
 """A scenario, and a place among the policies and then the opponents."""
@@ -73,7 +76,9 @@ class JobCheck:
         wanted = RecordingOptions(
             seeds=seeds, max_steps=spec.max_steps or MOST_ACTIONS, module_id=None
         )
-        reference = files.enter_context(reference_for(origin.location, origin.options, wanted))
+        reference = files.enter_context(
+            reference_for(origin.location, origin.options, wanted, origin.python)
+        )
         named = origin.options.env is not None or policy.trained_env.name != spec.env.name
         tasks = []
         for scenario in spec.scenario_names:
@@ -85,14 +90,22 @@ class JobCheck:
                 "sole_module": lineup.module_for_all,
                 "module_id": None,
             }
-            if scenario is not None or named:
+            actions_only = NAMED_ENV if named else None if spec.repeatable else NOT_REPEATABLE
+            if isinstance(maker.factory, OwnersEnvs) and origin.python and not named:
+                there = replace(maker.factory, checkpoint=origin.location).request(
+                    maker.spec.config
+                )
+                request |= {"env_config": there["config"], "env_overrides": there["overrides"]}
+            elif self._job.simulator or (self._job.simulators and not origin.python):
+                request["without_env"] = actions_only = _OUT_OF_REACH
+            elif scenario is not None or named:
                 request["env_config"] = dict(maker.spec.config)
             check = Check(
                 reference=replace(reference, request=reference.request | request),
-                maker=maker,
+                maker=None if actions_only == _OUT_OF_REACH else maker,
                 max_steps=spec.step_cap_in(scenario),
-                actions_only=NAMED_ENV if named else None if spec.repeatable else NOT_REPEATABLE,
-                with_callbacks=origin.has_callbacks and not named,
+                actions_only=actions_only,
+                with_callbacks=origin.has_callbacks and not (named or self._job.simulators),
                 has_changed=origin.has_changed,
             )
             tasks.append((policy.imported, check, lineup))
@@ -116,6 +129,13 @@ class JobCheck:
         if found.task_set_by and (scenario or policy.origin.options.env_config is not None):
             why = f"In training, {found.task_set_by} set the env's task."
             return Checked(checked="actions", reason=why)
+        if (
+            found
+            and found.checked == "episodes"
+            and policy.origin.python
+            and policy.origin.has_callbacks
+        ):
+            found = found.without_callbacks("they are run only in policyserve's own Python")
         if found:
             return Checked(checked=found.checked, reason=found.checked_reason)
         raise CheckError(f"{policy.name} gets no score{where}. {explain_failure(found)}")

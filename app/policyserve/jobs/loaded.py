@@ -1,9 +1,12 @@
 """A job with its sources opened: who plays whom, on which envs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+
+from gymnasium.spaces import Dict
 
 from policyserve import envs
 from policyserve.checkpoints.checkpoint import Checkpoint
@@ -11,22 +14,25 @@ from policyserve.checkpoints.imports import Imported, import_modules
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.checkpoints.training.run import Evaluation
-from policyserve.envs import EnvMaker, EnvSpec, redaction
+from policyserve.envs import EnvMaker, EnvSpec, global_rng, redaction
 from policyserve.envs.sampler_rules import SamplerRules
+from policyserve.envs.simulators.factories import Simulators, simulators_named
 from policyserve.errors import EnvError, InputError
 from policyserve.jobs import identity
 from policyserve.jobs.report import caveats
 from policyserve.jobs.settings import JobSettings, check_sources
 from policyserve.jobs.spec import EnvRecord, PolicySpec, RequestedSpec, ScenarioSpec, matches
+from policyserve.policy.agents.mapping import takes_integers
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.versions import Versions, known_versions
 from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.rollouts.envs.sub_envs import make_as_sampled
 from policyserve.rollouts.episodes import Play
-from policyserve.rollouts.players.baselines import Baseline
-from policyserve.rollouts.players.lineup import Lineup
+from policyserve.rollouts.players.baselines import Baseline, Trained
+from policyserve.rollouts.players.lineup import Lineup, PolicyActor
 from policyserve.rollouts.playing import play_episodes
 from policyserve.storage import Location
+from policyserve.verification.owners_envs import OwnersEnvs
 from policyserve.verification.references import has_release, why_no_release
 from policyserve.wire.job_options import SPEC_OPTIONS
 
@@ -38,6 +44,8 @@ class CheckpointOrigin:
     location: Location
     options: SourceOptions
     has_callbacks: bool
+    python: str | None = None
+    """The interpreter whose RLlib plays it, if not this one."""
     module_id: str | None = None
     """Of a `Policy` that the caller loaded, which plays under the default ID."""
     has_changed: Callable[[], bool] | None = None
@@ -71,6 +79,8 @@ class LoadedPolicy:
     origin: CheckpointOrigin | None = None
     why_unchecked: str | None = "It is not a checkpoint, so RLlib cannot play it."
     """Why it has no origin."""
+    owners_envs: OwnersEnvs | None = None
+    """Makes its env, where that runs in another Python."""
 
     @classmethod
     def open(
@@ -86,7 +96,13 @@ class LoadedPolicy:
         """`lineup` is given where the policy has been built already."""
         checkpoint = open_checkpoint(source, options)
         lineup = lineup or Lineup.of(checkpoint, module_id, agents or {}, device)
-        where = str(checkpoint.location)
+        return cls.of(name, checkpoint, lineup, chose_module=module_id is not None)
+
+    @classmethod
+    def of(
+        cls, name: str | None, checkpoint: Checkpoint, lineup: Lineup, chose_module: bool = False
+    ) -> "LoadedPolicy":
+        where, options = str(checkpoint.location), checkpoint.options
         env = trained = checkpoint.env.opened()
         if options.env_config is not None:
             trained = checkpoint.trained_env
@@ -101,7 +117,7 @@ class LoadedPolicy:
             env,
             EnvSpec(checkpoint.trained_env.name, trained.config),
             checkpoint.evaluation,
-            checkpoint.agents.partial and module_id is None and len(checkpoint.module_ids) == 1,
+            checkpoint.agents.partial and not chose_module and len(checkpoint.module_ids) == 1,
             imported=import_modules(options.imports),
             origin=None if why_unchecked else origin,
             why_unchecked=why_unchecked,
@@ -116,9 +132,12 @@ class LoadedPolicy:
             name or source, source, lineup, env, brings_env=False, imported=import_modules(imported)
         )
 
-    def for_env(self, env: Any) -> Lineup:
+    def playing(self, env: str | None) -> "LoadedPolicy":
+        return replace(self, env=self.env.overridden(env, None))
+
+    def for_env(self, env: Any, trained: Trained) -> Lineup:
         lineup = self.lineup
-        return lineup.for_env(self.name, env) if isinstance(lineup, Baseline) else lineup
+        return lineup.for_env(self.name, env, trained) if isinstance(lineup, Baseline) else lineup
 
     def describe(self, release: int = 0) -> PolicySpec:
         lineup = self.lineup
@@ -141,6 +160,8 @@ class LoadedJob:
     settings: JobSettings
     opponents: Mapping[str, LoadedPolicy] = field(default_factory=dict)
     """By the agent that each plays."""
+    simulator: str | None = None
+    """The `exec:` or `tcp://` that whoever runs the job gave. A source never names one."""
     make_env: EnvMaker = field(init=False)
     env_code: str = field(init=False)
     requested: RequestedSpec = field(init=False)
@@ -151,10 +172,8 @@ class LoadedJob:
         for policy in [*self.policies, *self.opponents.values()]:
             if self.settings["explore"] and isinstance(policy.lineup, Lineup):
                 policy.lineup.check_can_explore()
-        env = _common_env(self.policies, list(self.opponents.values()))
-        env = replace(env, rules=self._common_rules(env.rules))
-        object.__setattr__(self, "make_env", env.maker(whole_games=True))
-        code = identity.env_code(self.make_env, self.settings["configs"])
+        object.__setattr__(self, "make_env", self._env_maker())
+        code = "" if self.simulators else identity.env_code(self.make_env, self.settings["configs"])
         object.__setattr__(self, "env_code", code)
         configs: dict[Any, Any] = {None: self.make_env.spec.config, **self.settings["configs"]}
         hashes = {name: identity.hash_config(config) for name, config in configs.items()}
@@ -164,6 +183,11 @@ class LoadedJob:
     @property
     def rules(self) -> SamplerRules:
         return self.make_env.spec.rules
+
+    @property
+    def simulators(self) -> Simulators | None:
+        """None if the env runs in this process."""
+        return it if isinstance(it := self.make_env.factory, Simulators) else None
 
     def sampled(self, scenario: str | None) -> Callable[..., Any]:
         """Makes the env that episodes are played in."""
@@ -178,12 +202,15 @@ class LoadedJob:
 
     def lineups(self, env: Any) -> list[Lineup]:
         """One for each of the spec's matches, on an env that has been made."""
-        own = [policy.for_env(env) for policy in self.policies]
+        own = [policy.for_env(env, self._trained_for) for policy in self.policies]
         if self.settings["cross_play"]:
             rest = _other_side(env)
             pairs = matches(own, cross_play=True)
             return [ours.against(dict.fromkeys(rest, theirs or ours)) for ours, theirs in pairs]
-        theirs = {agent: policy.for_env(env) for agent, policy in self.opponents.items()}
+        theirs = {
+            agent: policy.for_env(env, self._trained_for)
+            for agent, policy in self.opponents.items()
+        }
         return [lineup.against(theirs) for lineup in own] if theirs else own
 
     def play(self, lineup: Lineup, pool: EnvPool, **how: Any) -> None:
@@ -212,6 +239,44 @@ class LoadedJob:
             elif multi_agent and it.partial and not has_sides:
                 notes.append(caveats.every_agent(it.name, lineup.sole_module()))
         return notes
+
+    @property
+    def _trained(self) -> list[Lineup]:
+        lineups = (it.lineup for it in (*self.policies, *self.opponents.values()))
+        return [lineup for lineup in lineups if isinstance(lineup, Lineup)]
+
+    def _trained_for(self, agent: Any) -> PolicyActor | None:
+        for lineup in self._trained if self.simulators else ():
+            with suppress(EnvError, InputError), global_rng.preserved():
+                one = agent is None or len(lineup.actors) == 1
+                return lineup.actors[lineup.sole_module() if one else lineup.module_for(agent, 0)]
+        return None
+
+    def _env_maker(self) -> EnvMaker:
+        lead = _env_source(self.policies, list(self.opponents.values()))
+        env = replace(lead.env, rules=self._common_rules(lead.env.rules))
+        if not (self.simulator or (lead.owners_envs and env.name)):
+            return env.maker(whole_games=True)
+        if env.check_config:
+            env.check_config()
+        if self.simulator:
+            return EnvMaker(env, self._simulators(self.simulator))
+        assert lead.owners_envs is not None
+        return EnvMaker(env, replace(lead.owners_envs, env=env))
+
+    def _simulators(self, name: str) -> Simulators:
+        """The policies tell whether the keys of a JSON observation are agents."""
+        observed = (it.observation_space for side in self._trained for it in side.actors.values())
+        with global_rng.preserved():
+            integers = any(
+                it.mapping and takes_integers(it.mapping, it.actors) for it in self._trained
+            )
+        return simulators_named(
+            name,
+            first_seed=self.settings["seed"],
+            observed_keys=frozenset(str(k) for it in observed if isinstance(it, Dict) for k in it),
+            integer_agents=integers,
+        )
 
     def _common_rules(self, rules: SamplerRules) -> SamplerRules:
         """All play by those of the source that names the env."""
@@ -271,7 +336,9 @@ def _why_unchecked(checkpoint: Checkpoint) -> str | None:
     return why_no_release(checkpoint) + callbacks * checkpoint.has_callbacks
 
 
-def _common_env(policies: Sequence[LoadedPolicy], opponents: Sequence[LoadedPolicy]) -> EnvSpec:
+def _env_source(
+    policies: Sequence[LoadedPolicy], opponents: Sequence[LoadedPolicy]
+) -> LoadedPolicy:
     """Scores from different envs cannot be ranked. A source that names no env goes along."""
     naming, fallback = (
         [policy for policy in group if policy.brings_env and policy.env.name]
@@ -288,7 +355,7 @@ def _common_env(policies: Sequence[LoadedPolicy], opponents: Sequence[LoadedPoli
                 f"{other.name} would play {b.name} with {redaction.redacted(dict(b.config))}. Give "
                 "--env and --env-config to compare them on one env, or evaluate them apart."
             )
-    return first.env
+    return first
 
 
 def _other_side(env: Any) -> list[str]:

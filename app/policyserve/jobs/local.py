@@ -3,9 +3,11 @@
 import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, Unpack, cast
 
 from policyserve.checkpoints.source_options import OPTION_NAMES, SourceKeywords, SourceOptions
+from policyserve.envs.simulators.addresses import is_simulator
 from policyserve.errors import InputError
 from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.opening import Opener
@@ -15,6 +17,7 @@ from policyserve.jobs.scenario_file import read_scenarios
 from policyserve.jobs.settings import JobSettings, read_settings
 from policyserve.jobs.store.folder import JobFolder
 from policyserve.storage import Location
+from policyserve.verification.interpreter import find_interpreter
 from policyserve.wire.job_options import OPTIONS, Format, LocalOptions, documenting
 from policyserve.wire.observations import describe_value
 
@@ -40,7 +43,8 @@ def evaluate(
             to an action, a class of which each episode gets an instance, or `"module:name"`.
         out: A folder or URI that keeps the episodes and the report, and lets the job resume.
         top: Play this many of the best checkpoints of each Tune folder.
-        env: A Gymnasium ID, `module:name`, a class or a factory. Default: the checkpoint's own.
+        env: A Gymnasium ID, `module:name`, a class, a factory, or a simulator as `exec:COMMAND` or
+            `tcp://HOST:PORT`. Default: the checkpoint's own.
         env_config: Replaces the checkpoint's.
         scenarios: Configs by name, or the path of a YAML, JSON or CSV file of them.
         progress: Show progress on standard error.
@@ -73,7 +77,8 @@ def _run(
     with tempfile.TemporaryDirectory(prefix="policyserve-") as scratch:
         folder = JobFolder(Location.parse(out or scratch))
         job = _load(sources, top, settings, options)
-        summary = run_job(job, folder, progress=options.get("progress", False), kept=bool(out))
+        with job.simulators.keeping_connections() if job.simulators else nullcontext():
+            summary = run_job(job, folder, progress=options.get("progress", False), kept=bool(out))
     if out is None:
         summary["uri"] = None
     return summary
@@ -91,10 +96,16 @@ def _check_options(out: Out | None, options: Keywords) -> None:
 
 
 def _load(sources: Any, top: int | None, settings: JobSettings, options: Keywords) -> LoadedJob:
+    given = {name: value for name, value in options.items() if name in OPTION_NAMES}
+    simulator = str(given.pop("env")) if is_simulator(given.get("env")) else None
+    python = settings["python"]
     opener = Opener(
-        SourceOptions.of({k: v for k, v in options.items() if k in OPTION_NAMES}),
+        SourceOptions.of(given),
         settings["device"],
         recording=settings["record"] is not None,
+        simulator=simulator,
+        python=None if python is None else find_interpreter(python),
+        check=settings["check"],
     )
     opponents = {str(agent): it for agent, it in (options.get("opponents") or {}).items()}
     agents = {str(agent): module for agent, module in (options.get("agents") or {}).items()}
@@ -103,4 +114,5 @@ def _load(sources: Any, top: int | None, settings: JobSettings, options: Keyword
         opener.policies(sources, top, options.get("module_id"), own),
         settings,
         {agent: opener.opponent(agent, it, agents.get(agent)) for agent, it in opponents.items()},
+        simulator,
     )

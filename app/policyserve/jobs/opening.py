@@ -15,6 +15,7 @@ from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import best_checkpoints, find_source, open_checkpoint
 from policyserve.errors import CheckpointError, InputError, StorageError
 from policyserve.jobs.loaded import LoadedPolicy
+from policyserve.jobs.other_python import open_there, with_env_there
 from policyserve.jobs.report import caveats
 from policyserve.jobs.settings import check_whole
 from policyserve.policy.policy import Policy
@@ -36,6 +37,10 @@ class Opener:
     options: SourceOptions
     device: str
     recording: bool
+    simulator: str | None = None
+    python: str | None = None
+    """The interpreter that runs the env."""
+    check: bool = True
 
     def policies(
         self, sources: Any, top: int | None, module_id: str | None, agents: Mapping[str, str]
@@ -69,6 +74,22 @@ class Opener:
 
     def _open(self, item: Named, module_id: str | None, agents: Mapping[str, str]) -> LoadedPolicy:
         source, name = item.source, item.name or _as_typed(item.source)
+        if self.python is None:
+            policy = self._open_here(name, source, module_id, agents)
+        elif _is_stored(source):
+            build = partial(Lineup.of, module_id=module_id, assigned=agents, device=self.device)
+            policy = open_there(name, source, self.options, self.python, build, self.check)
+            policy = replace(policy, partial=policy.partial and module_id is None)
+        else:
+            here = replace(self, options=replace(self.options, imports=()))
+            policy = with_env_there(
+                here._open_here(name, source, None, {}), self.options, self.python
+            )
+        return policy.playing(self.simulator)
+
+    def _open_here(
+        self, name: str | None, source: Any, module_id: str | None, agents: Mapping[str, str]
+    ) -> LoadedPolicy:
         if isinstance(source, Policy):
             return self._loaded(name, source)
         if _is_served(source):

@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _SIDE_BY_SIDE_BYTES = 2**18
 """Large observations gain little from batching, and their envs tend to be large too."""
+_EPISODES_A_START = 8
 _MOST_SUB_ENVS = 256
 _MOST_SEARCHED = 256
 _SEARCH_S = 20.0
@@ -43,7 +44,7 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
     }
     width = 1
     if all(each.side_by_side for each, _ in found.values()):
-        width = int(settings["envs_per_worker"] or _width_for(lineup))
+        width = _most_envs(job) or _width_for(lineup)
     sub_envs = job.rules.sub_envs if any(each.sub_envs_differ for each, _ in found.values()) else 1
     if sub_envs > 1:
         width = max(1, min(width, _MOST_SUB_ENVS // sub_envs))
@@ -66,11 +67,23 @@ def plan(job: LoadedJob, should_stop: Callable[[], bool] = lambda: False) -> Job
         multi_agent=findings.multi_agent,
         repeatable=all(each.repeatable for each, _ in found.values()),
         side_by_side=width,
-        shards=plan_shards(int(settings["episodes"]), width) * len(found),
+        shards=_shards(job, width, [each for each, _ in found.values()]) * len(found),
+        most_workers=1 if job.simulators and job.simulators.is_one_env else None,
         minari=minari,
         rules=job.rules,
         notes=notes,
     )
+
+
+def _shards(job: LoadedJob, width: int, findings: list[Findings]) -> list[tuple[int, int]]:
+    episodes = int(job.settings["episodes"])
+    if not job.simulators:
+        return plan_shards(episodes, width)
+    if any(each.starts_over for each in findings):  # a second shard would repeat the first
+        return [(0, episodes)]
+    # Each shard starts its simulators anew, and should keep busy as many as were asked for.
+    most = episodes // width if job.settings["envs_per_worker"] else episodes
+    return plan_shards(episodes, _EPISODES_A_START * width, most)
 
 
 @contextmanager
@@ -112,7 +125,7 @@ def _probe(
         partial(job.play, pool=pool, info_keys=keys),
         range(settings["seed"], settings["seed"] + settings["episodes"]),
         max_steps=settings["max_steps"],
-        only_one_env=settings["envs_per_worker"] == 1,
+        only_one_env=_most_envs(job) == 1,
         rules=job.rules,
     )
     return findings, lineups[0]
@@ -132,6 +145,13 @@ def _search(
                 return
             job.play(lineup, pool, info_keys=keys, indices=indices, max_steps=cap, width=count)
         keys.episodes = max(keys.episodes, start)
+
+
+def _most_envs(job: LoadedJob) -> int | None:
+    asked, simulators = job.settings["envs_per_worker"], job.simulators
+    if simulators and (simulators.is_one_env or not asked):
+        return simulators.default_width
+    return asked and int(asked)
 
 
 def _width_for(lineup: Lineup) -> int:

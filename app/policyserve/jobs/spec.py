@@ -140,6 +140,8 @@ class JobSpec(RequestedSpec):
 
     A shard plays them in every match.
     """
+    most_workers: int | None = None
+    """1 for a simulator that was already running, which is one env."""
     minari: dict[str, Any] | None = None
     notes: Annotated[list[str] | None, Redacted] = None
     rules: SamplerRules | None = None
@@ -168,8 +170,8 @@ def matches(policies: Sequence[T], *, cross_play: bool) -> list[tuple[T, T | Non
     return [(policy, other) for other in others for policy in policies]
 
 
-def plan_shards(episodes: int, side_by_side: int) -> list[tuple[int, int]]:
+def plan_shards(episodes: int, side_by_side: int, most: int = MOST_SHARDS) -> list[tuple[int, int]]:
     """Enough shards to share out, each large enough to fill a forward pass where it can be."""
     wanted = max(_FEWEST_SHARDS, math.ceil(episodes / max(side_by_side, _FEWEST_SHARDS)))
-    count = min(wanted, episodes, MOST_SHARDS)
+    count = min(wanted, episodes, max(most, 1), MOST_SHARDS)
     return [(i * episodes // count, (i + 1) * episodes // count) for i in range(count)]

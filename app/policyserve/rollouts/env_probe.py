@@ -18,6 +18,7 @@ from policyserve import envs
 from policyserve.envs import global_rng
 from policyserve.envs.lives import WholeGame
 from policyserve.envs.sampler_rules import SamplerRules
+from policyserve.envs.simulators.simulator import Simulator
 from policyserve.errors import EnvError
 from policyserve.rollouts.envs import running_statistics, sub_envs
 from policyserve.rollouts.envs.horizon import Horizon
@@ -29,6 +30,8 @@ from policyserve.rollouts.playing import make_alike
 
 _MOST_STEPS = 1000
 _STEPS_OF_A_KNOWN_ENV = 20
+_STEPS_OF_A_SIMULATOR = 50
+"""It shares no memory with its like, and each step may be slow."""
 _MOST_RESETS = 16
 
 
@@ -40,6 +43,8 @@ class Findings:
     own_step_limit: int | None
     whole_games: bool
     sub_envs_differ: bool
+    starts_over: bool
+    """A simulator that ignores the seed, and gives the same episodes each time that it starts."""
 
 
 @dataclass
@@ -103,6 +108,7 @@ def probe(
         play(lineup, 1, steps_for(lineup, 1))
     tapes = pool.tapes = []
     taped = _STEPS_OF_A_KNOWN_ENV if envs.forgets_at_reset(first) else _MOST_STEPS
+    taped = _STEPS_OF_A_SIMULATOR if pool.simulated else taped
     play(lineups[0], min(2, len(seeds)), steps_for(lineups[0], taped))
     pool.tapes = None
     if lineups[0].opponents:
@@ -118,27 +124,49 @@ def probe(
         and not rules.soft_horizon
         and after == global_rng.snapshot()
         and _repeats(pool, tapes)
-        and (envs.forgets_at_reset(first) or _ignores_resets(pool, tapes[0], seeds[2:]))
+        and (
+            pool.simulated
+            or envs.forgets_at_reset(first)
+            or _ignores_resets(pool, tapes[0], seeds[2:])
+        )
     )
     repeatable = side_by_side or all(_repeats(pool, [tape]) for tape in tapes)
     running_statistics.check_none_learnt(
         first, at_first, lambda: pool.reset(first, seeds[0]), repeatable=repeatable
     )
+    reads_sub_env, starts_over = sub_envs.differ(first), False
+    if pool.simulated and not repeatable:
+        tapes = pool.tapes = []
+        _renew(pool)
+        play(lineups[0], 1, steps_for(lineups[0], taped))
+        pool.tapes = None
+        _renew(pool)
+        starts_over = _repeats(pool, tapes)
     return Findings(
         side_by_side=side_by_side,
         repeatable=repeatable and not rules.soft_horizon,
         multi_agent=envs.is_multi_agent(first),
         own_step_limit=_own_step_limit(first),
         whole_games=any(isinstance(layer, WholeGame) for layer in envs.layers(first)),
-        sub_envs_differ=sub_envs.differ(first),
+        sub_envs_differ=reads_sub_env,
+        starts_over=starts_over,
     )
+
+
+def _renew(pool: EnvPool) -> None:
+    pool.close()
+    pool.grow(1)
 
 
 def _own_step_limit(env: Any) -> int | None:
     """A limit in the env's spec is only a claim, unless a TimeLimit holds the env to it."""
     horizons = [layer.horizon for layer in envs.layers(env) if isinstance(layer, Horizon)]
     declared = getattr(getattr(env, "spec", None), "max_episode_steps", None)
-    return horizons[0] if horizons else declared if envs.has_time_limit(env) else None
+    if not envs.has_time_limit(env):
+        declared = (
+            core.own_step_limit if isinstance(core := envs.innermost(env), Simulator) else None
+        )
+    return horizons[0] if horizons else declared
 
 
 def _add_twin(pool: EnvPool) -> bool:

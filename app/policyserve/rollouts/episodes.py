@@ -103,9 +103,13 @@ class Play:
         self.on_episode(episode)
 
     def act(self, actor: PolicyActor, batch: Batch, place: Place) -> PolicyOutput:
+        return self._counted(self.decide(actor, batch, place), batch, place)
+
+    def decide(self, actor: PolicyActor, batch: Batch, place: Place) -> PolicyOutput:
+        """As `act`, but the guards' interventions are left for the caller to `count`."""
         self._prepare(actor, batch, place)
         try:
-            return self._counted(actor(batch), batch, place)
+            return actor(batch)
         except _FAILURES as error:
             raise _failed_at(*place(_culprit(actor, batch)), error) from error
         except BaselineFault as fault:
@@ -122,11 +126,16 @@ class Play:
         except _FAILURES as error:
             raise _failed_at(*place(0), error) from error
 
+    def count(
+        self, interventions: Array, place: Place, agents: Sequence[str] | None = None
+    ) -> None:
+        for row, bits in enumerate(interventions.tolist()):
+            if agents is None or self.lineup.is_scored(agents[row]):
+                self._interventions[place(row)[0]][bits] += 1
+
     def _counted(self, outcome: PolicyOutput, batch: Batch, place: Place) -> PolicyOutput:
         if outcome.interventions is not None:
-            for row, bits in enumerate(outcome.interventions.tolist()):
-                if batch.agents is None or self.lineup.is_scored(batch.agents[row]):
-                    self._interventions[place(row)[0]][bits] += 1
+            self.count(outcome.interventions, place, batch.agents)
         return outcome
 
     def _prepare(self, actor: PolicyActor, batch: Batch, place: Place) -> None:

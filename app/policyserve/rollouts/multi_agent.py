@@ -81,7 +81,9 @@ class MultiAgentPlayer:
 
     def run(self) -> None:
         play = self._play
-        games = [game for env in play.pool.envs[: play.width] if (game := self._start(env))]
+        seeds = [play.first_seed + index for index in play.indices[: play.width]]
+        play.pool.ask_resets(starting := play.pool.envs[: len(seeds)], seeds)
+        games = [game for env in starting if (game := self._start(env))]
         while games:
             self._decide(games)
             results = play.step(

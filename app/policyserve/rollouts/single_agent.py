@@ -44,14 +44,9 @@ class SingleAgentPlayer:
             self._step()
 
     def _step(self) -> None:
-        play, actor, count = self._play, self._actor, len(self._envs)
-        batch = Batch(self._observations, count, self._memory, self._rewards)
-        if actor.agents:
-            batch.agents = actor.agents * count
-        if play.explore:
-            batch.seeds = draw_seeds(self._seeds, self._steps)
-        outcome = play.act(actor, batch, self._place)
-        actions = actions_for_envs(outcome, count)
+        play, actor = self._play, self._actor
+        outcome = play.act(actor, self._batch(), self._place)
+        actions = actions_for_envs(outcome, len(self._envs))
         raw, rewards, ended, cut = play.step(self._envs, actions, self._seeds, self._steps)
 
         observations = stack_observations(actor.observation_space, raw, self._place)
@@ -60,34 +55,55 @@ class SingleAgentPlayer:
         finishing = self._steps_to_cap <= 0 or any(ended) or any(cut)
         terminated = truncated = stopped = self._none
         if finishing:
-            terminated, truncated = _flags(ended), _flags(cut)
-            stopped = truncated | ((self._steps >= play.max_steps - 1) & ~terminated)
+            terminated, truncated, stopped = self._endings(ended, cut, self._steps)
         if play.logs is not None:
-            play.log(self._module).append(
-                {
-                    "eps_id": self._indices,
-                    "t": self._steps,
-                    "seed": self._seeds,
-                    "obs": self._observations,
-                    **decision_columns(actor, outcome),
-                    "rewards": self._rewards,
-                    "new_obs": observations,
-                    "terminateds": terminated,
-                    "truncateds": stopped,
-                }
-            )
+            decided = decision_columns(actor, outcome)
+            self._log(slice(None), decided, self._rewards, observations, terminated, stopped)
         self._observations, self._memory = observations, outcome.memory
         self._steps += 1
         self._returns += self._rewards
         if finishing:
             finished = (terminated | stopped).nonzero()[0].tolist()
             for row in finished:
-                ending: Ending = "truncated" if truncated[row] else "max_steps"
-                self._report(row, "terminated" if terminated[row] else ending)
+                self._report(row, terminated[row], truncated[row])
             self._replace(finished)
             self._steps_to_cap = play.max_steps - int(self._steps.max(initial=0))
 
-    def _report(self, row: int, ending: Ending) -> None:
+    def _batch(self) -> Batch:
+        batch = Batch(self._observations, len(self._envs), self._memory, self._rewards)
+        if self._actor.agents:
+            batch.agents = self._actor.agents * batch.size
+        if self._play.explore:
+            batch.seeds = draw_seeds(self._seeds, self._steps)
+        return batch
+
+    def _endings(self, ended: Any, cut: Any, steps: Array) -> tuple[Array, Array, Array]:
+        """Terminated, truncated by the env, and truncated by the env or for its length."""
+        terminated, truncated = _flags(ended), _flags(cut)
+        return (
+            terminated,
+            truncated,
+            truncated | ((steps >= self._play.max_steps - 1) & ~terminated),
+        )
+
+    def _log(self, rows: Any, decided: dict[str, Nest], *outcome: Nest) -> None:
+        rewards, observations, terminated, stopped = outcome
+        self._play.log(self._module).append(
+            {
+                "eps_id": self._indices[rows],
+                "t": self._steps[rows],
+                "seed": self._seeds[rows],
+                "obs": nests.take(self._observations, rows),
+                **decided,
+                "rewards": rewards,
+                "new_obs": observations,
+                "terminateds": terminated,
+                "truncateds": stopped,
+            }
+        )
+
+    def _report(self, row: int, terminated: bool, truncated: bool) -> None:
+        ending: Ending = "terminated" if terminated else "truncated" if truncated else "max_steps"
         index, seed, length = (int(a[row]) for a in (self._indices, self._seeds, self._steps))
         self._play.end(EpisodeResult(index, seed, float(self._returns[row]), length, ending))
 
@@ -97,17 +113,23 @@ class SingleAgentPlayer:
         if rows:
             self._indices[rows] = indices
             self._seeds = self._indices + self._play.first_seed
-            self._steps[rows] = self._returns[rows] = self._rewards[rows] = 0
-            if self._memory is not None:
-                self._memory[rows] = self._actor.memory.initial(len(rows))
-            firsts = nests.leaves(self._start(rows))
-            for leaf, first in zip(nests.leaves(self._observations), firsts, strict=True):
-                leaf[rows] = first
+            self._begin(rows)
         if idle:
             self._keep(np.delete(np.arange(len(self._envs)), idle))
 
+    def _begin(self, rows: list[int]) -> None:
+        """Start the episodes that these rows have been given."""
+        self._steps[rows] = self._returns[rows] = self._rewards[rows] = 0
+        if self._memory is not None:
+            self._memory[rows] = self._actor.memory.initial(len(rows))
+        firsts = nests.leaves(self._start(rows))
+        for leaf, first in zip(nests.leaves(self._observations), firsts, strict=True):
+            leaf[rows] = first
+
     def _start(self, rows: list[int]) -> Nest:
-        firsts = [self._play.start(self._envs[row], int(self._indices[row])) for row in rows]
+        starting = [self._envs[row] for row in rows]
+        self._play.pool.ask_resets(starting, self._seeds[rows].tolist())
+        firsts = list(map(self._play.start, starting, self._indices[rows].tolist()))
         stacked = stack_observations(
             self._actor.observation_space, firsts, lambda i: (int(self._seeds[rows[i]]), None)
         )

@@ -105,6 +105,7 @@ class JobsArgs(_Strict):
     envs: dict[Name, str] = {}
     baselines: dict[Name, Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]] = {}
     scenarios: dict[Name, dict[str, Any]] = {}
+    python: str | None = Field(default=None, min_length=1)
     max_workers: int | None = Field(default=None, ge=1)
     device: Literal["auto", "cpu", "cuda"] = "auto"
 

@@ -33,9 +33,10 @@ class CheckProcess:
 
     def run(self, should_stop: Callable[[], bool] = lambda: False) -> list[Found]:
         request = pickle.dumps((self._confined, self._registry, self._tasks))
-        start = f"from {__name__} import main; main()"
-        variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        variables |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        # Not by PYTHONPATH, which would reach an owner's Python that the check starts.
+        path = list(map(os.path.abspath, sys.path))
+        start = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main()"
+        variables = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         answer = run_python(sys.executable, ["-P", "-c", start], request, variables, should_stop)
         return list(pickle.loads(answer))
 

@@ -18,7 +18,7 @@ import psutil
 from policyserve.errors import CheckpointError, InputError, PolicyServeError, summarize
 from policyserve.rollouts.envs.pool import Stopped
 from policyserve.verification import helper
-from policyserve.verification.helper import plain, script
+from policyserve.verification.helper import plain, progress, script
 
 TIMEOUT_VARIABLE = "POLICYSERVE_PYTHON_TIMEOUT"
 _TIMEOUT_S, _START_S = 300, 30
@@ -33,9 +33,10 @@ if sys.version_info < (3, 7):
 import importlib.util
 spec = importlib.util.spec_from_file_location("policyserve_helper", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-files, sys.argv[1:] = sys.argv[2:], []
-importlib.import_module("policyserve_helper.script").main(*files)
+module, files, sys.argv[1:] = sys.argv[2], sys.argv[3:], []
+importlib.import_module("policyserve_helper." + module).main(*files)
 """
+_RELEASE = "import ray, tree; print(ray.__version__)"
 _CACHES = ("TMPDIR", "KERAS_HOME", "MPLCONFIGDIR", "NUMBA_CACHE_DIR", "RAY_TMPDIR")
 
 
@@ -44,8 +45,30 @@ def ask(program: str, request: dict[str, Any]) -> dict[str, Any]:
         encoded = plain.dumps(request)
     except TypeError as error:
         raise InputError(f"env_config: with python=, it must be JSON, but {error}.") from error
-    arguments = ["-c", _START, helper.__file__]
+    arguments = helper_command("script")
     return dict(plain.loads(run_python(program, arguments, encoded, {"CUDA_VISIBLE_DEVICES": ""})))
+
+
+def helper_command(module: str) -> list[str]:
+    """The arguments with which a Python runs the `main` of one of the helper's modules."""
+    return ["-c", _START, helper.__file__, module]
+
+
+def release_in(program: str) -> str | None:
+    """That of its Ray, if it has RLlib."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        asking = [program, "-B", "-c", _RELEASE]
+        done = subprocess.run(
+            asking,
+            env=owners_variables(program),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_timeout(),
+            check=False,
+        )
+        if done.returncode == 0:
+            return done.stdout.decode(errors="replace").strip().rpartition("\n")[2]
+    return None
 
 
 def run_python(
@@ -65,7 +88,7 @@ def run_python(
             try:
                 process = subprocess.Popen(
                     [program, "-B", *arguments, asked, answered],
-                    env=_environment(program, scratch) | variables,
+                    env=owners_variables(program) | dict.fromkeys(_CACHES, scratch) | variables,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,
@@ -98,6 +121,7 @@ def _wait(
     while time.monotonic() - since < (timeout if last else min(timeout, _START_S)):
         if should_stop():
             raise Stopped
+        progress.tick()  # where this process is a check, which is watched in turn
         with suppress(subprocess.TimeoutExpired):
             return process.wait(0.2)
         if (touched := heartbeat.stat().st_mtime) != last:
@@ -168,14 +192,10 @@ def find_interpreter(python: Any) -> str:
     )
 
 
-def _environment(program: str, scratch: str) -> dict[str, str]:
-    """No file is written outside `scratch`, and Ray cannot start by itself."""
-    return (
-        {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
-        | dict.fromkeys(_CACHES, scratch)
-        | {
-            "PATH": os.pathsep.join([os.path.dirname(program), os.environ.get("PATH", "")]),
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "RAY_ENABLE_AUTO_CONNECT": "0",
-        }
-    )
+def owners_variables(program: str) -> dict[str, str]:
+    """No bytecode is written beside the owner's files, and Ray cannot start by itself."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONHOME"} | {
+        "PATH": os.pathsep.join([os.path.dirname(program), os.environ.get("PATH", "")]),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "RAY_ENABLE_AUTO_CONNECT": "0",
+    }

@@ -45,7 +45,11 @@ class RecordingOptions:
 
 def has_release(checkpoint: Checkpoint) -> bool:
     """Whether the Ray that is installed here is the one that wrote it."""
-    return _installed().split(".")[:2] == (checkpoint.ray_version or "").split(".")[:2]
+    return is_same_release(_installed(), checkpoint.ray_version)
+
+
+def is_same_release(installed: str, saved: str | None) -> bool:
+    return installed.split(".")[:2] == (saved or "").split(".")[:2]
 
 
 def _installed() -> str:
@@ -99,12 +103,24 @@ class Reference:
         return _recording(self.name, answer, self.request["module_id"])
 
 
+@dataclass(frozen=True)
+class _OwnersReference(Reference):
+    program: str
+
+    def play(self, make_env: Any = None, call_env: Any = None, **more: Any) -> Recording:
+        return _ask(self.name, self.program, self.request | more)[0]
+
+
 @contextmanager
 def reference_for(
-    location: Location, options: SourceOptions, wanted: RecordingOptions
+    location: Location, options: SourceOptions, wanted: RecordingOptions, program: str | None = None
 ) -> Iterator[Reference]:
-    with _request(location, options, wanted) as request:
-        yield Reference(str(location), request)
+    """`program` is the owner's interpreter, if its RLlib is to play."""
+    with request_for(location, options, wanted) as request:
+        if program is None:
+            yield Reference(str(location), request)
+        else:
+            yield _OwnersReference(str(location), request | {"imports": options.imports}, program)
 
 
 def play_here(checkpoint: Checkpoint, wanted: RecordingOptions) -> Recording:
@@ -121,11 +137,15 @@ def play_there(
     for name in options.imports:
         if name.endswith(".py") and not os.path.isfile(name):
             raise InputError(f"imports (--import): there is no file {name}.")
-    with _request(folder, options, wanted) as request:
-        answer = ask(program, request | {"imports": options.imports, "trace": True})
+    with request_for(folder, options, wanted) as request:
+        return _ask(folder, program, request | {"imports": options.imports, "trace": True})
+
+
+def _ask(folder: object, program: str, request: dict[str, Any]) -> tuple[Recording, dict[str, Any]]:
+    answer = ask(program, request)
     if "refusal" in answer:
         raise _refused(folder, f"The RLlib of {program}", answer["refusal"], answer["of_env"])
-    return _recording(folder, answer, wanted.module_id), answer
+    return _recording(folder, answer, request["module_id"]), answer
 
 
 def _recording(folder: object, answer: dict[str, Any], module_id: str | None) -> Recording:
@@ -156,7 +176,7 @@ def _refused(folder: object, who: str, why: str, of_env: bool) -> PolicyServeErr
 
 
 @contextmanager
-def _request(
+def request_for(
     given: Location, options: SourceOptions, wanted: RecordingOptions
 ) -> Iterator[dict[str, Any]]:
     """RLlib wants the checkpoint's root, and most releases read only local files."""

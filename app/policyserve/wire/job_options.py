@@ -90,8 +90,11 @@ class LocalOptions(JobOptions, total=False):
         "N", within=(1, 100_000))]
     device: Annotated[str, Option(
         "auto", "Where networks run: auto (CUDA if there is a GPU), cpu, cuda or cuda:N")]
+    python: Annotated[str | None, Option(
+        None, "Run the env in this interpreter, whose RLlib also opens and checks what it trained",
+        "PATH")]
     envs_per_worker: Annotated[int | None, Option(
-        None, "Most envs stepped side by side (default: 64, or fewer for large observations)",
+        None, "Most envs stepped side by side (default: up to 64, 8 for exec:, 1 with --python)",
         "N", within=(1, 2**62))]
     step_timeout: Annotated[float, Option(
         30, "Seconds until an env call counts as hung; 0 waits for ever", "SECONDS")]

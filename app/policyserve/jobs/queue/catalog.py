@@ -28,6 +28,7 @@ class Catalog:
     envs: Mapping[str, str] = field(default_factory=dict)
     baselines: Mapping[str, str] = field(default_factory=dict)
     scenarios: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    python: str | None = None
 
     def pin(self, request: JobRequest, served: Served, now: str) -> PinnedRequest:
         if request.env is not None and request.env not in self.envs:
@@ -53,6 +54,7 @@ class Catalog:
             request=request,
             sources=[self._source("policies", name, served) for name in request.policies],
             env=None if request.env is None else self.envs[request.env],
+            python=self.python,
             scenarios=self._scenarios(request),
             opponents={
                 agent: self._source("opponents", name, served)

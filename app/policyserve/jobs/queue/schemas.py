@@ -92,6 +92,8 @@ class PinnedRequest(Stored):
     """A string is a baseline's."""
     env: str | None
     """What the operator's name for it stands for."""
+    python: str | None = None
+    """The operator's interpreter, if the env runs in one."""
     scenarios: dict[str, dict[str, Any]] = Field({})
     opponents: dict[str, ServedSource | str] = Field({})
 

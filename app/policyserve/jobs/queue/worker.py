@@ -6,9 +6,11 @@ from dataclasses import replace
 from functools import cache
 
 from policyserve.checkpoints.source_options import SourceOptions
+from policyserve.envs.simulators.addresses import is_simulator
 from policyserve.errors import CheckpointError, JobError
 from policyserve.jobs.checking import job_check, needs_rllib
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
+from policyserve.jobs.other_python import with_env_there
 from policyserve.jobs.planning import plan
 from policyserve.jobs.queue.job_queue import read_request
 from policyserve.jobs.queue.schemas import PinnedRequest, ServedSource
@@ -20,6 +22,7 @@ from policyserve.policy.versions import known_versions
 from policyserve.rollouts.players.baselines import Baseline
 from policyserve.rollouts.players.lineup import Lineup
 from policyserve.storage import Location
+from policyserve.verification.interpreter import find_interpreter
 
 _baseline = cache(Baseline.of)
 """So that a rule which changes its module's values keeps the version that other workers see."""
@@ -85,23 +88,36 @@ class JobWorker:
 def _load(pinned: PinnedRequest, device: str) -> LoadedJob:
     request = pinned.request
     pairs = zip(request.policies, pinned.sources, strict=True)
-    policies = [_policy(name, source, pinned.env, device) for name, source in pairs]
+    policies = [_policy(name, source, pinned, device) for name, source in pairs]
     opponents = {
-        agent: _policy(request.opponents[agent], source, pinned.env, device)
+        agent: _policy(request.opponents[agent], source, pinned, device)
         for agent, source in pinned.opponents.items()
     }
-    return LoadedJob(policies, pinned.settings(), opponents)
+    simulator = pinned.env if is_simulator(pinned.env) else None
+    return LoadedJob(policies, pinned.settings(), opponents, simulator)
 
 
-def _policy(name: str, source: ServedSource | str, env: str | None, device: str) -> LoadedPolicy:
+def _policy(
+    name: str, source: ServedSource | str, pinned: PinnedRequest, device: str
+) -> LoadedPolicy:
     if isinstance(source, str):
-        return LoadedPolicy.without_env(name, source, _baseline(source), SourceOptions(env=env))
+        options = SourceOptions()
+        policy = LoadedPolicy.without_env(name, source, _baseline(source), options)
+    else:
+        options = SourceOptions.of(source.options)
+        policy = _served(name, source, options, device)
+    policy = policy.playing(pinned.env)
+    if pinned.python is None:
+        return policy
+    return with_env_there(policy, options, find_interpreter(pinned.python))
+
+
+def _served(name: str, source: ServedSource, options: SourceOptions, device: str) -> LoadedPolicy:
     if Location.parse(source.location).entry() is None:
         raise CheckpointError(
             f"A worker finds no {source.location}, from which {name} is served. The nodes that "
             "run jobs must reach it too: use s3://, gs:// or a folder that all of them mount."
         )
-    options = SourceOptions.of(source.options)
     policy = LoadedPolicy.open(name, source.location, options, device=device)
     module, lineup = source.module_id, policy.lineup
     assert isinstance(lineup, Lineup)
@@ -112,5 +128,4 @@ def _policy(name: str, source: ServedSource | str, env: str | None, device: str)
             f"{source.location} now holds version {found} of the policy, and the job is for "
             f"{source.version}, which was being served. Restore the files, or deploy the new ones."
         )
-    lineup = replace(lineup, solo=module)
-    return replace(policy, lineup=lineup, env=policy.env.overridden(env, None))
+    return replace(policy, lineup=replace(lineup, solo=module))

@@ -101,7 +101,9 @@ def play_shards(
     # The probe has shown that the env can be made, so here that too may go better next time.
     tries = Tries(doing, (EnvFault, EnvError, WorkerLost))
     while shards:
-        run_tasks(shards, workers.play, workers.capacity, store, tries, should_stop)
+        run_tasks(
+            shards, workers.play, spec.most_workers or workers.capacity, store, tries, should_stop
+        )
         shards = missing_shards(folder, spec)
         for shard in shards:
             tries.count(shard, JobError(f"{folder} does not hold shard {shard} as it was written."))

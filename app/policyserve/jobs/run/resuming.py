@@ -59,10 +59,13 @@ def _refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> N
     try:
         played_with = read_episodes(folder, spec).env_codes
     except JobError:  # it has lost a shard, and is unfinished again
-        return
+        return None
     if played_with and not any(migrations.is_same_env_code(it, job.env_code) for it in played_with):
         raise _stale(folder, f"the source of {spec.env.name} has changed since")
     if (summary := (folder.location / SUMMARY).entry()) is None:
+        return None
+    if job.simulators:
+        _refuse_other_simulator(job, spec, folder, summary.mtime_ns or 0)
         return
     hashed = job.env_code in played_with and not spec.unsure_of(job.requested)
     files = _unhashed_files(job, Path(folder.location.path).absolute(), with_code=not hashed)
@@ -71,6 +74,17 @@ def _refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> N
         logger.info("%s is newer than the job, so its episodes are played to compare.", newer)
         if not (spec.repeatable and plays_the_same(job, spec, folder, range(len(spec.shards)))):
             raise _stale(folder, f"{newer.name} or another of its files has changed since")
+
+
+def _refuse_other_simulator(job: LoadedJob, spec: JobSpec, folder: JobFolder, since: int) -> None:
+    """Its code is out of sight, so the first shard is played again, and all if a file is newer."""
+    assert job.simulators is not None
+    config = [job.make_env.spec.config, job.settings["configs"]]
+    files = filter(os.path.isfile, (*job.simulators.files(), *_paths_in(config)))
+    newer = any(_changed_at(Path(file)) > since for file in files)
+    shards = range(len(spec.shards) if newer else 1)
+    if not plays_the_same(job, spec, folder, shards) if spec.repeatable else newer:
+        raise _stale(folder, f"{spec.env.name} has changed since")
 
 
 def _stale(folder: JobFolder, why: str) -> InputError:

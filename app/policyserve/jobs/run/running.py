@@ -101,7 +101,9 @@ def _play(
         return
     progress = JobProgress(spec, missing)
     starting: AbstractContextManager[driver.Workers]
-    if (workers := job.settings["workers"]) == 1:
+    if (workers := job.settings["workers"]) > (spec.most_workers or workers):
+        logger.warning("%s is one env, so one worker plays it.", spec.env.name)
+    if (workers := spec.most_workers or workers) == 1:
         starting = closing(_InProcess(ShardPlayer(job, spec, folder), progress))
     else:
         from policyserve.jobs.run.ray_workers import ray_workers

@@ -80,6 +80,8 @@ class ShardPlayer:
                 self._actors = lineups[0].actors
                 played = [self._play_lineup(pool, it, shard, logs, on_episode) for it in lineups]
                 check_rules(lineups)
+                if pool.simulated:  # a worker may never get another shard
+                    pool.close()
                 return played
             except BaseException:
                 pool.close()

@@ -1,5 +1,7 @@
 """Every call into the user's envs, so that a fault always has a seed and a step."""
 
+import select
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,6 +14,8 @@ from gymnasium.spaces import Box, Dict, Tuple
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from policyserve import envs, nests
+from policyserve.envs.simulators.connections import SimulatorError, waited_for
+from policyserve.envs.simulators.simulator import Simulator
 from policyserve.errors import EnvError, InputError, JobError, summarize
 from policyserve.nests import Array, Nest
 from policyserve.policy.queries import check_order
@@ -27,13 +31,20 @@ _OLD_GYM = (
 class EnvFault(JobError):
     """An env raised, hung or returned something unusable. Another try may go better."""
 
+    seed: int | None = None
+
     @classmethod
     def at(cls, seed: int, step: int | None, what: str) -> "EnvFault":
         where = "reset (step 0)" if step is None else f"step {step}"
-        return cls(f"In the episode with seed {seed}, at {where}, {what.rstrip('.')}.")
+        ending = "" if what.endswith((".", "\n")) else "."
+        fault = cls(f"In the episode with seed {seed}, at {where}, {what}{ending}")
+        fault.seed = seed
+        return fault
 
     @classmethod
     def raised(cls, seed: int, step: int | None, error: BaseException) -> "EnvFault":
+        if isinstance(error, SimulatorError):
+            return cls.at(seed, step, f"the simulator {error}")
         return cls.at(seed, step, f"the env {blame(error)}")
 
 
@@ -61,6 +72,10 @@ class EnvPool:
     def __init__(self, make: Callable[[], Any]) -> None:
         self.envs: list[Any] = []
         self.stopping = False
+        self.simulated = False
+        """Whether its envs are in other processes, and so can all work at once."""
+        self.asked: dict[int, tuple[int, Simulator]] = {}
+        """By descriptor and oldest first, the row of each simulator that owes an answer."""
         self._make = make
         self._cores: dict[int, Any] = {}
         self._calls = 0
@@ -77,6 +92,8 @@ class EnvPool:
             self._doing = partial(Position, call)
             try:
                 env = self._make()
+            except SimulatorError as error:
+                raise EnvFault.raised(error.seed or 0, None, error) from error
             finally:
                 self._doing = None
             if id(core := envs.innermost(env)) in self._cores:
@@ -88,6 +105,36 @@ class EnvPool:
                 env.env = env.env.env  # we always reset first, and the check is 7% of a light step
             self.envs.append(env)
             self._cores[id(core)] = core
+            self.simulated = isinstance(core, Simulator)
+
+    def ask(self, row: int, question: Callable[[Any], None], argument: Any) -> None:
+        """`question` is a simulator's `ask_step` or `ask_reset`. `answered` tells when to go on."""
+        simulator = question.__self__  # type: ignore[attr-defined]
+        self.asked[simulator.connection.descriptor] = row, simulator
+        self._doing = partial(Position, self._begin(), 0)
+        question(argument)
+        self._doing = None
+
+    def answered(self) -> list[int]:
+        """Waits for at least one, and gives their rows in order. If none comes, the oldest hung."""
+        poll, thread = select.poll(), threading.get_ident()
+        for descriptor in self.asked:
+            poll.register(descriptor, select.POLLIN)
+        self._doing = partial(Position, self._begin(), 0)
+        waited_for[thread] = next(iter(self.asked.values()))[1].connection
+        try:
+            return sorted(self.asked.pop(descriptor)[0] for descriptor, _ in poll.poll())
+        finally:
+            self._doing = None
+            del waited_for[thread]
+
+    def ask_resets(self, resetting: Sequence[Any], seeds: Sequence[int]) -> None:
+        """Ahead of `reset`, so that simulators start their episodes at the same time."""
+        if self.simulated and len(resetting) > 1:
+            self._doing = partial(Position, self._begin())
+            for env, seed in zip(resetting, seeds, strict=True):
+                env.ask_reset(seed)
+            self._doing = None
 
     def reset(self, env: Any, seed: int) -> Any:
         call = self._begin()
@@ -122,6 +169,9 @@ class EnvPool:
 
         self._doing = doing
         try:
+            if self.simulated and last:
+                for env, action in zip(stepping, actions, strict=True):
+                    env.ask_step(action)
             for env, action in zip(stepping, actions, strict=True):
                 results.append(env.step(action))
         except (Exception, SystemExit) as error:
@@ -140,8 +190,17 @@ class EnvPool:
             f"terminated, truncated, info). {_OLD_GYM}"
         )
 
+    def add_output(self, fault: EnvFault) -> None:
+        """To a fault that was found in an answer: what that simulator last printed."""
+        for core in self._cores.values() if self.simulated else ():
+            if core.seed == fault.seed and not core.connection.is_broken:
+                fault.args = (str(core.connection.fault(str(fault))),)
+
     def close(self) -> None:
+        for core in self._cores.values() if self.simulated else ():
+            core.hang_up()
         self._cores.clear()
+        self.asked.clear()
         while self.envs:
             call = self._calls = self._calls + 1
             self._doing = partial(Position, call)
@@ -168,13 +227,14 @@ def stack_observations(space: Space, values: Sequence[Any], place: Place) -> Nes
     """Checked copies: envs reuse their arrays."""
     try:
         return _stack(space, values)
-    except (InputError, LookupError, TypeError) as error:
+    except (InputError, LookupError, TypeError):
+        rows = []
         for row, value in enumerate(values):
             try:
-                read_observation(space, value)
+                rows.append(read_observation(space, value))
             except InputError as fault:
                 raise EnvFault.at(*place(row), f"the env gave a bad {fault}") from None
-        raise EnvFault.at(*place(0), f"the env gave bad observations: {error}") from error
+        return nests.concatenate(rows)
 
 
 def check_env_order(actor: Any, observation: Any) -> None:

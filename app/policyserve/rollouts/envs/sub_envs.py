@@ -7,6 +7,7 @@ from typing import Any
 
 from policyserve import envs
 from policyserve.envs import EnvMaker, SubEnvIndex, global_rng
+from policyserve.envs.simulators.simulator import Simulator
 from policyserve.rollouts.envs.horizon import with_horizon
 
 
@@ -19,7 +20,7 @@ def make_as_sampled(maker: EnvMaker, *, rendering: bool = False) -> Any:
 
     index = SubEnvIndex(rules)
     env = make(index)
-    if rules.sub_envs == 1:
+    if rules.sub_envs == 1 or isinstance(envs.innermost(env), Simulator):
         return env
     if not index.was_read:  # most envs have dropped their config by now, and never can read it
         reference = weakref.ref(index)
@@ -31,6 +32,8 @@ def make_as_sampled(maker: EnvMaker, *, rendering: bool = False) -> Any:
 
 def differ(env: Any) -> bool:
     """Whether the env has asked which sub-env it is."""
+    if isinstance(core := envs.innermost(env), Simulator):
+        return core.reads_sub_env
     return isinstance(env, SubEnvs) and env.index.was_read
 
 

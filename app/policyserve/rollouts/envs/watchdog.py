@@ -6,11 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+from policyserve.envs.simulators.connections import waited_for
 from policyserve.rollouts.envs.pool import EnvFault, EnvPool, Position, Stopped
 
 T = TypeVar("T")
 
+_HUNG = "hung: it timed out after {:g} s. If it is only slow, raise --step-timeout."
 _POLL_S = 0.1
+_SIMULATORS_EXIT_S = 3
 _SLOWER_TO_MAKE = 5
 """Starting a simulator takes longer than stepping it."""
 
@@ -41,19 +44,28 @@ def watched(
             pool.stopping = should_stop()
             position = pool.position()
             last, polls = position, polls + 1 if position == last else 0
-            allowed_s = timeout_s * (_SLOWER_TO_MAKE if position and position.seed is None else 1)
-            if position is not None and polls * _POLL_S >= allowed_s:
+            simulator = waited_for.get(thread.ident or 0)
+            if position is None:
+                continue
+            starting = position.seed is None or (simulator and not simulator.has_answered)
+            if polls * _POLL_S < (allowed_s := timeout_s * (_SLOWER_TO_MAKE if starting else 1)):
+                continue
+            hung = _HUNG.format(allowed_s)
+            if simulator is None or simulator.is_broken:
                 _interrupt(thread)
-                raise _hang(position, allowed_s)
+                raise _hang(position, hung)
+            simulator.abort(f"{hung} If it has answered, it must end the line and flush its output")
+            polls = 0
     except BaseException:
         pool.stopping = True
-        thread.join(1)
+        if simulator := waited_for.get(thread.ident or 0):
+            simulator.abort("was stopped")
+        thread.join(_SIMULATORS_EXIT_S if pool.simulated else 1)
         raise
     return outcome.result()
 
 
-def _hang(position: Position, waited_s: float) -> EnvFault:
-    what = f"hung: it timed out after {waited_s:g} s. If it is only slow, raise --step-timeout."
+def _hang(position: Position, what: str) -> EnvFault:
     if position.seed is None:
         return EnvFault(f"Making or closing the env {what}")
     return EnvFault.at(position.seed, position.step, f"the env {what}")

@@ -33,6 +33,8 @@ RANDOM = "random"
 RULE = "rule"
 
 Rule = Callable[[Any], Any]
+Trained = Callable[[Any], PolicyActor | None]
+"""A policy that can play an agent, whose spaces stand in where the env declares none."""
 
 _PLAIN = (int, float, str, tuple, list, dict, np.ndarray, np.generic)
 _SCHEMES = ("s3:", "gs:", "gcs:")
@@ -97,27 +99,32 @@ class Baseline:
     def versions(self) -> dict[str, str]:
         return {DEFAULT_MODULE: self.version}
 
-    def for_env(self, name: str, env: Any) -> Lineup:
+    def for_env(self, name: str, env: Any, trained: Trained = lambda _: None) -> Lineup:
         """Agents that have the same spaces are one module, which is named for the first of them."""
         if not envs.is_multi_agent(env):
-            return Lineup.alone(DEFAULT_MODULE, self._actor(name, env, None))
+            return Lineup.alone(DEFAULT_MODULE, self._actor(name, env, None, trained))
         actors: dict[str, PolicyActor] = {}
         modules: dict[str, str] = {}
         by_spaces: dict[str, str] = {}
         for agent in envs.declared_agents(env) or [DEFAULT_MODULE]:
-            actor = self._actor(name, env, agent)
+            actor = self._actor(name, env, agent, trained)
             kind = fingerprint([actor.observation_space, actor.action_space])
             modules[str(agent)] = by_spaces.setdefault(kind, str(agent))
             actors.setdefault(modules[str(agent)], actor)
         first = next(iter(actors))
         return Lineup(actors, lambda agent, _: modules.get(str(agent), first))
 
-    def _actor(self, name: str, env: Any, agent: Any) -> "BaselineActor":
+    def _actor(self, name: str, env: Any, agent: Any, trained: Trained) -> "BaselineActor":
         called = name if name == self.source else f"{name} ({self.source})"
         observation_space, action_space = envs.spaces_of(env, agent)
         if observation_space is None or action_space is None:
-            whose = "" if agent is None else f" for the agent {agent!r}"
-            raise EnvError(f"The baseline {called} needs spaces, and the env has none{whose}.")
+            if (actor := trained(agent)) is None:
+                whose = "" if agent is None else f" for the agent {agent!r}"
+                raise EnvError(
+                    f"The baseline {called} needs spaces, and the env has none{whose}. Have it "
+                    "declare observation_space and action_space, or add a policy that has them."
+                )
+            observation_space, action_space = actor.observation_space, actor.action_space
         return BaselineActor(self, called, observation_space, action_space)
 
 

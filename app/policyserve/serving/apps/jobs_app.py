@@ -107,7 +107,7 @@ class RolloutDriver:
         self._loop = asyncio.get_running_loop()
         self._meter = ReportingMeter()
         self._count(ShardReport(0, 0, None))
-        catalog = Catalog(args.envs, args.baselines, args.scenarios)
+        catalog = Catalog(args.envs, args.baselines, args.scenarios, args.python)
         served = partial(_served, Directory(), self._loop)
         self._queue = JobQueue(Location.parse(args.storage), catalog, served)
         on_loop: Any = self._loop.call_soon_threadsafe

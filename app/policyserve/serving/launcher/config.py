@@ -108,13 +108,22 @@ def check_jobs(config: Config) -> None:
     import gymnasium
 
     from policyserve.envs import EnvSpec
+    from policyserve.envs.simulators.addresses import is_simulator
+    from policyserve.envs.simulators.factories import simulators_named
     from policyserve.rollouts.players.baselines import Baseline
     from policyserve.storage import Location
+    from policyserve.verification.interpreter import find_interpreter
 
     for application in config["applications"]:
         if builder_of(application) == JOBS and not application.get("runtime_env"):
             args = JobsArgs(**application["args"])
+            if args.python is not None:
+                find_interpreter(args.python)
             for env in args.envs.values():
+                if is_simulator(env):
+                    simulators_named(env)
+                if is_simulator(env) or args.python:
+                    continue
                 make = EnvSpec(env).maker()
                 # Only making it tells a misspelt ID from one that leaves out its version.
                 if ":" not in env and env not in gymnasium.registry:

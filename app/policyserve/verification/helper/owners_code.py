@@ -107,3 +107,10 @@ def prepare_tensorflow(framework: str | None) -> None:
             tf1.disable_control_flow_v2()  # a tf.cond then lies open, and can be traced
         elif not tf1.executing_eagerly():
             tf1.enable_eager_execution()
+
+
+def load_gpu_tensors_on_cpu() -> None:
+    torch: Any = sys.modules.get("torch")
+    if torch is not None:
+        trusted = {"weights_only": False} if int(torch.__version__.split(".")[0]) > 1 else {}
+        torch.storage._load_from_bytes = lambda data: torch.load(io.BytesIO(data), "cpu", **trusted)

@@ -15,7 +15,7 @@ import numpy as np
 
 from .bytecode import checking_code
 from .envs.callbacks import Callbacks
-from .envs.making import make_env, spaces_only_env
+from .envs.making import make_env, merged, spaces_only_env
 from .envs.recorder import EnvRecorder, EpisodePlan
 from .failures import EnvFailure, Refusal, explain
 from .owners_code import Pickles
@@ -40,6 +40,9 @@ class Request:
     """Give drawn observations to each module that the env leaves idle."""
     env: str | None = None
     env_config: dict[str, Any] | None = None
+    env_overrides: dict[str, Any] = field(default_factory=dict)
+    without_env: str | None = None
+    """Why the env is to be left alone, and observations drawn."""
     needs_env: bool = False
     """Fail if the env does, rather than draw observations."""
     training_config: str | None = None
@@ -83,11 +86,15 @@ def _record(request: Request, run: Run, access: EnvAccess) -> dict[str, Any]:
 
     env_name = run.env if request.env is None else request.env
     env_config = run.env_config if request.env_config is None else request.env_config
+    if request.env_overrides:
+        env_config = merged(env_config or {}, request.env_overrides)
     agents: list[Any] = []
     run.env_was_named = request.env is not None
     if request.callbacks:
         run.callbacks = Callbacks(run.settings)
     try:
+        if request.without_env:
+            raise EnvFailure(request.without_env)
         report: dict[str, Any] = {"episodes": []}
         shares = _seeds_by_sub_env(request, run)
         for number, (sub_env, seeds) in enumerate(shares):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import io
 import os
 import shutil
 import signal
@@ -12,11 +11,10 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Any
 
 from . import progress
 from .failures import EnvFailure, Refusal, explain
-from .owners_code import forbid_training, import_module
+from .owners_code import forbid_training, import_module, load_gpu_tensors_on_cpu
 
 NO_RLLIB = 97
 """The exit code of an interpreter that lacks it."""
@@ -53,7 +51,7 @@ def begin(request_file: str) -> None:
     except ImportError as error:
         print(f"RLlib cannot be imported ({error})", file=sys.stderr)
         sys.exit(NO_RLLIB)
-    _load_gpu_tensors_on_cpu()
+    load_gpu_tensors_on_cpu()
     forbid_training()
     progress.tick()
 
@@ -72,10 +70,3 @@ def _end_with(parent: int, scratch: str) -> None:
         time.sleep(0.5)
     shutil.rmtree(scratch, ignore_errors=True)  # the request may hold an env's secrets
     os.killpg(0, signal.SIGKILL)
-
-
-def _load_gpu_tensors_on_cpu() -> None:
-    torch: Any = sys.modules.get("torch")
-    if torch is not None:
-        trusted = {"weights_only": False} if int(torch.__version__.split(".")[0]) > 1 else {}
-        torch.storage._load_from_bytes = lambda data: torch.load(io.BytesIO(data), "cpu", **trusted)

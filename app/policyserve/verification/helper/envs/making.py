@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from ..failures import EnvFailure, explain
 from . import generators
+
+_GYMS = ["gymnasium", "gym"]
 
 
 def gym_module() -> Any:
@@ -18,23 +21,35 @@ def gym_module() -> Any:
     return multi_agent_env.gym
 
 
+def merged(config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Dicts inside are merged too, as RLlib merges them."""
+    nested = {
+        k for k, v in overrides.items() if isinstance(v, dict) and isinstance(config.get(k), dict)
+    }
+    return {**config, **overrides, **{key: merged(config[key], overrides[key]) for key in nested}}
+
+
 def make_env(
     env: Any, config: Any, by_name: Callable[[str, Any], Any] | None, sub_env: dict[str, int]
 ) -> Any:
-    """`by_name` replaces our own way with names that Tune's registry lacks."""
     from ray.rllib.env.env_context import EnvContext
-    from ray.tune.registry import ENV_CREATOR, _global_registry
 
-    if env is None:
-        raise EnvFailure("the checkpoint names no env")
     context = EnvContext(dict(config or {}), worker_index=0)
     vars(context).update({"num_workers": 0, **sub_env})
+    return make_with(env, context, by_name)
+
+
+def make_with(env: Any, context: Any, by_name: Callable[[str, Any], Any] | None) -> Any:
+    """`by_name` replaces our own way with names that Tune's registry lacks."""
+    if env is None:
+        raise EnvFailure("the checkpoint names no env")
+    tune: Any = sys.modules.get("ray.tune.registry")
     generators.seed(0)
     try:
         if not isinstance(env, str):
             made = env(context)
-        elif _global_registry.contains(ENV_CREATOR, env):
-            made = _global_registry.get(ENV_CREATOR, env)(context)
+        elif tune and tune._global_registry.contains(tune.ENV_CREATOR, env):
+            made = tune._global_registry.get(tune.ENV_CREATOR, env)(context)
         else:
             made = (by_name or _by_name)(env, context)
     except Exception as error:
@@ -42,9 +57,11 @@ def make_env(
     if not (hasattr(made, "reset") and hasattr(made, "step")):
         raise EnvFailure(f"a {type(made).__name__} has no reset and step")
     if hasattr(made, "possible_agents") and callable(getattr(made, "action_space", None)):
+        in_turns = hasattr(made, "agent_iter")
+        if not (in_turns or importlib.util.find_spec("ray")):
+            return made  # it plays the same bare
         from ray.rllib.env.wrappers import pettingzoo_env
 
-        in_turns = hasattr(made, "agent_iter")
         return getattr(pettingzoo_env, f"{'' if in_turns else 'Parallel'}PettingZooEnv")(made)
     return made
 
@@ -73,7 +90,11 @@ def _by_name(name: str, context: Any) -> Any:
         if callable(target):
             return _call(target, context)
         name = attribute
-    return gym_module().make(name, **context)
+    if "ray.rllib" in sys.modules:
+        return gym_module().make(name, **context)
+    imported = [each for each in _GYMS if each in sys.modules]
+    found = imported or [each for each in _GYMS if importlib.util.find_spec(each)] or _GYMS
+    return importlib.import_module(found[0]).make(name, **context)
 
 
 def _call(factory: Callable[..., Any], context: Any) -> Any:

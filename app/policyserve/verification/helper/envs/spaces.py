@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
-import numpy as np
-
 from ..failures import Refusal
 
 _WIDEST = 1e4
@@ -19,6 +17,8 @@ def is_a(value: Any, name: str) -> bool:
 
 def draw(space: Any, rng: Any, key: Any = None) -> Any:
     """A member of modest size. An action mask in it allows at least one action."""
+    import numpy as np
+
     if is_a(space, "Dict"):
         return OrderedDict((name, draw(part, rng, name)) for name, part in space.spaces.items())
     if is_a(space, "Tuple"):
@@ -47,12 +47,12 @@ def to_plain(space: Any) -> dict[str, Any]:
     if is_a(space, "Discrete"):
         return {"type": "Discrete", "n": int(space.n), "start": int(getattr(space, "start", 0))}
     if is_a(space, "MultiDiscrete"):
-        start = getattr(space, "start", np.zeros_like(space.nvec))
+        start = getattr(space, "start", 0 * space.nvec)
         return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": start.tolist()}
     if is_a(space, "MultiBinary"):
         return {"type": "MultiBinary", "shape": list(space.shape)}
     if is_a(space, "Simplex"):
-        return {"type": "Simplex", "shape": list(space.shape), "dtype": np.dtype(space.dtype).name}
+        return {"type": "Simplex", "shape": list(space.shape), "dtype": space.dtype.name}
     if is_a(space, "Dict"):
         return {"type": "Dict", "spaces": {k: to_plain(v) for k, v in space.spaces.items()}}
     if is_a(space, "Tuple"):

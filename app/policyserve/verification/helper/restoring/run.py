@@ -15,6 +15,8 @@ from ..failures import Refusal
 
 UNRESTORED = -24576.0
 """RLlib skips weights that it does not find, so all get this value before it restores them."""
+_WORKERS = ("num_env_runners", "num_rollout_workers", "num_workers")
+_VECTORS = ("num_envs_per_env_runner", "num_envs_per_worker")
 _MAPPING_TRIALS = 200
 _KEPT_CALLS = 150
 
@@ -57,8 +59,11 @@ class Run(ABC):
 
     def sub_envs(self) -> list[dict[str, int]]:
         """What the EnvContext of each one that sampled in training said."""
-        workers = self.settings.get("num_env_runners") or 0
-        vectors = self.settings.get("num_envs_per_env_runner") if self.has_vector_index else 1
+        workers, vectors = (
+            next((self.settings[name] for name in names if name in self.settings), None) or 0
+            for names in (_WORKERS, _VECTORS)
+        )
+        vectors = vectors if self.has_vector_index else 1
         return [
             {"worker_index": worker, "vector_index": vector, "num_workers": workers}
             for worker in (range(1, workers + 1) if workers else [0])

@@ -1,0 +1,1 @@
+"""Envs in another process, which speak one JSON object a line."""
