@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from policyserve.envs.names import HOW_TO_NAME, call_factory, resolve
 from policyserve.envs.old_gym import OldGymAdapter
 from policyserve.envs.sampler_rules import SamplerRules
 from policyserve.envs.simulators.addresses import is_simulator
+from policyserve.envs.simulators.factories import Simulators
 from policyserve.errors import EnvError, PolicyServeError, summarize
 from policyserve.verification.helper.envs.insides import follows_old_gym
 
@@ -86,6 +88,11 @@ class EnvMaker:
     spec: EnvSpec
     factory: Callable[[EnvConfig, dict[str, Any]], Any]
     whole_games: bool = False
+
+    def keeping_connections(self) -> AbstractContextManager[None]:
+        """For the length of a job or a check. It matters only where the env is a simulator."""
+        factory = self.factory
+        return factory.keeping_connections() if isinstance(factory, Simulators) else nullcontext()
 
     def __call__(self, index: SubEnvIndex | None = None, *, rendering: bool = False) -> Any:
         name, config = self.spec.name, dict(self.spec.config)

@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any, Unpack, cast
 
 from policyserve.checkpoints.source_options import OPTION_NAMES, SourceKeywords, SourceOptions
@@ -77,7 +76,7 @@ def _run(
     with tempfile.TemporaryDirectory(prefix="policyserve-") as scratch:
         folder = JobFolder(Location.parse(out or scratch))
         job = _load(sources, top, settings, options)
-        with job.simulators.keeping_connections() if job.simulators else nullcontext():
+        with job.make_env.keeping_connections():
             summary = run_job(job, folder, progress=options.get("progress", False), kept=bool(out))
     if out is None:
         summary["uri"] = None

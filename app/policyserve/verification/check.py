@@ -48,7 +48,10 @@ class Check:
         self, lineup_for: Callable[[Recording], Lineup], confinement: Confinement | None = None
     ) -> Verification:
         """RLlib first plays without callbacks, so that a later difference is known to be theirs."""
-        with global_rng.preserved():
+        with (
+            global_rng.preserved(),
+            self.maker.keeping_connections() if self.maker else nullcontext(),
+        ):
             checker = _Checker(self, lineup_for, confinement)
             result = checker.without_callbacks()
             if result and self.with_callbacks and not checker.recording.no_env:

@@ -94,7 +94,7 @@ class LocalOptions(JobOptions, total=False):
         None, "Run the env in this interpreter, whose RLlib also opens and checks what it trained",
         "PATH")]
     envs_per_worker: Annotated[int | None, Option(
-        None, "Most envs stepped side by side (default: up to 64, 8 for exec:, 1 with --python)",
+        None, "Most envs stepped side by side (default: up to 64, 4 for exec:, 1 with --python)",
         "N", within=(1, 2**62))]
     step_timeout: Annotated[float, Option(
         30, "Seconds until an env call counts as hung; 0 waits for ever", "SECONDS")]

@@ -107,7 +107,7 @@ class _Named(Simulators):
 
 
 class _Programs(_Named):
-    default_width = 8
+    default_width = 4
     # A new one for each shard, so that no episode depends on which shards its worker had.
     is_reusable = False
 

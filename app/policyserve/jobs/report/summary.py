@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from policyserve.envs.simulators.addresses import is_simulator
 from policyserve.jobs.report import statistics
 from policyserve.jobs.report.gate import verdicts_of
 from policyserve.jobs.report.results import (
@@ -255,7 +256,10 @@ def _notes(spec: JobSpec, results: list[Result], env_versions: int) -> list[str]
             "global generators seeded. A rerun gives other numbers, and comparisons are unpaired."
         )
     elif spec.side_by_side == 1:
-        notes.append("One env was played at a time, with the global generators seeded per episode.")
+        seeded = ", with the global generators seeded per episode" * (
+            not is_simulator(spec.env.name)
+        )
+        notes.append(f"One env was played at a time{seeded}.")
     capped = sum(result["capped_episodes"] for result in results)
     if capped and spec.max_steps is None:
         notes.append(

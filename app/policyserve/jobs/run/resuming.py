@@ -59,11 +59,11 @@ def _refuse_stale_results(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> N
     try:
         played_with = read_episodes(folder, spec).env_codes
     except JobError:  # it has lost a shard, and is unfinished again
-        return None
+        return
     if played_with and not any(migrations.is_same_env_code(it, job.env_code) for it in played_with):
         raise _stale(folder, f"the source of {spec.env.name} has changed since")
     if (summary := (folder.location / SUMMARY).entry()) is None:
-        return None
+        return
     if job.simulators:
         _refuse_other_simulator(job, spec, folder, summary.mtime_ns or 0)
         return

@@ -80,7 +80,7 @@ class ShardPlayer:
                 self._actors = lineups[0].actors
                 played = [self._play_lineup(pool, it, shard, logs, on_episode) for it in lineups]
                 check_rules(lineups)
-                if pool.simulated:  # a worker may never get another shard
+                if pool.simulated:  # the next shard gets new ones, and there may be none
                     pool.close()
                 return played
             except BaseException:
@@ -159,7 +159,7 @@ class ShardPlayer:
             while logs:
                 logs.popitem()[1].close()
             play(1)
-        if not all(map(envs.forgets_at_reset, pool.envs)):
+        if not (pool.simulated or all(map(envs.forgets_at_reset, pool.envs))):
             pool.close()  # so that no shard depends on which ones its worker played before
         return episodes
 

@@ -19,7 +19,7 @@ from .. import plain
 from ..failures import EnvFailure, Refusal, explain
 from ..owners_code import Pickles, forbid_training, import_module, load_gpu_tensors_on_cpu
 from . import generators, insides
-from .making import make_with, merged
+from .making import gym_module, make_with, merged
 from .spaces import is_a, to_plain
 
 _LONGEST_INFO = 64
@@ -87,7 +87,8 @@ class _Server:
         if only_classes:
             _check_is_class(name)
         env = self._add(0)
-        self._is_old = insides.follows_old_gym(env)
+        of_old_rllib = "ray.rllib" in sys.modules and gym_module().__name__ == "gym"
+        self._is_old = of_old_rllib or insides.follows_old_gym(env)
         return _facts_of(env)
 
     def reset(self, seed: int, config: None) -> Any:
@@ -98,8 +99,13 @@ class _Server:
         own = [env for index, env in self._envs if index.number == number]
         self._env = env = own[0] if own else self._add(number)
         generators.seed(seed)
-        result = insides.reset_old_gym(env, seed) if self._is_old else env.reset(seed=seed)[0]
-        return {"observation": result, "reads_sub_env": first.was_read and len(self._sub_envs) > 1}
+        result: Any = (
+            (insides.reset_old_gym(env, seed), {}) if self._is_old else env.reset(seed=seed)
+        )
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise EnvFailure(f"its reset gave a {type(result).__name__}, not (observation, info)")
+        is_read = first.was_read and len(self._sub_envs) > 1
+        return {"observation": result[0], "reads_sub_env": is_read}
 
     def step(self, action: Any) -> Any:
         env = self._env
