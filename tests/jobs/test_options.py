@@ -30,6 +30,7 @@ EXAMPLES = {
     "agents": ({"x": "left"}, "--agent x=right --agent x=left"),
     "workers": (2, "--workers 2"),
     "device": ("cpu", "--device cpu"),
+    "python": ("envs/old", "--python envs/old"),
     "envs_per_worker": (4, "--envs-per-worker 4"),
     "step_timeout": (0.5, "--step-timeout 0.5"),
     "video": (True, "--video"),
