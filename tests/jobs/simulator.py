@@ -86,6 +86,12 @@ def serve(kind, lines, write):
             answer["reward"] = 9 if os.environ.get("EDITED") else answer["reward"]
         time.sleep(random.random() * float(os.environ.get("JITTER", 0)))
         write(json.dumps(answer) + "\n")
+        if kind == "spacious":
+            time.sleep(0.005)
+            write("\n")
+        if "step" in message and answer["terminated"] and seed == config.get("repeats_in"):
+            time.sleep(0.01)
+            write(json.dumps(answer) + "\n")
 
 
 def main(kind="drift", port=None):

@@ -5,10 +5,12 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
 import venv
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +27,8 @@ from jobs.thread_server import jobs_server, served_demo
 from policyserve import EnvError, InputError, JobError
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.envs import EnvSpec
+from policyserve.envs.simulators.connections import Socket
+from policyserve.envs.simulators.simulator import Simulator
 from policyserve.exporting.bundle import draft_bundle
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
@@ -247,6 +251,67 @@ def test_a_simulator_that_cannot_be_is_named(env, error, cause):
         policyserve.evaluate("demo", env=env)
 
 
+def test_an_answer_too_many_fails_its_shard(tmp_path):
+    options = {"env": program(), "episodes": 3, "env_config": {"repeats_in": 2}, "out": tmp_path}
+    with pytest.raises(JobError, match=r"seed 2, .* must answer each line once"):
+        policyserve.evaluate("demo", **options)
+    assert len(list((tmp_path / "episodes").iterdir())) == 2
+
+
+def test_an_answer_too_many_is_found_on_a_socket():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        env = Simulator(Socket(*server.getsockname()), {}, Socket.close)
+        with closing(env), server.accept()[0] as theirs:
+            env.check_all_was_read()
+            theirs.sendall(b'{"observation": 0}\n')
+            with pytest.raises(JobError, match="more answers than it got lines"):
+                env.check_all_was_read()
+
+
+def test_blank_lines_are_no_answers():
+    ours, theirs = (
+        policyserve.evaluate("demo", env=env, episodes=2)
+        for env in (program("spacious"), IN_PYTHON)
+    )
+    assert scores(ours) == scores(theirs)
+
+
+def with_password(password, then=""):
+    """It plays only if it gets a password, and not what stands for one."""
+    script = f'case "$0" in *=hunter*) {then} exec "$@";; esac'
+    return f"exec:{shlex.join(['sh', '-c', script, f'--password={password}', *COMMAND])}"
+
+
+def stored_in(folder):
+    return b"".join(it.read_bytes() for it in folder.rglob("*") if it.is_file())
+
+
+def test_a_secret_in_the_command_is_hidden_and_tells_jobs_apart(tmp_path):
+    options = {"sources": "demo", "episodes": 2, "out": tmp_path}
+    summary = policyserve.evaluate(env=with_password("hunter2222"), **options)
+    assert "--password=[secret]" in summary["env"]
+    assert policyserve.evaluate(env=with_password("hunter2222"), **options) == summary
+    with pytest.raises(InputError, match="env_config hash"):
+        policyserve.evaluate(env=with_password("hunter3333"), **options)
+    assert b"hunter2" not in stored_in(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        with_password("hunter2222", 'echo "refused ${0#*=}" >&2; exit 1;'),
+        with_password("hunter2222", 'printf "%390s %s\\n" x "${0#*=}" >&2; exit 1;'),
+        "exec:sim --password 'hunter2222",
+        "tcp://me:hunter2222@127.0.0.1",
+    ],
+    ids=["printed", "cut", "unsplit", "address"],
+)
+def test_no_error_shows_a_secret_of_the_command(tmp_path, caplog, env):
+    with pytest.raises((JobError, EnvError)) as it:
+        policyserve.evaluate("demo", env=env, out=tmp_path)
+    assert "hunter2" not in f"{it.value} {caplog.text} {stored_in(tmp_path)}"
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_a_job_that_is_stopped(tmp_path, started, number):
     config = json.dumps({"bad_seed": 0, "how": "hang"})
@@ -343,7 +408,10 @@ def test_a_servers_operator_names_them(
 ):
     monkeypatch.setenv("PYTHONPATH", TESTS)
     expected = policyserve.evaluate("demo", env=IN_PYTHON, episodes=2)["results"][0]["returns"]
-    envs, served = {"program": program(), "class": IN_PYTHON}, {"demo": served_demo()}
+    envs, served = (
+        {"program": with_password("hunter2222"), "class": IN_PYTHON},
+        {"demo": served_demo()},
+    )
     with jobs_server(tmp_path / "jobs", envs, served, python=str(bare_python)) as url:
         jobs = policyserve.Client(url).jobs
         for name in envs:
@@ -352,3 +420,4 @@ def test_a_servers_operator_names_them(
         assert not started()
         with pytest.raises(InputError, match="the operator configured"):
             jobs.submit(["demo"], episodes=2, env=program())
+    assert b"hunter2" not in stored_in(tmp_path / "jobs")

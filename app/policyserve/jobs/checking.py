@@ -112,7 +112,7 @@ class JobCheck:
         return tasks
 
     def _judge(self, scenario: str | None, number: int, found: Found) -> Checked:
-        config = self._job.maker(scenario).spec.config
+        config = self._job.confidential(scenario)
         with redaction.hiding(config):
             outcome = self._outcome(scenario, number, found)
         reason = outcome.reason and redaction.without_secrets(outcome.reason, config)

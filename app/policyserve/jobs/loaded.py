@@ -175,7 +175,7 @@ class LoadedJob:
         object.__setattr__(self, "make_env", self._env_maker())
         code = "" if self.simulators else identity.env_code(self.make_env, self.settings["configs"])
         object.__setattr__(self, "env_code", code)
-        configs: dict[Any, Any] = {None: self.make_env.spec.config, **self.settings["configs"]}
+        configs: dict[Any, Any] = {None: self.confidential(None), **self.settings["configs"]}
         hashes = {name: identity.hash_config(config) for name, config in configs.items()}
         requested, *former = (self._describe(hashes, it) for it in range(len(Versions._fields)))
         object.__setattr__(self, "requested", requested.model_copy(update={"former": former}))
@@ -199,6 +199,13 @@ class LoadedJob:
         env = self.make_env.spec
         config = envs.merged_config(env.config, self.settings["configs"][scenario])
         return replace(self.make_env, spec=replace(env, config=config))
+
+    def confidential(self, scenario: str | None) -> Mapping[str, Any]:
+        """All that may hold a secret: the env's config, and a simulator's command if that does."""
+        env = self.maker(scenario).spec
+        if redaction.secrets_in(self.simulator):
+            return {"command": self.simulator, "config": env.config}
+        return env.config
 
     def lineups(self, env: Any) -> list[Lineup]:
         """One for each of the spec's matches, on an env that has been made."""

@@ -88,9 +88,9 @@ def _shards(job: LoadedJob, width: int, findings: list[Findings]) -> list[tuple[
 
 @contextmanager
 def naming_scenario(job: LoadedJob, scenario: str | None) -> Iterator[None]:
-    """An error names its scenario, and none of the config's secrets."""
+    """An error names its scenario, and none of the env's secrets."""
     try:
-        with redaction.hiding(job.maker(scenario).spec.config):
+        with redaction.hiding(job.confidential(scenario)):
             yield
     except PolicyServeError as error:
         if scenario is None:

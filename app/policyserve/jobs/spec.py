@@ -41,10 +41,11 @@ class PolicySpec(Stored):
 
 
 class EnvRecord(Stored):
-    name: str
+    name: Annotated[str, Redacted]
     config: Annotated[dict[str, Any], Redacted]
     """For people: what JSON cannot hold is only described."""
     config_hash: str
+    """Also of a command that holds a secret."""
 
 
 class ScenarioSpec(Stored):

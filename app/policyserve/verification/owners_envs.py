@@ -115,6 +115,9 @@ class _OwnersEnv(Simulator):
     def hang_up(self) -> None:
         """Its interpreter may go on to make another env."""
 
+    def check_all_was_read(self) -> None:
+        """Only our own server writes to its output."""
+
     def close(self) -> None:
         try:
             if not (self._is_asked or self.connection.is_broken):

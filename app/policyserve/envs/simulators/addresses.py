@@ -4,6 +4,7 @@ import os
 import shlex
 from urllib.parse import urlsplit
 
+from policyserve.envs.redaction import redacted
 from policyserve.errors import EnvError
 
 EXEC, TCP = "exec:", "tcp://"
@@ -18,7 +19,8 @@ def command_of(name: str) -> list[str]:
     try:
         words = shlex.split(name.removeprefix(EXEC), posix=os.name == "posix")
     except ValueError as error:
-        raise EnvError(f"env (--env): {name} cannot be split into words ({error}).") from error
+        # Where a quote is open, nobody can tell where a secret ends, so the command is not shown.
+        raise EnvError(f"env (--env): the command cannot be split into words ({error}).") from error
     if not words:
         raise EnvError('env (--env): expected a command after exec:, as in "exec:node plant.js".')
     return [os.path.expanduser(word) for word in words]
@@ -33,4 +35,4 @@ def address_of(name: str) -> tuple[str, int]:
             return parts.hostname, parts.port
     except ValueError:
         pass
-    raise EnvError(f"env (--env): expected tcp://HOST:PORT, received {name}.")
+    raise EnvError(f"env (--env): expected tcp://HOST:PORT, received {redacted(name)}.")

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shlex
 import signal
 import socket
@@ -20,7 +21,7 @@ from policyserve.errors import EnvError, JobError, summarize
 LONGEST_LINE = 64 * 2**20
 
 _READ_BYTES = 2**16
-_CONNECT_S, _EXIT_S = 10.0, 2.0
+_CONNECT_S, _EXIT_S, _LATE_S = 10.0, 2.0, 0.05
 _LAST_LINES, _QUOTED = 10, 200
 # It leads the simulator's process group, and ends that group when our end of its input closes.
 # So a simulator and all that it started end with us, even if we are killed.
@@ -60,6 +61,8 @@ class Connection(ABC):
         pieces, size = [], 0
         try:
             while piece := self._read():
+                if not size and piece.isspace():  # a blank line may come apart from its answer
+                    continue
                 pieces.append(piece)
                 if b"\n" in piece:
                     self.has_answered = True
@@ -87,6 +90,10 @@ class Connection(ABC):
 
     def hang_up(self) -> None:  # noqa: B027
         """Tell a program that it may exit."""
+
+    @abstractmethod
+    def left_over(self) -> bytes:
+        """The start of whatever it sends after its last answer."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -138,11 +145,21 @@ class Program(Connection):
         with suppress(OSError):
             self._input.close()
 
+    def _await_exit(self) -> None:
+        self.hang_up()
+        assert self._deadline is not None
+        self._exit_code(self._deadline - time.monotonic())
+
+    def left_over(self) -> bytes:
+        self._await_exit()
+        with suppress(OSError, AttributeError):  # Windows can do this only from Python 3.12
+            os.set_blocking(self.descriptor, False)
+            return self._read()
+        return b""
+
     def close(self) -> None:
         try:
-            self.hang_up()
-            assert self._deadline is not None
-            self._exit_code(self._deadline - time.monotonic())
+            self._await_exit()
         finally:
             self._stop()
             with self._process:
@@ -166,7 +183,9 @@ class Program(Connection):
     def _ending(self) -> str:
         if (code := self._exit_code(_EXIT_S)) is None:
             return "closed its output"
-        return f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
+        if code >= 0:
+            return f"exited with code {code}"
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
 
     def abort(self, why: str) -> None:
         code = self._process.poll()  # a child of its own may hold its output open
@@ -176,13 +195,14 @@ class Program(Connection):
         with suppress(OSError, ValueError), open(os.dup(errors.fileno()), "rb") as own:
             errors.close()
             while line := own.readline(_READ_BYTES):
-                self._printed += [line[: 2 * _QUOTED]] * bool(line.strip())
+                self._printed += [line] * bool(line.strip())
                 if os.environ.get("POLICYSERVE_DEBUG"):
                     sys.stderr.write(line.decode(errors="replace"))
 
     def _last_output(self) -> str:
         self._listener.join(0.5)
-        lines = [f"\n  {line.decode(errors='replace').rstrip()}" for line in list(self._printed)]
+        printed = [line.decode(errors="replace").rstrip() for line in list(self._printed)]
+        lines = [f"\n  {shortened(line, 2 * _QUOTED)}" for line in printed]
         return f" Its last lines of output were:{''.join(lines)}\n" if lines else ""
 
 
@@ -200,6 +220,15 @@ class Socket(Connection):
         self.descriptor = self._socket.fileno()
         self._read, self._write = partial(self._socket.recv, _READ_BYTES), self._socket.sendall
 
+    def left_over(self) -> bytes:
+        self._socket.settimeout(_LATE_S)
+        try:
+            return self._read()
+        except OSError:
+            return b""
+        finally:
+            self._socket.settimeout(None)
+
     def close(self) -> None:
         self._socket.close()
 
@@ -212,5 +241,11 @@ class Socket(Connection):
 
 
 def quoted(line: bytes) -> str:
-    text = line[:_QUOTED].decode(errors="replace").strip()
-    return repr(text) + "..." * (len(line) > _QUOTED)
+    return repr(shortened(line[:_READ_BYTES].decode(errors="replace").strip(), _QUOTED))
+
+
+def shortened(text: str, most: int) -> str:
+    """Cut between two values, since half of a secret would not be recognised and hidden."""
+    if len(text) <= most:
+        return text
+    return (re.sub(r"""[^\s"']+\Z""", "", text[:most]) or text[:most]) + "..."

@@ -8,12 +8,15 @@ from typing import Any
 import orjson
 
 from policyserve import nests, spaces
-from policyserve.envs.simulators.connections import Connection, quoted
+from policyserve.envs.simulators.connections import Connection, quoted, shortened
 from policyserve.errors import PolicyServeError, summarize
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE
 _STEP_FIELDS = ("observation", "reward", "terminated", "truncated")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_ANSWER = re.compile(rb'"(observation|error)"\s*:')
+_NOT_FINITE = re.compile(rb"[\[:,]\s*[-+]?(nan|inf)\b", re.IGNORECASE)
+_ONCE = "It must answer each line once, and print anything else to standard error"
 _FLAGS, _NUMBERS = (False, True), (int, float)
 
 
@@ -89,6 +92,14 @@ class Simulator:
         """Ahead of `close`, so that several can exit at once."""
         self.connection.hang_up()
 
+    def check_all_was_read(self) -> None:
+        """After one line too many, each answer is taken for the next, and all look right."""
+        if not self._is_asked and _ANSWER.search(rest := self.connection.left_over()):
+            raise self.connection.fault(
+                f"gave more answers than it got lines, so its episodes cannot be trusted. Left "
+                f"over was {quoted(rest)}. {_ONCE}"
+            )
+
     def close(self) -> None:
         self.connection.is_broken |= self._is_asked
         self._release(self.connection)
@@ -114,15 +125,18 @@ class Simulator:
         except (ValueError, RecursionError):
             answer = None
         if type(answer) is not dict:
+            cure = "Its numbers must be finite" if _NOT_FINITE.search(line) else _ONCE
             raise self.connection.fault(
-                f"sent {quoted(line)}, where one JSON object on one line was expected. It must "
-                "answer each line once, and print anything else to standard error"
+                f"sent {quoted(line)}, where one JSON object on one line was expected. {cure}"
             )
         if answer.get("error") is not None:
-            raise self.connection.fault(f"answered with an error: {str(answer['error'])[:1000]}")
+            error = shortened(str(answer["error"]), 1000)
+            raise self.connection.fault(f"answered with an error: {error}")
         for name in fields:
             if name not in answer:
-                raise self.connection.fault(f"sent {quoted(line)}, which lacks `{name}`")
+                as_a_reset = name == "reward" and "terminated" not in answer
+                cure = f". If that answers a reset, it sent a line too many. {_ONCE}" * as_a_reset
+                raise self.connection.fault(f"sent {quoted(line)}, which lacks `{name}`{cure}")
         return answer
 
     def _check(self, rewards: Any, flags: list[Any]) -> None:

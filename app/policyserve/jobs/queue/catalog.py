@@ -53,7 +53,7 @@ class Catalog:
             created=now,
             request=request,
             sources=[self._source("policies", name, served) for name in request.policies],
-            env=None if request.env is None else self.envs[request.env],
+            env=None if request.env is None else redacted(self.envs[request.env]),
             python=self.python,
             scenarios=self._scenarios(request),
             opponents={
@@ -84,9 +84,14 @@ class Catalog:
                 raise _gone(f"the scenario {name}")
             return self.scenarios[name] if hidden_keys(held) else held
 
+        if hidden_keys(env := pinned.env):
+            env = self.envs.get(pinned.request.env or "")
+            if redacted(env) != pinned.env:
+                raise _gone(f"the env {pinned.request.env}")
         names = pinned.request.opponents
         return pinned.model_copy(
             update={
+                "env": env,
                 "sources": list(map(source, pinned.request.policies, pinned.sources)),
                 "opponents": {a: source(names[a], it) for a, it in pinned.opponents.items()},
                 "scenarios": {name: scenario(name, it) for name, it in pinned.scenarios.items()},

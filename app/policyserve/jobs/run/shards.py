@@ -81,7 +81,7 @@ class ShardPlayer:
                 played = [self._play_lineup(pool, it, shard, logs, on_episode) for it in lineups]
                 check_rules(lineups)
                 if pool.simulated:  # the next shard gets new ones, and there may be none
-                    pool.close()
+                    pool.finish()
                 return played
             except BaseException:
                 pool.close()

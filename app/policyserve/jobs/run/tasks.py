@@ -36,9 +36,10 @@ class Tries:
         lost = isinstance(error, WorkerLost)
         self._failures[task, lost] += 1
         message = f"A worker died while it {self.doing(task)} ({error})." if lost else str(error)
+        message += " " * (not message.endswith("\n"))
         if (count := self._failures[task, lost]) >= (_MOST_LOSSES if lost else _MOST_FAULTS):
-            raise JobError(f"{message} Gave up after {count} tries.") from error
-        logger.warning("%s Trying again.", message)
+            raise JobError(f"{message}Gave up after {count} tries.") from error
+        logger.warning("%sTrying again.", message)
 
 
 def run_tasks(

@@ -197,6 +197,18 @@ class EnvPool:
             if core.seed == fault.seed and not core.connection.is_broken:
                 fault.args = (str(core.connection.fault(str(fault))),)
 
+    def finish(self) -> None:
+        """Close its simulators, and fail if one was out of step with what it was asked."""
+        for core in self._cores.values():
+            core.hang_up()
+        for core in self._cores.values():
+            try:
+                core.check_all_was_read()
+            except SimulatorError as error:
+                when = f"In or before the episode with seed {core.seed}"
+                raise EnvFault(f"{when}, the simulator {error}") from error
+        self.close()
+
     def close(self) -> None:
         for core in self._cores.values() if self.simulated else ():
             core.hang_up()

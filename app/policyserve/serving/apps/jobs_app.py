@@ -75,7 +75,9 @@ class RolloutWorker:
         # Without a GPU, cuda fails each job with its cause, where it would fail the replica unseen.
         device = choose_device(args.device) if args.device == "auto" else args.device
         self._directory = Directory()
-        with_secrets = partial(Catalog(scenarios=args.scenarios).with_secrets, self._served)
+        with_secrets = partial(
+            Catalog(args.envs, scenarios=args.scenarios).with_secrets, self._served
+        )
         self._worker = JobWorker(Location.parse(args.storage), device, with_secrets)
 
     async def work(self, method: str, *arguments: Any) -> Any:
