@@ -312,7 +312,7 @@ def test_no_error_shows_a_secret_of_the_command(tmp_path, caplog, env):
     assert "hunter2" not in f"{it.value} {caplog.text} {stored_in(tmp_path)}"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, None])
 def test_no_process_outlives_a_job_that_is_stopped(tmp_path, started, number):
     config = json.dumps({"bad_seed": 0, "how": "hang"})
     command = ["evaluate", "demo", "--env", program(), "--env-config", config]
@@ -321,7 +321,11 @@ def test_no_process_outlives_a_job_that_is_stopped(tmp_path, started, number):
             time.sleep(0.05)
         time.sleep(0.3)
         assert started(0)
-        job.send_signal(number)
+        if number is None:  # as a Ray worker exits, which kills its children and not theirs
+            job.send_signal(signal.SIGSTOP)
+            for child in psutil.Process(job.pid).children():
+                child.kill()
+        job.send_signal(number or signal.SIGKILL)
         job.wait(10)
     assert not started()
 

@@ -1,5 +1,6 @@
 """Lines to and from a simulator: a program that we start, or a socket."""
 
+import errno
 import io
 import os
 import re
@@ -23,9 +24,15 @@ LONGEST_LINE = 64 * 2**20
 _READ_BYTES = 2**16
 _CONNECT_S, _EXIT_S, _LATE_S = 10.0, 2.0, 0.05
 _LAST_LINES, _QUOTED = 10, 200
-# It leads the simulator's process group, and ends that group when our end of its input closes.
-# So a simulator and all that it started end with us, even if we are killed.
-_GUARD = ("/bin/sh", "-c", "read _; kill -KILL 0")
+# It leads the simulator's process group, and ends that group at a line or at the end of its input.
+# So a simulator and all that it started end with us, even if we are killed. A subshell does the
+# waiting, since a Ray worker that exits kills its own children first. After a line it is reaped.
+_GUARD = (
+    "/bin/sh",
+    "-c",
+    "trap '' HUP INT TERM TSTP TTIN TTOU; (read _ || kill -KILL 0); kill -KILL 0",
+)
+_TOO_MANY = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 waited_for: dict[int, "Connection"] = {}
 """By thread, so that another thread can end a wait."""
@@ -111,22 +118,27 @@ class Connection(ABC):
 class Program(Connection):
     def __init__(self, command: list[str], variables: Mapping[str, str] | None = None) -> None:
         self._guard: subprocess.Popen[bytes] | None = None
-        if os.name == "posix":
-            silent = subprocess.DEVNULL
-            self._guard = subprocess.Popen(
-                _GUARD, stdin=subprocess.PIPE, stdout=silent, stderr=silent, process_group=0
-            )
+        pipe, silent = subprocess.PIPE, subprocess.DEVNULL
         try:
-            pipe, group = subprocess.PIPE, self._guard.pid if self._guard else None
+            if os.name == "posix":
+                self._guard = subprocess.Popen(
+                    _GUARD, bufsize=0, stdin=pipe, stdout=silent, stderr=silent, process_group=0
+                )
+            group = self._guard.pid if self._guard else None
             self._process = process = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=pipe, env=variables, process_group=group
             )
         except (OSError, ValueError) as error:
             self._end_guard()
+            cure = (
+                "Give a lower --envs-per-worker, or raise the system's limit."
+                if getattr(error, "errno", None) in _TOO_MANY
+                else "It is run with no shell. Give a program that is on PATH, or its path, and "
+                "put an interpreter before a script."
+            )
             raise EnvError(
                 f"Cannot start the simulator {shlex.join(command[:1])} in {os.getcwd()} "
-                f"({summarize(error)}). It is run with no shell. Give a program that is on PATH, "
-                "or its path, and put an interpreter before a script."
+                f"({summarize(error)}). {cure}"
             ) from error
         assert process.stdin and process.stdout
         self._input, self.descriptor = process.stdin, process.stdout.fileno()
@@ -166,14 +178,22 @@ class Program(Connection):
                 self._end_guard()
 
     def _stop(self) -> None:
-        if self._guard and self._guard.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._guard.pid, signal.SIGKILL)
         self._process.kill()
+        self._tell_guard()
+
+    def _tell_guard(self) -> None:
+        if self._guard and self._guard.stdin:
+            with suppress(OSError, ValueError):  # it has ended already
+                self._guard.stdin.write(b"\n")
 
     def _end_guard(self) -> None:
         if self._guard:
-            self._guard.communicate()
+            self._tell_guard()
+            with self._guard:
+                try:
+                    self._guard.wait(_EXIT_S)
+                except subprocess.TimeoutExpired:  # its group has been suspended
+                    os.killpg(self._guard.pid, signal.SIGKILL)
 
     def _exit_code(self, within_s: float) -> int | None:
         with suppress(subprocess.TimeoutExpired):
