@@ -1,27 +1,30 @@
-"""What the decision log costs a server, in CPU time, which other work on the machine sways less."""
+"""What the decision log costs a server, in CPU time for each action.
+
+Each row has its own `--no-ray` server, and all are loaded at once, so that whatever else the
+machine does sways them alike.
+"""
 
 import argparse
 import statistics
-import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import psutil
 from harness.contenders import OurServer, encode
-from harness.processes import replicas, scratch
-from harness.workloads import LOGGED, MAIN
+from harness.processes import scratch
+from harness.workloads import MAIN
 from harness.wrk import Request, require_wrk, run_wrk
 
 from policyserve.serving.arguments import PolicyArgs
 
-FLUSH_S = 0.5
-PLAIN = {"observation": [0.01, 0.2, -0.03, 0.4]}
-NAMED = PLAIN | {"episode_id": "s07-2030-01-31", "step": 17}
+NAMED = {"observation": [0.01, 0.2, -0.03, 0.4], "episode_id": "s07-2030-01-31", "step": 17}
 TAGGED = NAMED | {"tags": {"site": "s07", "region": "north", "firmware": "2.4.1"}}
 ROWS = {
-    "no log": (MAIN, NAMED),
-    "log": (LOGGED, NAMED),
-    "no log, three tags": (MAIN, TAGGED),
-    "log, three tags": (LOGGED, TAGGED),
+    "no log": (False, NAMED),
+    "log": (True, NAMED),
+    "no log, three tags": (False, TAGGED),
+    "log, three tags": (True, TAGGED),
 }
 RATIOS = [
     ("log", "no log"),
@@ -30,39 +33,34 @@ RATIOS = [
 ]
 
 
-def microseconds(
-    server: OurServer, on_ray: bool, policy_id: str, body: dict, seconds: int
-) -> float:
-    """Of the replica's CPU for each action, up to when its rows have been written."""
-    [process] = replicas(server.process, policy_id) if on_ray else [server.process]
-    process = psutil.Process(process.pid)
+def microseconds(seconds: int, server: OurServer, body: dict) -> float:
+    """Rows that one round leaves waiting are written in the next, so every round pays for some."""
+    process = psutil.Process(server.process.pid)
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {server.key}"}
-    request = Request(f"{server.url}/v1/policies/{policy_id}/act", encode(body), headers)
+    request = Request(f"{server.url}/v1/policies/{MAIN}/act", encode(body), headers)
     before = sum(process.cpu_times()[:2])
     figures = run_wrk(request, 64, seconds)
-    time.sleep(2 * FLUSH_S)
+    spent = sum(process.cpu_times()[:2]) - before
     if figures.refused or figures.broken or server.dropped_decisions():
         raise SystemExit("Requests failed or rows were dropped, so the figures would flatter.")
-    return (sum(process.cpu_times()[:2]) - before) / figures.answered * 1e6
+    return spent / figures.answered * 1e6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-ray", action="store_true")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=2, help="of each measurement")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=int, default=10, help="of each round")
     args = parser.parse_args()
     require_wrk()
-    found: dict[str, list[float]] = {name: [] for name in ROWS}
-    with ExitStack() as stack:
-        logged = PolicyArgs(source="demo", log=str(scratch(stack)), log_flush_s=FLUSH_S)
-        policies = {MAIN: PolicyArgs(source="demo"), LOGGED: logged}
-        server = OurServer(stack, policies, on_ray=not args.no_ray)
-        for policy_id in policies:  # to warm up
-            microseconds(server, not args.no_ray, policy_id, TAGGED, 1)
-        for _ in range(args.rounds):
-            for name, row in ROWS.items():
-                found[name].append(microseconds(server, not args.no_ray, *row, args.seconds))
+    with ExitStack() as stack, ThreadPoolExecutor(len(ROWS)) as threads:
+        logs = [str(scratch(stack)) if logged else None for logged, _ in ROWS.values()]
+        servers = [
+            OurServer(stack, {MAIN: PolicyArgs(source="demo", log=log)}, on_ray=False)
+            for log in logs
+        ]
+        measure, bodies = partial(microseconds, args.seconds), [it for _, it in ROWS.values()]
+        _, *rounds = (list(threads.map(measure, servers, bodies)) for _ in range(1 + args.rounds))
+    found = dict(zip(ROWS, zip(*rounds, strict=True), strict=True))
     for name, costs in found.items():
         print(f"{name}: {statistics.median(costs):.1f} µs an action")
     for ours, other in RATIOS:

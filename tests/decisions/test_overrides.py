@@ -198,7 +198,6 @@ def test_every_protocol_logs_tags(tmp_path):
         inputs += [tensor("tags", "BYTES", ['{"by": "tensor"}'])]
         post("/v2/models/a/infer", json={"inputs": inputs, "parameters": {"episode_id": "tensor"}})
         assert post(f"{path}/act", json=act("refused") | {"observation": 1}).status_code == 422
-        assert "tags" not in site.http.get("/metrics").text
     for name in ("json", "msgpack", "stream", "all", "each", "parameter", "tensor", "refused"):
         [step] = policyserve.log_show(tmp_path, name)["steps"]
         assert step["tags"] == {"by": name}
@@ -277,6 +276,12 @@ def test_the_longest_batch_has_room_for_every_tag_and_measure(site, packed):
     post("act_batch", {name: [value] * 4096 for name, value in row.items()})
     reward = {"episode_id": "e", "step": 0, "reward": 1, "info": info, "applied_action": [1]}
     post("rewards", {"rewards": [reward] * 4096})
+
+
+@pytest.mark.parametrize("fields", ['"tags": {"a": "1", "a": "2"}', '"tags": {}, "tags": {}'])
+def test_a_repeated_tag_is_refused(site, fields):
+    answer = site.http.post("/v1/policies/a/act", content=f'{{"observation": [1], {fields}}}')
+    assert "expected each key once" in answer.json()["detail"]
 
 
 def test_the_policys_own_document_types_the_actions(site):

@@ -150,5 +150,6 @@ def test_a_rule_is_logged_promoted_over_and_rolled_back_to(tmp_path, monkeypatch
         assert play("during") == "v2"
         assert main(["rollback", "live", *follow]) == 0
         assert play("after") == "rule"
+        assert "s07" not in server.http.get("/metrics").text
         wait_until(lambda: whole_episodes() == [2, 1])
     assert policyserve.log_replay(log, sources["rule"], policy="rule")["agreement"] == 1

@@ -241,6 +241,8 @@ def _read_rewards(name: _Namer, rewards: Sequence[Any], states: Sequence[Any]) -
 
 def _read_tags(name: _Namer, given: Sequence[Any]) -> list[Tags | None]:
     try:
+        if given[0] is given[-1] and all(tags is given[0] for tags in given):
+            return [read_tags(given[0])] * len(given)
         return list(map(read_tags, given))
     except InputError:  # naming each row would cost more than reading it
         return [read_tags(tags, name("tags", row)) for row, tags in enumerate(given)]

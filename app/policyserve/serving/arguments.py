@@ -85,7 +85,7 @@ class PolicyArgs(_SourceKeys):
 
     @property
     def is_rule(self) -> bool:
-        if ":" not in self.source:  # which spares most servers the import
+        if ":" not in self.source or "/" in self.source:  # which spares most servers the import
             return False
         from policyserve.rollouts.players.baselines import is_rule
 

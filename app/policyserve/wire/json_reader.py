@@ -43,6 +43,8 @@ def read_json(body: bytes, budget: Budget) -> Any:
     colons = body.count(b":")
     if type(document) is not dict or colons == len(document):
         return document
+    if type(tags := document.get("tags")) is dict and colons == len(document) + len(tags):
+        return document
     if b"\\u" not in body and colons == orjson.dumps(document).count(b":"):
         return document
     del document

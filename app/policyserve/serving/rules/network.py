@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
@@ -154,8 +155,10 @@ class RuleNetwork:
         now = shared_state(self._rule)
         if not (changed := [it for it in now if now[it] != self._shared.get(it, now[it])]):
             return None
-        name = max(changed, key=lambda it: (it.startswith("its attributes."), -len(it)))
-        name = name.replace("its attributes.__self__", "self").replace("its attributes", "self")
+        names = [
+            re.sub(r"^its attributes(\.__self__)?\.(?!__self__)", "self.", it) for it in changed
+        ]
+        name = min(names, key=lambda it: (it.startswith("its "), len(it)))
         return (
             f"The rule {self._name} changes {name} as it plays, which all episodes share. "
             f"{_KEEP_IT_PLAIN} For a cache, use functools.cache."
