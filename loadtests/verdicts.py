@@ -7,8 +7,10 @@ pyarrow alone, and read by `log_compare`. That is slower and gives the same verd
 import argparse
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -20,6 +22,7 @@ import policyserve
 from policyserve.decisions.comparing.criteria import Criteria
 from policyserve.decisions.comparing.timeline import play_type
 from policyserve.decisions.comparing.verdicts import Comparison
+from policyserve.serving.promotion.judging import step_confidence
 
 DAY_US, FIRST_DAY = 86_400 * 10**6, 20_000
 POLICIES = "old", "new"
@@ -213,7 +216,9 @@ def by_files(world: World, episodes: dict[str, np.ndarray], version: int) -> dic
     return found[0] if found else {"verdict": "inconclusive"}
 
 
-def in_memory(world: World, episodes: dict[str, np.ndarray], version: int) -> dict:
+def in_memory(
+    world: World, episodes: dict[str, np.ndarray], version: int, confidence: float = 0.95
+) -> dict:
     share, is_new = episodes["share"], episodes["is_new"]
     criteria = Criteria.of(**world.criteria())
     plays = np.zeros(len(share), play_type(len(criteria.limits)))
@@ -229,7 +234,7 @@ def in_memory(world: World, episodes: dict[str, np.ndarray], version: int) -> di
     # Without `by`, it still compares within groups, and only leaves out their rows.
     comparison = Comparison("new", "old", replace(criteria, by=None), sites)
     comparison.add(plays, is_new)
-    return comparison.verdict(0.95)
+    return comparison.verdict(confidence)
 
 
 def verdicts(
@@ -270,17 +275,35 @@ def episodes_needed(
     return float(np.mean(firsts))
 
 
+def stepped(steps: list[float], seed: int, gain: float = 0.0, looks: int = 20) -> str:
+    """How `promote --steps` ends in a fleet, if each step may take 4,000 episodes."""
+    compare = partial(in_memory, confidence=step_confidence(steps))
+    counts = np.geomspace(50, 4000, looks, dtype=int)
+    for place, share in enumerate(it / 100 for it in steps if it < 100):
+        world = replace(FLEET, shares=(share, share), mean=daily, gain=gain)
+        looked = verdicts(world, seed * len(steps) + place, 2, counts, compare)
+        if (word := next((it for it in looked if it != "inconclusive"), "inconclusive")) != "pass":
+            return word
+    return "pass"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=("wrong", "needed", "sites"))
+    parser.add_argument("measure", choices=("wrong", "needed", "sites", "steps"))
     parser.add_argument("--runs", type=int, default=300)
     parser.add_argument("--formats", type=int, nargs="+", choices=(1, 2), default=(1, 2))
+    parser.add_argument("--worlds", default="", help="only those with this text in their names")
     parser.add_argument("--files", action="store_true")
     args = parser.parse_args()
     compare = by_files if args.files else in_memory
+    if args.measure == "steps":
+        for gain in (0, 5):
+            ends = Counter(stepped([10, 50, 100], seed, gain) for seed in range(args.runs))
+            print(f"{gain}% better: {dict(ends)}")
+        return
     print("| Case |", *(f"Format {version} |" for version in args.formats))
     if args.measure == "wrong":
-        for name, world in WORLDS.items():
+        for name, world in (it for it in WORLDS.items() if args.worlds in it[0]):
             shares = (share_wrong(world, args.runs, it, compare) for it in args.formats)
             print(f"| {name} |", *(f"{it:.1%} |" for it in shares), flush=True)
     elif args.measure == "sites":

@@ -5,7 +5,7 @@ Run it again to undo the one before that.
 
 import argparse
 
-from policyserve.cli.promote import add_alias_arguments, move_alias
+from policyserve.cli.alias_moves import add_alias_arguments, move_alias
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

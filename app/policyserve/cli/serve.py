@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
 def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":
     from policyserve.checkpoints.sources import open_checkpoint
     from policyserve.checkpoints.teams import acting_modules, plays_whole
-    from policyserve.serving.arguments import PolicyArgs
+    from policyserve.serving.arguments import PolicyArgs, absolute
 
     given = options.source_options(args)
     shared: dict[str, Any] = given.given()
@@ -139,7 +139,7 @@ def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":
                 raise InputError(
                     f"Two sources have the ID {policy_id!r}. Name each of them, as ID=SOURCE."
                 )
-            policies[policy_id] = PolicyArgs(source=_absolute(source), module_id=module, **own)
+            policies[policy_id] = PolicyArgs(source=absolute(source), module_id=module, **own)
     if rule_env and not any(it.is_rule for it in policies.values()):
         raise InputError(
             f"--env: expected NAME=ENV, since no source is a rule, received {rule_env!r}."
@@ -169,11 +169,11 @@ def _with_spaces(policies: "dict[str, PolicyArgs]") -> "dict[str, PolicyArgs]":
 
 
 def _jobs(args: argparse.Namespace) -> "JobsArgs | None":
-    from policyserve.serving.arguments import JobsArgs, parse
+    from policyserve.serving.arguments import JobsArgs, absolute, parse
     from policyserve.storage import Location
 
     catalog = {name: options.by_name(*how, getattr(args, name)) for name, how in _CATALOG.items()}
-    python = {"python": _absolute(args.python)} if args.python else {}
+    python = {"python": absolute(args.python)} if args.python else {}
     if args.storage is None:
         flags = [flag for name, (flag, _) in _CATALOG.items() if catalog[name]]
         if flags := flags + ["--python"] * bool(python):
@@ -188,9 +188,3 @@ def _log(args: argparse.Namespace) -> str | None:
     if args.log == "":
         raise InputError("--log: expected a folder, s3:// or gs://, received nothing.")
     return args.log if args.log is None or is_uri(args.log) else str(Location.parse(args.log))
-
-
-def _absolute(source: str) -> str:
-    """A printed config should work from any folder."""
-    path = os.path.expanduser(source)
-    return os.path.abspath(path) if os.path.exists(path) else source

@@ -1,5 +1,6 @@
 """The parts of a Serve config that are ours: each builder's `args`, and the gateway's aliases."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
@@ -148,3 +149,9 @@ def refuse_unknown_keys(given: Iterable[Any], known: Iterable[str], where: str) 
             hint = f"Did you mean {close[0]!r}?" if close else f"Expected one of {names}."
             path = f"{where}.{key}".lstrip(".")
             raise InputError(f"{path}: unknown key. {hint if names else 'It takes none.'}")
+
+
+def absolute(source: str) -> str:
+    """A config should work from any folder."""
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.exists(path) else source

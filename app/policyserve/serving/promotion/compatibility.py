@@ -46,6 +46,21 @@ def check_spaces(file: AliasFile, served: Mapping[str, Description], *, force: b
                 )
 
 
+def add_source(file: AliasFile, policy_id: str, source: str | None) -> bool:
+    """Whether it was added. It is read first, since one bad source spoils a whole config."""
+    if source is None or not file.add_policy(policy_id, source):
+        return False
+    # A cluster's files are out of our reach, and only the server imports a rule.
+    if not (file.is_manifest or file.policies()[policy_id].is_rule):
+        try:
+            _read_modules(file.policies()[policy_id], Path(file.path).expanduser().parent)
+        except PolicyServeError as error:
+            raise InputError(
+                f"--source: {error} If only the server can read it, add it to {file.path} by hand."
+            ) from error
+    return True
+
+
 def _from_sources(
     file: AliasFile, names: list[str], served: Mapping[str, Description]
 ) -> dict[str, Modules]:

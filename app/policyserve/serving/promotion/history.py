@@ -1,4 +1,7 @@
-"""An alias's earlier splits: comments at the end of YAML, and a key of a config in JSON."""
+"""An alias's earlier splits, and the step that it is at.
+
+They are comments at the end of YAML, and a key of a config in JSON.
+"""
 
 import json
 import re
@@ -10,28 +13,34 @@ from policyserve.serving.promotion.json_edits import is_json, with_value
 from policyserve.storage.yaml_file import parse_yaml
 
 _FORMAT = 1
-_START = "# For `policyserve rollback`: "
-_COMMENT = re.compile(rf"^{re.escape(_START)}(\S+) was (.*)\n", re.MULTILINE)
+WAS, AT = "was", "at"
+_READERS = {WAS: "rollback", AT: "promote --steps"}
+_COMMENT = re.compile(
+    rf"^# For `policyserve (?:{'|'.join(_READERS.values())})`: (\S+) ({WAS}|{AT}) (.*)\n",
+    re.MULTILINE,
+)
 
 
-def push(text: str, alias: str, split: Any) -> str:
+def push(text: str, alias: str, value: Any, kind: str = WAS) -> str:
     if is_json(text):
-        return _with_records(text, [*_records(text), {"alias": alias, "was": split}])
-    return text.removesuffix("\n") + f"\n{_START}{alias} was {json.dumps(split)}\n"
+        return _with_records(text, [*_records(text), {"alias": alias, kind: value}])
+    comment = f"# For `policyserve {_READERS[kind]}`: {alias} {kind} {json.dumps(value)}"
+    return text.removesuffix("\n") + f"\n{comment}\n"
 
 
-def pop(text: str, alias: str) -> tuple[str, Any]:
-    """The text without the alias's last split, and that split, or None if it has none."""
+def pop(text: str, alias: str, kind: str = WAS) -> tuple[str, Any]:
+    """The text without the alias's last record of a kind, and its value, or None if it has none."""
     if is_json(text):
         records = _records(text)
-        if not (places := [at for at, it in enumerate(records) if it["alias"] == alias]):
+        places = [at for at, it in enumerate(records) if it["alias"] == alias and kind in it]
+        if not places:
             return text, None
-        split = records.pop(places[-1])["was"]
-        return _with_records(text, records), split
-    if not (comments := [it for it in _COMMENT.finditer(text) if it[1] == alias]):
+        value = records.pop(places[-1])[kind]
+        return _with_records(text, records), value
+    if not (comments := [it for it in _COMMENT.finditer(text) if it.group(1, 2) == (alias, kind)]):
         return text, None
     last = comments[-1]
-    return text[: last.start()] + text[last.end() :], _split_in(last)
+    return text[: last.start()] + text[last.end() :], _value_in(last)
 
 
 def as_json(text: str) -> str:
@@ -45,12 +54,12 @@ def as_json(text: str) -> str:
         if parse_yaml(rest.encode(), "The config").value != json.loads(rest):
             return text
     for comment in comments:
-        rest = push(rest, comment[1], _split_in(comment))
+        rest = push(rest, comment[1], _value_in(comment), comment[2])
     return rest
 
 
-def _split_in(comment: re.Match[str]) -> Any:
-    return parse_yaml(comment[2].encode(), f"The record of {comment[1]}'s earlier split").value
+def _value_in(comment: re.Match[str]) -> Any:
+    return parse_yaml(comment[3].encode(), f"The record of {comment[1]}'s earlier split").value
 
 
 def _records(text: str) -> list[dict[str, Any]]:
@@ -58,7 +67,7 @@ def _records(text: str) -> list[dict[str, Any]]:
         case None:
             return []
         case {"format_version": version, "splits": list(records)} if version == _FORMAT and all(
-            isinstance(it, dict) and it.keys() == {"alias", "was"} for it in records
+            isinstance(it, dict) and it.keys() in ({"alias", WAS}, {"alias", AT}) for it in records
         ):
             return records
     raise InputError(

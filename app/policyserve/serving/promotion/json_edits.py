@@ -30,9 +30,9 @@ def with_value(text: str, value: Any) -> str:
                 if name in new
             }
             items = [kept.get(name) or json.dumps({name: it})[1:-1] for name, it in new.items()]
-        elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        elif isinstance(old, list) and isinstance(new, list) and _line_up(old, new):
             first, last = node.value[0], node.value[-1]
-            items = list(map(written, node.value, old, new))
+            items = [*map(written, node.value, old, new), *map(json.dumps, new[len(old) :])]
         else:
             return json.dumps(new, ensure_ascii=False)
         opening = between(node.start_mark, first.start_mark)
@@ -42,3 +42,8 @@ def with_value(text: str, value: Any) -> str:
     root: Any = yaml.compose(text, yaml.SafeLoader)
     whole = written(root, json.loads(text), value)
     return text[: root.start_mark.index] + whole + text[root.end_mark.index :]
+
+
+def _line_up(old: list[Any], new: list[Any]) -> bool:
+    """Whether items kept their places, though some may have been added or removed at the end."""
+    return len(old) == len(new) or bool(old and new and old[: len(new)] == new[: len(old)])
