@@ -16,6 +16,7 @@ import numpy as np
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.decisions.writer import DecisionLog
 from policyserve.policy.batch import Batch
+from policyserve.wire.tags import read_tags
 
 SIDE_BY_SIDE, LENGTH = 1000, 100
 PEER = "DuckDB: mean return by policy"
@@ -34,6 +35,7 @@ def write_log(folder: str, decisions: int) -> None:
     """As two replicas would, with no server: `a` and `b` take turns at a thousand episodes."""
     function = open_checkpoint("demo").build()
     rng = np.random.default_rng(0)
+    sites = [read_tags({"site": f"s{i % 20:02}"}) for i in range(SIDE_BY_SIDE)]
     for wave in range(decisions // (SIDE_BY_SIDE * LENGTH)):
         episodes = [f"{wave:06}-{rng.bytes(12).hex()}" for _ in range(SIDE_BY_SIDE)]
         with closing(DecisionLog(folder, "ab"[wave % 2], function, 5, 2**28)) as log:
@@ -41,6 +43,7 @@ def write_log(folder: str, decisions: int) -> None:
                 seen = rng.normal(scale=0.1, size=(SIDE_BY_SIDE, 4)).astype(np.float32)
                 batch = Batch(seen, SIDE_BY_SIDE, keys=[(it, step, None) for it in episodes])
                 batch.request_ids = [rng.bytes(16).hex()] * SIDE_BY_SIDE
+                batch.tags = sites
                 log.decide(batch)
                 ending = (True, False, seen[:1]) if step == LENGTH - 1 else ()
                 for episode, reward in zip(episodes, seen[:, 0].tolist(), strict=True):
@@ -72,6 +75,7 @@ def main(sizes: list[int]) -> None:
             for name, *options in (
                 ("show", "--episode", episode),
                 ("compare", "--baseline", "a"),
+                ("report", "--by", "site", "--out", str(Path(scratch, "report.html"))),
                 ("dataset", "--policy", "a", "--out", str(Path(scratch, "data"))),
                 ("replay", "demo"),
             ):

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from policyserve.decisions.compare import log_compare
     from policyserve.decisions.dataset import log_dataset
     from policyserve.decisions.replay import log_replay
+    from policyserve.decisions.report.report import log_report
     from policyserve.decisions.show import log_show
     from policyserve.exporting.export import export
     from policyserve.jobs.local import evaluate, rollout
@@ -63,6 +64,7 @@ _LAZY = {
     "log_compare": "decisions.compare",
     "log_dataset": "decisions.dataset",
     "log_replay": "decisions.replay",
+    "log_report": "decisions.report.report",
     "log_show": "decisions.show",
     "rollout": "jobs.local",
     "verify": "verification.verify",
@@ -101,6 +103,7 @@ __all__ = [
     "log_compare",
     "log_dataset",
     "log_replay",
+    "log_report",
     "log_show",
     "rollout",
     "verify",

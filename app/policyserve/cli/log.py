@@ -1,4 +1,4 @@
-"""Read a decision log: show an episode, make a dataset, compare, replay or compact."""
+"""Read a decision log: report, show an episode, make a dataset, compare, replay or compact."""
 
 import argparse
 import json
@@ -31,8 +31,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         sub.set_defaults(log_command=name)
         return sub
 
+    report = command("report", "How each policy is doing, and what needs a look.")
+    report.add_argument("--out", metavar="FILE", help="write the page here, such as report.html")
+    report.add_argument(
+        "--baseline", metavar="ID", help="the policy to beat (default: the one that the newest met)"
+    )
+    options.add_criteria(report, "the verdicts, as for `log compare`")
+
     show = command("show", "What happened in one episode.")
     show.add_argument("--episode", metavar="ID", required=True, help="its episode_id")
+    show.add_argument("--step", type=int, metavar="N", help="show all of this step, and no other")
+    show.add_argument(
+        "--source",
+        metavar="SOURCE",
+        help=f"with --step, say which fields moved its decision most: {options.SOURCE_HELP}; or "
+        "module:rule",
+    )
+    options.add_source_options(show)
 
     dataset = command("dataset", "Write a policy's whole episodes for offline training.")
     dataset.add_argument("--policy", metavar="ID", required=True, help="whose episodes to take")
@@ -76,8 +91,15 @@ def run(args: argparse.Namespace) -> int:
 
     shared: dict[str, Any] = {"since": args.since, "where": args.where, "progress": True}
     failure = None
-    if args.log_command == "show":
-        result = policyserve.log_show(args.uri, args.episode, **shared)
+    if "source" in args:
+        shared |= options.source_arguments(args) | {"module_id": args.module_id}
+    if args.log_command == "report":
+        shared |= options.criteria(args)
+        result = policyserve.log_report(args.uri, args.out, baseline=args.baseline, **shared)
+    elif args.log_command == "show":
+        result = policyserve.log_show(
+            args.uri, args.episode, step=args.step, source=args.source, **shared
+        )
     elif args.log_command == "dataset":
         result = policyserve.log_dataset(
             args.uri, args.policy, args.out, format=args.format, **shared
@@ -91,7 +113,6 @@ def run(args: argparse.Namespace) -> int:
     elif args.log_command == "compact":
         result = policyserve.log_compact(args.uri, **shared)
     else:
-        shared |= options.source_arguments(args) | {"module_id": args.module_id}
         result = policyserve.log_replay(
             args.uri, args.source, policy=args.policy, tolerance=args.tolerance, **shared
         )

@@ -10,7 +10,21 @@ from policyserve.jobs.report.wording import interval, limit, number, percent
 
 Result = dict[str, Any]
 
-_WIDEST = 40
+_WIDEST, _MOST_FIELDS = 40, 10
+
+
+def report(found: Result) -> None:
+    print(*found["answer"], sep="\n")
+    print_rows(
+        {"policy": r["policy"], "share": percent(r["share"]), "episodes": f"{r['episodes']:,}"}
+        | {"mean return": number(r["mean_return"])}
+        | {f"mean {_brief(name)}": number(mean) for name, mean in r["info"].items()}
+        | {"guarded": percent(r["guarded_share"]), "overridden": percent(r["overridden_share"])}
+        for r in found["results"]
+    )
+    lines = [f"look: {_brief(it)}" for it in found["attention"]] or ["Nothing needs a look."]
+    lines += [f"note: {_brief(it)}" for it in found["notes"]]
+    print("", *lines, *([f"report: {found['report']}"] if found["report"] else ()), sep="\n")
 
 
 def show(episode: Result) -> None:
@@ -18,15 +32,63 @@ def show(episode: Result) -> None:
     times = [step["time"] for step in steps if step["time"]]
     began = f", from {min(times)[:19].replace('T', ' ')} UTC" if times else ""
     print(f"episode {episode['episode_id']!r}{began}, return {number(episode['return'])}")
-    names = ["step", "agent_id", "policy", "observation", "action", "log_prob", "reward"]
-    if all(step["agent_id"] is None for step in steps):
-        names.remove("agent_id")
-    print_table(
-        [*names, "note"],
-        [[*(_brief(step[name]) for name in names), _remarks(step)] for step in steps],
-    )
+    if "step" in episode:
+        _print_in_full(steps)
+    else:
+        _print_steps(steps, spans_days=len({time[:10] for time in times}) > 1)
+    _print_influences(episode.get("influences", []))
     if fault := episode["left_out"]:
         print(f"\nDatasets and comparisons leave it out, as an episode {FAULTS[fault]}.")
+
+
+def _print_steps(steps: list[Result], spans_days: bool) -> None:
+    """What all steps share is said once. Observations come last, since they may be long."""
+
+    def values(name: str) -> set[str]:
+        return {_whole(step[name]) for step in steps if step[name] is not None}
+
+    shared = [name for name in ("policy", "version", "alias", "tags") if len(values(name)) == 1]
+    print(", ".join(f"{name} {values(name).pop()}" for name in shared))
+    names = ["agent_id", "policy", "version", "tags", "action", "applied_action", "log_prob"]
+    names = [name for name in (*names, "reward", "info") if values(name) and name not in shared]
+    rows = [["step", "time", *names, "note", "observation"]] + [
+        [
+            _whole(step["step"]),
+            (step["time"] or "")[0 if spans_days else 11 : 23].replace("T", " ") or "-",
+            *(_whole(step[name]) for name in names),
+            _remarks(step),
+            _whole(step["observation"]),
+        ]
+        for step in steps
+    ]
+    print_table(rows[0], rows[1:], names=len(rows[0]))
+
+
+def _print_in_full(steps: list[Result]) -> None:
+    for step in steps:
+        given = [(name, it) for name, it in step.items() if it is not None]
+        print_table(["column", "value"], [[name, _whole(it)] for name, it in given], names=2)
+
+
+def _print_influences(influences: list[Result]) -> None:
+    for it in influences:
+        whose = f" for {_brief(it['agent_id'])}" if it["agent_id"] else ""
+        logged = "as was logged" if it["agrees"] else "which is not what was logged"
+        print(f"\nThe source chooses {_whole(it['action'])}{whose}, {logged}.")
+        moving = [field for field in it["fields"] if field["difference"]]
+        names = ["field", "value", "usual", "action", "difference"]
+        print_table(
+            ["moved it most", "value", "usual", "action at the usual value", "difference"],
+            [[_whole(field[name]) for name in names] for field in moving[:_MOST_FIELDS]],
+        )
+        if rest := len(it["fields"]) - len(moving[:_MOST_FIELDS]):
+            print(
+                f"{rest} more fields moved it less."
+                if moving[_MOST_FIELDS:]
+                else "No other field moved it."
+                if moving
+                else "No field alone moves it."
+            )
 
 
 def dataset(summary: Result) -> None:
@@ -137,25 +199,29 @@ def _remarks(step: Result) -> str:
     if step["tries"] > 1:
         remarks.append(f"asked {step['tries']} times")
     if step["intervention"]:
-        remarks.append(f"guard ({step['intervention']}) changed {_brief(step['own_action'])}")
+        remarks.append(f"guard ({step['intervention']}) changed {_whole(step['own_action'])}")
     return ", ".join(remarks)
 
 
 def _brief(value: Any) -> str:
-    """One line, whatever a caller put in an ID."""
-    text = "-" if value is None else _rounded(value)
+    text = _whole(value)
     return text if len(text) <= _WIDEST or isinstance(value, str) else f"{text[: _WIDEST - 3]}..."
 
 
-def _rounded(value: Any) -> str:
+def _whole(value: Any) -> str:
+    """One line, whatever a caller put in an ID."""
+    if value is None:
+        return "-"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_rounded(part)}" for key, part in value.items()) + "}"
+        return (
+            "{" + ", ".join(f"{_whole(key)}: {_whole(part)}" for key, part in value.items()) + "}"
+        )
     if isinstance(value, np.ndarray):
         return (
             f"{'x'.join(map(str, value.shape))} {value.dtype}, mean {value.mean(dtype=float):.4g}"
         )
     if isinstance(value, list):
-        return "[" + ", ".join(map(_rounded, value[:_WIDEST])) + "]"
+        return "[" + ", ".join(map(_whole, value)) + "]"
     if isinstance(value, float):
         return f"{value:.4g}"
     return repr(value) if isinstance(value, str) and not value.isprintable() else str(value)

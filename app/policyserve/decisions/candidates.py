@@ -62,7 +62,7 @@ def answer(candidate: Candidate, episodes: JoinedEpisodes, taken: Array) -> Answ
         return None
     table, usable = episodes.table, taken.copy()
     if candidate.cannot_explore:
-        usable &= ~_explored(table)
+        usable &= ~explored(table)
     if candidate.agents:
         usable &= np.asarray(pc.is_in(table["agent_id"], pa.array(candidate.agents)))
     if candidate.memory is None:
@@ -160,7 +160,7 @@ class _Memories:
         self._records[self._episode[rows[used]]] = outcome.memory[used]
 
 
-def _explored(table: pa.Table) -> Array:
+def explored(table: pa.Table) -> Array:
     """In format 1, only a decision that explored had a seed."""
     return np.asarray(pc.coalesce(table["explored"], table["seed"].is_valid()))
 
@@ -172,7 +172,7 @@ def _play(
     space = candidate.observation_space
     structure, logged = spaces.structure(space), table["observation"].combine_chunks()
     most_rows = min(_BATCH_ROWS, 1 + _BATCH_NUMBERS // max(1, sum(array_sizes(space))))
-    sampled, seeds = _explored(table), np.asarray(table["seed"].fill_null(0))
+    sampled, seeds = explored(table), np.asarray(table["seed"].fill_null(0))
     seeds = np.where(table["seed"].is_valid(), seeds, fresh_seeds(len(seeds)))
     agents = np.asarray(table["agent_id"]) if candidate.agents else None
     include = ("probabilities",) if "probabilities" in candidate.includes else ()

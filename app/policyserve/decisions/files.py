@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from policyserve import spaces
 from policyserve.decisions.columns import LARGE_ARRAY, array_sizes, from_column, spread, to_column
+from policyserve.decisions.fields import Moments
 from policyserve.errors import InputError
 from policyserve.spaces import Space
 
@@ -82,6 +83,8 @@ class LoggedPolicy:
     action_space: Space = field(compare=False)
     unsquashes_to: Mapping[str, Space] | None = field(default=None, compare=False)
     """By agent, as `unsquashing.Bounds` is. None where the file does not say."""
+    moments: Moments | None = field(default=None, compare=False)
+    """What its filter measured in training, where it has one and the file says."""
 
     def fits(self, other: Any) -> bool:
         """Whether a policy, logged or not, could have played the same env."""
@@ -163,6 +166,8 @@ def encode_table(origin: LoggedPolicy, table: pa.Table, replaces: Iterable[str] 
     }
     if origin.unsquashes_to is not None:
         about["unsquashes_to"] = {k: spaces.to_json(it) for k, it in origin.unsquashes_to.items()}
+    if origin.moments:
+        about["moments"] = origin.moments
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _ORIGIN_KEY: json.dumps(about)}
     if replaces := sorted(replaces):
         metadata[_REPLACES_KEY] = " ".join(replaces)
@@ -269,4 +274,7 @@ def _read_origin(text: bytes) -> LoggedPolicy:
     seen, done = (spaces.from_json(about[name]) for name in ("observation_space", "action_space"))
     if (bounds := about.get("unsquashes_to")) is not None:
         bounds = {agent: spaces.from_json(it) for agent, it in dict(bounds).items()}
-    return LoggedPolicy(about["policy"], about["version"], seen, done, bounds)
+    moments = {
+        name: (float(a), float(b)) for name, (a, b) in dict(about.get("moments", {})).items()
+    }
+    return LoggedPolicy(about["policy"], about["version"], seen, done, bounds, moments=moments)

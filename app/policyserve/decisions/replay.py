@@ -68,15 +68,13 @@ def log_replay(
         else:
             candidate = open_candidate(source, module_id, SourceOptions.of(options))
         if logged and not logged.fits(candidate):
-            raise _misfit(candidate, logged)
+            raise misfit(candidate, logged)
 
         def takes(origin: LoggedPolicy) -> bool:
             return policy in (None, origin.policy) and origin.fits(candidate)
 
         def columns(file: LogFile) -> tuple[str, ...]:
-            if file.kind == DECISIONS:
-                return (*_COLUMNS, *_FOR_A_MEMORY) if takes(file.origin) else ()
-            return ("applied_action",) if file.origin.fits(candidate) else ()
+            return columns_to_replay(file, takes(file.origin), candidate)
 
         totals, origins = _Agreement(candidate, tolerance), []
         for episodes in joined_parts(log, columns):
@@ -86,8 +84,14 @@ def log_replay(
             if answers := answer(candidate, episodes, taken):
                 totals.add(episodes, answers)
     if origins and not any(map(takes, origins)):
-        raise _misfit(candidate, origins[0])
+        raise misfit(candidate, origins[0])
     return totals.summary() | {"skipped_files": log.skipped}
+
+
+def columns_to_replay(file: LogFile, is_taken: bool, candidate: Candidate) -> tuple[str, ...]:
+    if file.kind == DECISIONS:
+        return (*_COLUMNS, *_FOR_A_MEMORY) if is_taken else ()
+    return ("applied_action",) if file.origin.fits(candidate) else ()
 
 
 def _only_kind(log: LogReader) -> LoggedPolicy:
@@ -200,7 +204,7 @@ def _top(found: list[dict[str, Any]], by: str) -> list[dict[str, Any]]:
     return heapq.nlargest(_MOST_SHOWN, found, key=lambda item: item[by])
 
 
-def _misfit(candidate: Any, origin: LoggedPolicy) -> InputError:
+def misfit(candidate: Any, origin: LoggedPolicy) -> InputError:
     def described(policy: Any) -> str:
         both = policy.observation_space, policy.action_space
         return " to ".join(map(spaces.shorthand, both))

@@ -1,16 +1,23 @@
 """`log show`: what happened in one episode."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from policyserve.checkpoints.source_options import (
+    SourceKeywords,
+    SourceOptions,
+    spelling_out_options,
+)
 from policyserve.decisions.columns import plain_rows
 from policyserve.decisions.files import COLUMNS, DECISIONS, OUTCOME, REWARDS, LogFile, LoggedPolicy
+from policyserve.decisions.influence import influences
 from policyserve.decisions.reading.join import FAULTS, JOIN_COLUMNS, WHOLE, Events, JoinedEpisodes
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.decisions.reading.where import Where
 from policyserve.errors import InputError
+from policyserve.jobs.settings import check_whole
 from policyserve.process.progress import reporting
 from policyserve.wire.step_keys import check_id
 
@@ -20,10 +27,25 @@ _REPORTED = [*OUTCOME, "info", "applied_action"]
 _NOTHING = dict.fromkeys([*COLUMNS[DECISIONS], "refusal", *_REPORTED, "final_observation"])
 
 
+@spelling_out_options
 def log_show(
-    uri: Uri, episode: str, *, since: Since = None, where: Where = None, progress: bool = False
+    uri: Uri,
+    episode: str,
+    *,
+    step: int | None = None,
+    source: Any = None,
+    since: Since = None,
+    where: Where = None,
+    progress: bool = False,
+    module_id: str | None = None,
+    **options: Unpack[SourceKeywords],
 ) -> Row:
     """One episode of a decision log.
+
+    Args:
+        step: Give only this step.
+        source: A policy or a rule, as `log_replay` takes it. `influences` then says which fields
+            moved its decision at that step most.
 
     Returns:
         `steps` has each step's decision, last refusal and reward, with None for what the log lacks.
@@ -31,6 +53,11 @@ def log_show(
         episode, if they do. An array of 4,096 numbers or more is NumPy's, and any other is lists.
     """
     check_id(episode, "episode")
+    if step is not None:
+        check_whole("step", step, 0, 2**63 - 1)
+    elif source is not None:
+        raise InputError("--source needs --step, the step whose decision it is to explain.")
+    source_options = SourceOptions.of(options)
     events, tables = Events(), []
     rows: list[Row] = []
 
@@ -56,13 +83,26 @@ def log_show(
     if log.where and joined.is_empty:
         raise InputError(f"where: the episode {episode!r} does not have {log.where}.")
     faults = [list(FAULTS)[fault] for fault in joined.fault if fault != WHOLE]
-    return {
+    shown = {
         "episode_id": episode,
-        "steps": _steps(rows),
+        "steps": (steps := _steps(rows)),
         "return": float(joined.total.sum()),
         "left_out": "missing_step" if len(joined.unnamed) else next(iter(faults), None),
-        "skipped_files": log.skipped,
     }
+    if step is not None:
+        shown |= {"step": step, "steps": _only(steps, step)}
+    if step is not None and source is not None:
+        with reporting(progress) as log.report:
+            shown["influences"] = influences(log, joined, step, source, module_id, source_options)
+    return shown | {"skipped_files": log.skipped}
+
+
+def _only(steps: list[Row], step: int) -> list[Row]:
+    if found := [it for it in steps if it["step"] == step]:
+        return found
+    numbers = [it["step"] for it in steps if it["step"] is not None]
+    those = f" Its steps run from {numbers[0]} to {numbers[-1]}." if numbers else ""
+    raise InputError(f"step: the log has no step {step} of that episode.{those}")
 
 
 def _plain(table: pa.Table, file: LogFile) -> list[Row]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from policyserve import nests, spaces
 from policyserve.decisions import files, rows
+from policyserve.decisions.fields import filter_moments
 from policyserve.decisions.files import COLUMNS, DECISIONS, REFUSALS, REWARDS, LoggedPolicy
 from policyserve.decisions.outbox import Outbox, PendingFile
 from policyserve.decisions.rescue import logger
@@ -58,6 +59,7 @@ class DecisionLog:
             function.observation_space,
             function.action_space,
             bounds_of(function.action_transforms),
+            moments=filter_moments(function),
         )
         self._flush_s, self._queue_bytes, self._on_change = flush_s, queue_bytes, on_change
         self._file_bytes = min(queue_bytes // 4, _LARGEST_FILE_BYTES)

@@ -18,6 +18,9 @@ class Limit(NamedTuple):
     at_most: bool
     bound: float
 
+    def holds(self, value: float) -> bool:
+        return value <= self.bound if self.at_most else value >= self.bound
+
     def __str__(self) -> str:
         return f"{self.measure}{'<=' if self.at_most else '>='}{self.bound:.15g}"
 

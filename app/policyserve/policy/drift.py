@@ -61,6 +61,14 @@ class TrainingRange:
             elif step.is_filter:
                 self._shared = _measured(step, added)
 
+    def moments(self) -> dict[int, tuple[Array, Array]]:
+        """By leaf, the mean and deviation of the numbers that a filter for all agents gets."""
+        with np.errstate(invalid="ignore"):  # what is no observation has no ends
+            return {
+                i: ((it.low + it.high) / 2, (it.high - it.low) / (2 * DEVIATIONS))
+                for i, it in self._shared.items()
+            }
+
     def count_outside(self, batch: Batch, unfiltered: Nest) -> int:
         """`unfiltered` is what the filter was given, after whatever came before it."""
         outside = np.zeros(batch.size, bool)

@@ -64,6 +64,23 @@ class PolicyTotals:
         }
 
 
+class PlayedParts:
+    """The agents that one policy played in one episode, as one. A `policy` of -1 is left out."""
+
+    def __init__(self, episodes: JoinedEpisodes, policy: Array) -> None:
+        parts = np.lexsort((episodes.start, policy, episodes.id_number))
+        self._parts = parts = parts[policy[parts] >= 0]
+        self._first = np.flatnonzero(changes(episodes.id_number[parts]) | changes(policy[parts]))
+        self.earliest = parts[self._first]
+        ranks = np.where(episodes.fault == WHOLE, len(FAULTS), episodes.fault)
+        self.faults = self.over(np.minimum, ranks)
+        self.whole = self.faults == len(FAULTS)
+        self.returns = self.over(np.add, episodes.total) / np.diff(self._first, append=len(parts))
+
+    def over(self, combine: np.ufunc, values: Array) -> Array:
+        return np.asarray(combine.reduceat(values[self._parts], self._first))
+
+
 class Plays:
     """Close it, to free the file that holds them."""
 
@@ -127,26 +144,19 @@ class Plays:
         for place in np.unique(episodes.origin):
             numbers[place] = self._number(episodes.origins[place])
         policy, named = numbers[episodes.origin], episodes.id_number
-        parts = np.lexsort((episodes.start, policy, named))
-        if not len(parts := parts[policy[parts] >= 0]):
+        if not (policy >= 0).any():
             return
-        first = np.flatnonzero(changes(named[parts]) | changes(policy[parts]))
-        earliest = parts[first]
-
-        def over_agents(combine: np.ufunc, values: Array) -> Array:
-            return np.asarray(combine.reduceat(values[parts], first))
-
-        ranks = np.where(episodes.fault == WHOLE, len(FAULTS), episodes.fault)
-        faults = over_agents(np.minimum, ranks)
+        played = PlayedParts(episodes, policy)
+        earliest, over_agents, faults = played.earliest, played.over, played.faults
         starts = np.minimum.reduceat(episodes.start, np.flatnonzero(changes(named)))
-        plays = np.zeros(len(first), self._timeline.type)
+        plays = np.zeros(len(earliest), self._timeline.type)
         plays["start"] = starts[named[earliest]]
         plays["end"] = over_agents(np.maximum, episodes.end)
         plays["episode"], plays["policy"] = self._episodes + named[earliest], policy[earliest]
         plays["stratum"], plays["probability"] = (it[earliest] for it in self._choices(episodes))
-        plays["total"] = over_agents(np.add, episodes.total) / np.diff(first, append=len(parts))
+        plays["total"] = played.returns
         plays["length"] = over_agents(np.maximum, episodes.length)
-        plays["whole"] = faults == len(FAULTS)
+        plays["whole"] = played.whole
         if self._criteria.by:
             plays["group"] = self._groups_of(episodes, self._criteria.by, earliest)
         if self._measures:
@@ -176,23 +186,27 @@ class Plays:
         strata, chances = np.full(len(episodes.fault), UNKNOWN), np.zeros(len(episodes.fault))
         if len(rows := episodes.first[begun := episodes.first >= 0]):
             splits = episodes.table["split"].take(rows).combine_chunks()
-            strata[begun] = _numbered(splits, self._strata)
+            strata[begun] = numbered(splits, self._strata)
             chances[begun] = episodes.numbers("probability", 0.0)[rows]
         return strata, chances
 
     def _groups_of(self, episodes: JoinedEpisodes, by: str, chosen: Array) -> Array:
         if by not in self._tags_seen:
             self._tags_seen.update(pc.unique(episodes.tags().keys).to_pylist())
-        groups = _numbered(episodes.tag(by).take(chosen), self._groups)
-        if len(self._groups) > MOST_GROUPS + 1:
-            raise InputError(
-                f"--by {by}: that tag has more than {MOST_GROUPS:,} values. Choose one that many "
-                "episodes share, or take fewer with --where."
-            )
+        groups = numbered(episodes.tag(by).take(chosen), self._groups)
+        check_groups(by, self._groups)
         return groups
 
 
-def _numbered(texts: pa.Array, numbers: dict[str | None, int]) -> Array:
+def check_groups(by: str, numbers: dict[str | None, int]) -> None:
+    if len(numbers) > MOST_GROUPS + 1:
+        raise InputError(
+            f"--by {by}: that tag has more than {MOST_GROUPS:,} values. Choose one that many "
+            "episodes share, or take fewer with --where."
+        )
+
+
+def numbered(texts: pa.Array, numbers: dict[str | None, int]) -> Array:
     """It adds those that `numbers` lacks."""
     coded = texts.dictionary_encode(null_encoding="encode")
     known = [numbers.setdefault(it, len(numbers)) for it in coded.dictionary.to_pylist()]

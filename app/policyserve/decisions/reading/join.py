@@ -54,9 +54,14 @@ class Events:
 
 
 def joined_parts(
-    log: LogReader, more_columns: Callable[[LogFile], Sequence[str]] = lambda file: ()
+    log: LogReader,
+    more_columns: Callable[[LogFile], Sequence[str]] = lambda file: (),
+    reduce: Callable[[LogFile, pa.Table], pa.Table] = lambda file, rows: rows,
 ) -> Iterator["JoinedEpisodes"]:
-    """Every episode that the log's `since` and `where` take is in exactly one of these."""
+    """Every episode that the log's `since` and `where` take is in exactly one of these.
+
+    `reduce` gives what to keep of each file's rows.
+    """
     events, total, done, matched = Events(), 0, 0, False
 
     def read(file: LogFile) -> tuple[LoggedPolicy, pa.Table]:
@@ -65,7 +70,8 @@ def joined_parts(
         rows = log.recent(file.read([*wanted, action]))
         if action in rows.column_names:
             rows = rows.append_column(_DIGEST, digests(rows[action], file.origin.action_space))
-        return file.origin, rows.select([it for it in rows.column_names if it in wanted])
+        rows = rows.select([it for it in rows.column_names if it in wanted])
+        return file.origin, reduce(file, rows)
 
     def tables() -> Iterator[pa.Table]:
         nonlocal total
@@ -95,6 +101,7 @@ class JoinedEpisodes:
             FAULTS or WHOLE, its steps so far, and the sum of its rewards so far.
         start, end: For each episode, the times of its first and last rows, in microseconds.
         first: For each episode, the row of step 0 at the policy that began it, or -1.
+        opening: For each episode, the first row of its earliest step, of any kind.
         id_number: For each episode, a count from 0 that the agents of one `episode_id` share.
         overridden: For each of `decisions`, whether another action was applied in its place.
         overrides: For each episode, how many steps were, including those with no decision.
@@ -154,7 +161,7 @@ class JoinedEpisodes:
         reward_rows[slot[flagged]] = rows[flagged]  # which has the final observation
         self.decisions, self.rewards = rows[decided], reward_rows[slot[decided]]
         self.episode, self.step = episode[decided], steps[decided]
-        self._starts = rows[starts]
+        self.opening = rows[starts]
         self._rewarded = reward_rows[slot[rewarded]], episode[rewarded]
 
         answered = np.full(len(rows), -1)
@@ -200,7 +207,7 @@ class JoinedEpisodes:
 
     def tags(self, rows: Array | None = None) -> pa.Array:
         """Of each episode, or else of the episodes of those rows. An unnamed row has its own."""
-        chosen = self._tag_rows[self._starts if rows is None else rows]
+        chosen = self._tag_rows[self.opening if rows is None else rows]
         return self.table["tags"].take(chosen).combine_chunks()
 
     def tag(self, name: str, rows: Array | None = None) -> pa.Array:

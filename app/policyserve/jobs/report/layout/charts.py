@@ -1,14 +1,18 @@
 """Where a chart's marks go. Places are in percent, so a chart fits a page of any width."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 import numpy as np
 
 from policyserve.rollouts.traces import Points
 
 BINS = 40
+
+_DAY = 86_400
+_TIME_STEPS = (1, 2, 5, 15, 30, 60, 120, 300, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200)
 
 
 class Axis:
@@ -43,6 +47,50 @@ class Axis:
             }
             for n, low, high in zip(counts.tolist(), edges[:-1], edges[1:], strict=True)
             if n
+        ]
+
+
+class TimeAxis(Axis):
+    """Of seconds since 1970, in UTC."""
+
+    def __init__(self, first: float, last: float) -> None:
+        margin = 0.02 * (last - first) or 1.0
+        self.low, self.high = first - margin, last + margin
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        rough = (self.high - self.low) / 5
+        step = next((it for it in _TIME_STEPS if it >= rough), math.ceil(rough / _DAY) * _DAY)
+        numbers = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+
+        def text(time: datetime) -> str:
+            if time.timestamp() % _DAY == 0:
+                return f"{time.day} {time:%b}"
+            return f"{time:%H:%M}" if step >= 60 else f"{time:%H:%M:%S}"
+
+        return [(self.at(n * step), text(datetime.fromtimestamp(n * step, UTC))) for n in numbers]
+
+
+class Lines:
+    """Series over time, each a list of times with their values."""
+
+    def __init__(
+        self,
+        x: TimeAxis,
+        series: Sequence[Sequence[tuple[float, float]]],
+        *,
+        is_share: bool = False,
+    ) -> None:
+        scale = 100 if is_share else 1
+        values = [scale * value for points in series for _, value in points]
+        self.x, self.y = x, Axis([*values, *([0.0, 1.0] if is_share else [])] or [0.0])
+        self.unit = "%" if is_share else ""
+        self.series = [
+            [
+                (x.at(time), round(100 - self.y.at(scale * value), 2), scale * value)
+                for time, value in it
+            ]
+            for it in series
         ]
 
 
