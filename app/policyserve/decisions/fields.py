@@ -63,7 +63,7 @@ def filter_moments(function: PolicyFunction) -> Moments:
     go in, and each field is looked for among the numbers that the filter gets.
     """
     moments = TrainingRange(function.observation_space, function.input_transforms).moments()
-    if not moments or function.needs_all_agents:
+    if not moments or function.needs_all_agents or function.joint:
         return {}
     fields, batch = fields_of(function.observation_space), function.example_batch(_PROBES)
     given = values_of(batch.observations, fields).astype(np.float32)

@@ -41,7 +41,7 @@ def answer(summary: Summary) -> str:
 
     if verdicts := summary.get("verdicts"):
         is_contest = "overall" in summary and len(names) > 1
-        winner = f" {_of_overall(summary, short)}" if is_contest else ""
+        winner = f" By return alone, {_of_overall(summary, short)}" if is_contest else ""
         return (_of_limits(verdicts, short) or _of_gate(verdicts, short)) + winner
     if "cross_play" in summary:
         return _of_cross_play(summary["results"], short)
@@ -79,7 +79,7 @@ def _of_limits(verdicts: list[Verdict], short: Shorten) -> str | None:
     return (
         f"{word.capitalize()}: {name}{_where(verdict)}. {limit['reason']}"
         + f" {settling}." * bool(verdict["episodes_needed"])
-        + f" The verdict is the same for {listed(sorted(others))}." * bool(others)
+        + f" Also {'failing' if word == 'fail' else word}: {listed(sorted(others))}." * bool(others)
     )
 
 

@@ -83,7 +83,8 @@ class Lines:
     ) -> None:
         scale = 100 if is_share else 1
         values = [scale * value for points in series for _, value in points]
-        self.x, self.y = x, Axis([*values, *([0.0, 1.0] if is_share else [])] or [0.0])
+        from_zero = [0.0, 1.0] if is_share or not any(values) else []
+        self.x, self.y = x, Axis([*values, *from_zero])
         self.unit = "%" if is_share else ""
         self.series = [
             [
