@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from documents import DOCS, blocks
-from policyserve import log_compare, log_show
+from documents import blocks
+from policyserve import log_compare
 from policyserve.serving.launcher.modes import free_port
 from serving.servers import Command
 
@@ -22,8 +22,9 @@ PAGE = "live-loop.md"
 def test_from_a_canary_to_a_retrained_policy(tmp_path):
     port = free_port()
     env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    (tmp_path / "examples").symlink_to(DOCS.parent / "examples")
-    for name, code in zip(("plant.py", "retrain.py"), blocks(PAGE, "python")[:2], strict=True):
+    for name, code in zip(
+        ("mine.py", "plant.py", "retrain.py"), blocks(PAGE, "python"), strict=True
+    ):
         (tmp_path / name).write_text(code.replace(":8000", f":{port}"))
 
     def run(script):
@@ -35,22 +36,21 @@ def test_from_a_canary_to_a_retrained_policy(tmp_path):
             text=True,
         )
         assert done.returncode == 0, done.stderr
+        print(done.stderr, done.stdout)
         return done.stdout
 
-    configure, serve, *while_serving, make_dataset, retrain, _ = blocks(PAGE, "sh")
+    configure, serve, plant, promote, report, rollback, make_dataset, retrain = blocks(PAGE, "sh")
     run(configure)
     with Command([*shlex.split(serve), "--port", port], tmp_path, port, env) as server:
         server.wait_for("Press Ctrl-C")
-        printed = "".join(map(run, while_serving))
-    assert "The candidate agrees with" in printed
-
-    log = tmp_path / "decisions"
-    for day, policy in (("monday", "v1"), ("wednesday", "v2"), ("thursday", "v1")):
-        played = {log_show(log, f"{day}-{number}")["steps"][0]["policy"] for number in range(5)}
-        assert played == {policy}
-    compared = log_compare(log, "v1")
-    assert sum(result["episodes"] for result in compared["results"]) == 10 + 100 + 5 + 5
-    assert [verdict["verdict"] for verdict in compared["verdicts"]] == ["pass"]
+        with Command(shlex.split(plant), tmp_path, port, env) as callers:
+            assert "Done: production goes to v2" in run(f"{promote.rstrip()} --timeout 120")
+            assert "production to rule (100%)" in run(rollback)
+            assert callers.process.poll() is None
+    run(report)
+    assert "south" in (tmp_path / "report.html").read_text()
+    [verdict] = log_compare(tmp_path / "decisions", "rule", by="site")["verdicts"]
+    assert (verdict["verdict"], len(verdict["groups"])) == ("pass", 3)
 
     run(make_dataset)
     scored = run(retrain.rstrip() + " --json")
@@ -61,12 +61,10 @@ def test_from_a_canary_to_a_retrained_policy(tmp_path):
 @pytest.mark.slow
 @pytest.mark.cluster
 def test_a_policy_cloned_from_dicts_plays_their_env(tmp_path):
-    for name, code in zip(
-        ("parts.py", "retrain_parts.py"), blocks(PAGE, "python")[2:], strict=True
-    ):
-        (tmp_path / name).write_text(code)
+    for name, text in (("parts.py", "def steer"), ("retrain_parts.py", "import parts")):
+        (tmp_path / name).write_text(*blocks("datasets.md", "python", text))
     done = subprocess.run(
-        ["bash", "-ec", blocks(PAGE, "sh")[-1].rstrip() + " --json"],
+        ["bash", "-ec", blocks("datasets.md", "sh", "parts:make")[0].rstrip() + " --json"],
         cwd=tmp_path,
         env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
         capture_output=True,

@@ -140,7 +140,7 @@ def test_behaviour_cloning_learns_cartpole_from_a_recording(cluster, tmp_path, k
     recording = policyserve.rollout(
         "demo", out=tmp_path / "data", format=kind, episodes=16, explore=True
     )
-    (example,) = blocks("datasets.md", "python", "BCConfig")
+    (example,) = blocks("datasets.md", "python", "would wait for ever")
     example = example.replace("/abs/path/data/cartpole/steps", recording["dataset"])
     exec(example.removesuffix("config.build_algo().train()\n"), names := {})
     config = names["config"].offline_data(map_batches_kwargs={"concurrency": 1})
