@@ -68,6 +68,7 @@ def test_a_job_that_rllib_cannot_check_costs_no_check_task(start, monkeypatch):
 
 def test_a_gate_gives_what_the_command_gives(start):
     options = {"episodes": 9, "info": ["cost"], "baseline": "rule", "max_regression": 1}
+    options["limits"] = ["cost<=20", "pressed:mean>=0.1"]
     sources = {"a": "demo", "rule": CATALOG["baselines"]["rule"], "random": "random"}
     scenarios = CATALOG["scenarios"]
     local = policyserve.evaluate(sources, env=ENVS["shop"], scenarios=scenarios, **options)
@@ -154,6 +155,7 @@ def test_bad_requests_are_refused_and_leave_nothing(start, tmp_path):
         ({"episodes": 0}, 422, "episodes"),
         ({"episodes": "3"}, 422, "episodes"),
         ({"seed": -1}, 422, "seed"),
+        ({"limits": ["cost"]}, 422, "MEASURE<=NUMBER"),
         ({"record": "csv"}, 422, "record"),
         ({"record": "columns", "policies": ["a", "b"]}, 422, "one policy"),
         ({"policies": []}, 422, "policies"),
