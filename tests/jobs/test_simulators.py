@@ -425,3 +425,10 @@ def test_a_servers_operator_names_them(
         with pytest.raises(InputError, match="the operator configured"):
             jobs.submit(["demo"], episodes=2, env=program())
     assert b"hunter2" not in stored_in(tmp_path / "jobs")
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+def test_a_fault_that_ends_an_editor_is_the_one_that_is_told(editor, seed):
+    config = {"bad_seed": seed, "how": "exit"}
+    with pytest.raises(JobError, match=f"seed {seed}, at step 2.*closed the.*Cannot reach"):
+        policyserve.evaluate("demo", env=editor, env_config=config, episodes=6)

@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from policyserve.errors import JobError, PolicyServeError, summarize
+from policyserve.errors import EnvError, JobError, PolicyServeError, summarize
 from policyserve.rollouts.envs.pool import EnvFault, Stopped
 
 logger = logging.getLogger("policyserve")
@@ -31,11 +31,23 @@ class Tries:
     """Ends the sentence "A worker died while it ..."."""
     retried: tuple[type[PolicyServeError], ...] = (EnvFault, WorkerLost)
     _failures: Counter[tuple[int, bool]] = field(default_factory=Counter)
+    _faults: dict[int, EnvFault] = field(default_factory=dict)
+
+    def allows(self, task: int, error: PolicyServeError) -> bool:
+        return isinstance(error, self.retried) or self._follows_a_fault(task, error)
+
+    def _follows_a_fault(self, task: int, error: PolicyServeError) -> bool:
+        """A fault may take a simulator down with it, so that no new env can be made."""
+        return isinstance(error, EnvError) and task in self._faults
 
     def count(self, task: int, error: PolicyServeError) -> None:
+        if isinstance(error, EnvFault):
+            self._faults[task] = error
         lost = isinstance(error, WorkerLost)
         self._failures[task, lost] += 1
         message = f"A worker died while it {self.doing(task)} ({error})." if lost else str(error)
+        if self._follows_a_fault(task, error):
+            message = f"{self._faults[task]} Then: {message}"
         message += " " * (not message.endswith("\n"))
         if (count := self._failures[task, lost]) >= (_MOST_LOSSES if lost else _MOST_FAULTS):
             raise JobError(f"{message}Gave up after {count} tries.") from error
@@ -65,7 +77,9 @@ def run_tasks(
                 task = running.pop(future)
                 try:
                     result = future.result()
-                except tries.retried as error:
+                except PolicyServeError as error:
+                    if not tries.allows(task, error):
+                        raise
                     tries.count(task, error)
                     waiting.appendleft(task)
                 else:
