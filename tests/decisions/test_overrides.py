@@ -1,6 +1,7 @@
 """Tags, measures and what was really done: from a caller, through a server, to a dataset."""
 
 import json
+import threading
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -15,11 +16,14 @@ import policyserve
 from api.toy_policies import Site, echo, serving
 from policyserve import Client, InputError, Policy, UnavailableError
 from policyserve.api.v1.policy_routes import PolicyApp
+from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.decisions.writer import DecisionLog
 from policyserve.policy.networks.network import ACTIONS, STATE_IN, STATE_OUT
 from policyserve.policy.old_stack_transforms import PREVIOUS_ACTION, FeedPreviousAction
 from policyserve.policy.transforms import Clip, PerAgent, Unsquash
 from policyserve.policy.unsquashing import bounds_of, to_module_actions
+from policyserve.serving.rules.function import build_rule
+from policyserve.spaces import to_json
 from policyserve.wire.outcomes import MAX_MEASURES
 from policyserve.wire.packing import MSGPACK, pack
 from policyserve.wire.tags import MAX_TAGS
@@ -39,6 +43,25 @@ class Drifting:
     def run(self, inputs, seeds, want_value):
         total = inputs[STATE_IN]["sum"] + inputs["obs"]
         return {ACTIONS: inputs[PREVIOUS_ACTION] + total / 10, STATE_OUT: {"sum": total}}
+
+
+class Summing:
+    def __init__(self):
+        self.seen = [0.0]
+
+    def __call__(self, observation):
+        self.seen[0] += float(observation[0])
+        return [self.seen[0] % 10]
+
+
+class SummingWithALock:
+    def __init__(self):
+        self.total, self.lock = 0.0, threading.Lock()
+
+    def act(self, observation):
+        with self.lock:
+            self.total += float(observation[0])
+        return [self.total % 10]
 
 
 def drifting(convert=Unsquash):
@@ -146,6 +169,21 @@ def test_a_policy_replays_its_own_log_through_fallbacks_and_overrides(tmp_path, 
                 episode.reward(1, applied_action=[7] if rng.random() < 0.2 else None)
     replayed = policyserve.log_replay(tmp_path, Policy(function))
     assert (replayed["agreement"], replayed["passed_over"]) == (1, 0)
+
+
+@pytest.mark.parametrize("rule", [Summing, SummingWithALock])
+def test_a_rule_forgets_a_late_step_in_replay_as_it_did_in_service(tmp_path, rule):
+    source = f"{__name__}:{rule.__name__}"
+    with logging_site(tmp_path, build_rule(source, SourceOptions(), (to_json(POWER),) * 2)) as site:
+        episode = site.client.policy("a", deadline=5, fallback=[1]).episode("e")
+        for fault in ("late", None, "late", "late", None, "down", "late", None):
+            site.faults += [fault]
+            episode.act([1])
+            episode.reward(1)
+    replayed = policyserve.log_replay(tmp_path, source)
+    assert (replayed["agreement"], replayed["decisions"]) == (1, 7)
+    [shown] = policyserve.log_show(tmp_path, "e", step=7, source=source)["influences"]
+    assert (shown["agrees"], shown["action"]) == (True, [3])
 
 
 @pytest.mark.parametrize(("convert", "learnt"), [(Unsquash, [0.5, -0.8]), (Clip, [7.5, 1])])

@@ -1,5 +1,7 @@
 """`log report`, and what `log show` says of one step."""
 
+import shutil
+import sys
 from datetime import datetime, timedelta
 from html.parser import HTMLParser
 from pathlib import Path
@@ -13,7 +15,15 @@ from decisions import fleets
 from decisions.synthetic_logs import START, write_episodes
 from decisions.toy_logs import command, replicas
 from exporting.linear_policies import linear_policy
-from policyserve import InputError, Policy, log_compact, log_compare, log_report, log_show
+from policyserve import (
+    InputError,
+    Policy,
+    log_compact,
+    log_compare,
+    log_replay,
+    log_report,
+    log_show,
+)
 from policyserve.decisions.fields import fields_of, filter_moments
 from policyserve.decisions.reading import partition
 from policyserve.policy.distributions import Categorical
@@ -121,6 +131,40 @@ def test_the_page_stands_alone_and_tags_stay_text(fleet, tmp_path, capsys):
 def test_bad_input_is_named(fleet, options, cause):
     with pytest.raises(InputError, match=cause):
         log_report(fleet, **options)
+
+
+def test_a_few_overrides_at_a_quiet_site_need_no_look(tmp_path):
+    sites, overridden = (
+        np.repeat(["busy", "quiet", "often"], [100, 1, 2]),
+        np.zeros((103, 10), bool),
+    )
+    overridden[100, :2] = overridden[101:, :5] = True
+    write_episodes(
+        tmp_path,
+        "a",
+        np.ones((103, 10)),
+        tags={"site": sites},
+        actions=np.zeros((103, 10), int),
+        applied_actions=np.ones((103, 10), int),
+        overridden=overridden,
+    )
+    looks = log_report(tmp_path, by="site")["attention"]
+    assert looks == ["50% of a's actions at site often were overridden."]
+
+
+def test_a_note_on_drift_names_its_policies_where_spaces_differ(fleet, tmp_path):
+    for log in (fleet, Path(__file__).parent / "stored_log_v1"):
+        shutil.copytree(log, tmp_path, dirs_exist_ok=True)
+    [note] = [it for it in log_report(tmp_path, baseline="old")["notes"] if "too few" in it]
+    assert note.startswith("Of a and b: ")
+
+
+def test_a_rule_gets_its_imports_and_its_guards_are_not_ignored(fleet, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (file := tmp_path / "kept_elsewhere.py").write_text("def idle(observation):\n    return 0\n")
+    assert log_replay(fleet, "kept_elsewhere:idle", imports=file)["agreement"] == 1
+    with pytest.raises(InputError, match="a rule plays without guards"):
+        log_show(fleet, "s0/0", step=0, source="kept_elsewhere:idle", guards={"high": 0})
 
 
 def test_the_baseline_is_the_policy_that_the_newest_met(tmp_path):

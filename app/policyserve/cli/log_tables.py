@@ -30,7 +30,8 @@ def report(found: Result) -> None:
 def show(episode: Result) -> None:
     steps = episode["steps"]
     times = [step["time"] for step in steps if step["time"]]
-    began = f", from {min(times)[:19].replace('T', ' ')} UTC" if times else ""
+    word = "at" if "step" in episode else "from"
+    began = f", {word} {min(times)[:19].replace('T', ' ')} UTC" if times else ""
     print(f"episode {episode['episode_id']!r}{began}, return {number(episode['return'])}")
     if "step" in episode:
         _print_in_full(steps)

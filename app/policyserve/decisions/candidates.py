@@ -1,5 +1,6 @@
 """Run a policy on logged decisions, with what the logged policy was given."""
 
+import copy
 import logging
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from policyserve import nests, spaces
+from policyserve.checkpoints.imports import import_modules
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.decisions.columns import array_sizes, from_column
@@ -36,8 +38,14 @@ class Answers(NamedTuple):
 Candidate = PolicyFunction | BaselineActor
 
 
-def open_rule(source: Any, logged: LoggedPolicy) -> BaselineActor:
+def open_rule(source: Any, logged: LoggedPolicy, options: SourceOptions) -> BaselineActor:
     """A rule has no spaces of its own, so it takes those of the logged policy."""
+    if options.guards:
+        raise InputError(
+            "guards (--guards): here a rule plays without guards. Leave them out, and expect it to "
+            "differ where the log says that a guard changed the action."
+        )
+    import_modules(options.imports)
     rule = Baseline.of(source)
     if rule.target is None:
         raise InputError("source: random agrees by chance alone. Give a policy or a rule.")
@@ -147,6 +155,10 @@ class _Memories:
 
     def recall(self, rows: Array, batch: Batch) -> None:
         batch.memory, batch.prev_rewards = self._records[self._episode[rows]], self._rewards[rows]
+        if isinstance(self._layout, BaselineActor):
+            # A rule changes its memory in place, so a copy plays the step that is then forgotten.
+            for place in np.flatnonzero(self._unused[rows]):
+                batch.memory[place] = _copy_of(batch.memory[place])
         if any(it is not None for it in self._prev_actions[rows]):
             batch.prev_actions = list(self._prev_actions[rows])
 
@@ -158,6 +170,20 @@ class _Memories:
             self._layout.keep_given(outcome.memory, nests.take(self._given, rows))
         used = ~self._unused[rows]
         self._records[self._episode[rows[used]]] = outcome.memory[used]
+
+
+def _copy_of(rule: Any) -> Any:
+    """It shares the attributes that cannot be copied, such as a lock, as a served rule does."""
+    copies: dict[int, Any] = {}
+    for value in getattr(getattr(rule, "__self__", rule), "__dict__", {}).values():
+        try:
+            copy.deepcopy(value)
+        except Exception:
+            copies[id(value)] = value
+    try:
+        return copy.deepcopy(rule, copies)
+    except TypeError:  # all episodes share such a rule, so it has no state
+        return rule
 
 
 def explored(table: pa.Table) -> Array:

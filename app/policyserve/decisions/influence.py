@@ -40,7 +40,7 @@ def influences(
     origins = [shown.origins[number] for number in shown.numbers("origin", 0)[rows]]
     candidate: Candidate
     if is_baseline(source):
-        candidate = candidates.open_rule(source, origins[0])
+        candidate = candidates.open_rule(source, origins[0], options)
     else:
         candidate = candidates.open_candidate(source, module_id, options)
     if (logged := next((it for it in origins if it.fits(candidate)), None)) is None:

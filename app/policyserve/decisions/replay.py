@@ -64,7 +64,7 @@ def log_replay(
         logged = None if policy is None else log.newest(policy, "policy")
         candidate: Candidate
         if is_baseline(source):
-            candidate = open_rule(source, logged or _only_kind(log))
+            candidate = open_rule(source, logged or _only_kind(log), SourceOptions.of(options))
         else:
             candidate = open_candidate(source, module_id, SourceOptions.of(options))
         if logged and not logged.fits(candidate):

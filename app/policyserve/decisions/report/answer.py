@@ -12,6 +12,8 @@ Row = dict[str, Any]
 
 _OFTEN = 0.1
 """Of decisions that are guarded or overridden, and of episodes that are left out."""
+_LEAST_AT_A_SITE = 10
+"""Of such decisions. Among many sites, some have a high share of a few by chance."""
 _MOST_DRIFTS = 8
 _WORDS = {"pass": "passes", "fail": "fails", "inconclusive": "is not settled"}
 _REFERENCES = {"filter": "in training", "past": "before", "others": "elsewhere"}
@@ -108,7 +110,8 @@ def _of_policy(result: Row, groups: list[Row]) -> Iterator[str]:
         ("overridden_share", "overridden"),
         ("guarded_share", "changed by a guard"),
     ):
-        often = sorted((it for it in groups if it[share] >= _OFTEN), key=lambda it: -it[share])
+        enough = (it for it in groups if round(it[share] * it["decisions"]) >= _LEAST_AT_A_SITE)
+        often = sorted((it for it in enough if it[share] >= _OFTEN), key=lambda it: -it[share])
         if result[share] >= _OFTEN:
             yield f"{percent(result[share])} of {name}'s actions were {what}."
         elif where := at(it["tags"] for it in often):

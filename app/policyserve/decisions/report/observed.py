@@ -19,6 +19,7 @@ from policyserve.decisions.report.buckets import Buckets
 from policyserve.decisions.report.drift import Finding, find_drift
 from policyserve.decisions.report.times import iso
 from policyserve.decisions.report.windows import Windows, summed
+from policyserve.jobs.report.wording import listed
 from policyserve.nests import Array
 
 _VALUES = "field_values"
@@ -75,7 +76,11 @@ class Observed:
         """With notes on what could not be told."""
         found = [space.drift() for space in self._spaces]
         drift = sorted((it for its, _ in found for it in its), key=lambda it: it.finding.since)
-        return drift, list(dict.fromkeys(note for _, notes in found for note in notes))
+        notes = []
+        for space, (_, its) in zip(self._spaces, found, strict=True):
+            names = listed(sorted({origin.policy for origin in space.filters}))
+            notes += [f"Of {names}: {it}" if len(found) > 1 else it for it in its]
+        return drift, notes
 
     def _of(self, origin: LoggedPolicy) -> "_OfOneSpace":
         ours = origin.observation_space

@@ -266,7 +266,7 @@ def _imported(source: str) -> Any:
             target = getattr(target, part)
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"Cannot import the baseline {source} ({summarize(error)}). Expected module:function "
+            f"Cannot import the rule {source} ({summarize(error)}). Expected module:function "
             "or module:Class, with the module, less its .py, in this folder or on PYTHONPATH."
         ) from error
     if not callable(target):
