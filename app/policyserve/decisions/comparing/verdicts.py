@@ -182,7 +182,7 @@ class Comparison:
             for name, side in sides.items()
             if (count := side.unknown.total())
         ] + [
-            f"the {share:.0%} of {name}'s share that is missing from the log"
+            f"the {share:.0%} of {name}'s share that is missing from the log so far"
             for name, side in sides.items()
             if (share := evidence.absent(side))
         ]
