@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -80,6 +81,12 @@ def own_ray_folder():
     ):
         patch.setenv("RAY_TMPDIR", folder)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A run in the background ignores SIGINT, and so would every process that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module", autouse=True)

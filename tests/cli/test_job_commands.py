@@ -102,7 +102,6 @@ def test_the_same_command_resumes_a_process_that_was_ended(command, fault, tmp_p
     process = subprocess.Popen(
         [sys.executable, "-m", "policyserve", *rollout, tmp_path / "ended"],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     try:
         wait_until(switch.read_text)

@@ -44,8 +44,6 @@ class Command:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                # A shell's background job ignores SIGINT, and would hand that down.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
             )
 
     def __enter__(self):

@@ -94,8 +94,8 @@ def find_source(source: Any, options: SourceOptions) -> Found:
     if location.is_file():
         if location.name.lower().endswith(".onnx"):
             raise CheckpointError(
-                f"{location} is an ONNX file, which only `policyserve verify` takes. Give the "
-                "checkpoint or the bundle that it came from."
+                f"{location} is a file that only `policyserve verify` takes. Give the checkpoint "
+                "or the bundle that it came from."
             )
         if not stands_for_its_folder(location):
             raise CheckpointError(

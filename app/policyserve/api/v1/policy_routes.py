@@ -100,11 +100,14 @@ class PolicyApp(App):
         async def describe_policy() -> Response:
             return Response(description, media_type="application/json")
 
+        # FastAPI caches its endpoints for good, so one that held `self` would hold the network.
+        described = [self.policy_description]
+
         @self.get(f"{self._prefix}/openapi.json")
         def policy_openapi(request: Request) -> Response:
             """In a thread, so that it holds up no action."""
             root = request.scope["root_path"]
-            return JSONResponse(policy_document(policy_id, [self.policy_description], root))
+            return JSONResponse(policy_document(policy_id, described, root))
 
         space, rows = self.policy_description["observation_space"], self.limits.max_observations
         budget, done = self.limits.budget, self.policy_description["action_space"]
