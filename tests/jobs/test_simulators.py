@@ -384,11 +384,13 @@ def test_an_env_that_learns_statistics_is_refused_in_another_python_too(tmp_path
 @pytest.mark.slow
 @pytest.mark.cluster
 def test_workers_start_their_own_and_a_checkpoints_actions_are_checked(
-    example_checkpoint, checked_jobs, started
+    example_checkpoint, run_python, started
 ):
-    options = {"env": program(), "episodes": 16}
-    summary = policyserve.evaluate(example_checkpoint, workers=2, **options)
-    assert scores(summary) == scores(policyserve.evaluate("demo", **options))
+    options = ["--env", program(), "--episodes", 16, "--workers", 2, "--json"]
+    done = run_python("-m", "policyserve", "evaluate", example_checkpoint, *options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    summary = json.loads(done.stdout)
+    assert scores(summary) == scores(policyserve.evaluate("demo", env=program(), episodes=16))
     assert summary["results"][0]["checked"] == "actions"
     assert not started()
 

@@ -65,6 +65,7 @@ def test_tf32_is_off_for_every_kind_of_operation_and_then_as_it_was(switch):
         assert [kind.fp32_precision for kind in KINDS] == before
     finally:
         switch.fp32_precision = original
+    assert torch.backends.cudnn.allow_tf32  # it raises if the switches have come to disagree
 
 
 READS_THE_OLDER_SWITCHES = """

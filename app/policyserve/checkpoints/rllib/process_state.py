@@ -84,6 +84,8 @@ def full_precision() -> Iterator[None]:
 def _set_precisions(kinds: list[Any], precisions: list[str]) -> None:
     """A setting that can follow a wider switch is left to, since reading one cannot tell."""
     for kind, precision in zip(kinds, precisions, strict=True):
+        if kind.fp32_precision == precision == "tf32":
+            continue  # as `allow_tf32` has just set it, with which it must go on agreeing
         kind.fp32_precision = "none"
         if kind.fp32_precision != precision:
             kind.fp32_precision = precision

@@ -3,10 +3,15 @@
 import importlib.util
 import logging
 import os
+import random
 import shutil
 import socket
 import sys
+from collections import deque
+from contextlib import suppress
 from pathlib import Path
+
+from policyserve.errors import ServerError
 
 logger = logging.getLogger("policyserve")
 
@@ -131,7 +136,17 @@ def _haproxy_binary() -> str:
         return "haproxy"
 
 
+_UNASSIGNED_PORTS = range(20000, 30000)
+"""Above those of Ray's workers, and below those of replicas and of outgoing connections."""
+_given_out: deque[int] = deque(maxlen=100)
+
+
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """The system's own choice could go to one of Ray's many sockets before it is used."""
+    for port in random.SystemRandom().sample(_UNASSIGNED_PORTS, len(_UNASSIGNED_PORTS)):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            if port not in _given_out:
+                _given_out.append(port)
+                return port
+    raise ServerError(f"No port from {_UNASSIGNED_PORTS[0]} to {_UNASSIGNED_PORTS[-1]} is free.")
