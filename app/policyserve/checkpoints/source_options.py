@@ -41,15 +41,8 @@ class SourceOptions:
         given = {name: value for name, value in keywords.items() if value is not None}
         if unknown := sorted(keywords.keys() - OPTION_NAMES):
             raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
-        if not isinstance(given.get("env", ""), str):
-            from policyserve.envs import name_of
-
-            given["env"] = name_of(given["env"])
-        if str(given.get("env")).startswith(("exec:", "tcp://")):
-            raise InputError(
-                "env (--env): a simulator is played only by `evaluate` and `rollout`. Here the env "
-                "is one that Python can make, so leave it out."
-            )
+        if "env" in given:
+            given["env"] = _env_name(given["env"])
         if "training_config" in given:
             given["training_config"] = _absolute("training_config", given["training_config"])
         if "guards" in given:
@@ -92,6 +85,18 @@ def spelling_out_options(function: Function) -> Function:
     described = (SourceOptions.__doc__ or "").rstrip()
     function.__doc__ = f"{inspect.getdoc(function)}\n\n{described}"
     return function
+
+
+def _env_name(env: Any) -> str:
+    from policyserve.envs import name_of
+    from policyserve.envs.simulators.addresses import is_simulator
+
+    if is_simulator(name := env if isinstance(env, str) else name_of(env)):
+        raise InputError(
+            "env (--env): a simulator is played only by `evaluate` and `rollout`. Here the env "
+            "is one that Python can make, so leave it out."
+        )
+    return name
 
 
 def _absolute(option: str, value: Any, suffix: str = "") -> str:

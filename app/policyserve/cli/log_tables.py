@@ -82,14 +82,10 @@ def _print_influences(influences: list[Result]) -> None:
             ["moved it most", "value", "usual", "action at the usual value", "difference"],
             [[_whole(field[name]) for name in names] for field in moving[:_MOST_FIELDS]],
         )
-        if rest := len(it["fields"]) - len(moving[:_MOST_FIELDS]):
-            print(
-                f"{rest} more fields moved it less."
-                if moving[_MOST_FIELDS:]
-                else "No other field moved it."
-                if moving
-                else "No field alone moves it."
-            )
+        if len(moving) > _MOST_FIELDS:
+            print(f"{len(it['fields']) - _MOST_FIELDS} more fields moved it less.")
+        elif len(moving) < len(it["fields"]):
+            print("No other field moved it." if moving else "No field alone moves it.")
 
 
 def dataset(summary: Result) -> None:

@@ -19,6 +19,7 @@ from policyserve.decisions.replay import TOLERANCE, columns_to_replay, misfit
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.rollouts.players.baselines import is_baseline
+from policyserve.spaces import MASK_KEY
 
 Row = dict[str, Any]
 
@@ -55,14 +56,16 @@ def influences(
     def columns(file: LogFile) -> tuple[str, ...]:
         return columns_to_replay(file, file.origin.fits(candidate), candidate)
 
-    found = [
-        _of_decision(candidate, episodes, place, sample.usual())
+    decisions = [
+        (episodes, place)
         for episodes in joined_parts(log, columns, reduce)
         for place in np.flatnonzero(episodes.step == step).tolist()
         if episodes.origins[episodes.table["origin"][episodes.decisions[place]].as_py()].fits(
             candidate
         )
     ]
+    usual = sample.usual() if decisions else []
+    found = [_of_decision(candidate, episodes, place, usual) for episodes, place in decisions]
     if not (explained := [it for it in found if it]):
         raise InputError(
             f"The source cannot act at step {step}. One that remembers, or a rule, needs every "
@@ -116,7 +119,7 @@ def _of_decision(
     decision = episodes.table.slice(row, 1)
     seen = from_column(decision["observation"], space)
     # An action mask says what is allowed, and is no reason for a choice.
-    fields = [it for it in fields_of(space) if ".action_mask" not in it.name]
+    fields = [it for it in fields_of(space) if f".{MASK_KEY}" not in it.name]
     variants = [seen, *(_at_usual(seen, field, usual) for field in fields)]
     before = np.flatnonzero(episodes.episode[:place] == episodes.episode[place])
     past = np.concatenate([episodes.decisions[before], episodes.rewards[before]])

@@ -1,6 +1,6 @@
 """Every way to get an env, and to see what it is."""
 
-from policyserve.envs.env_config import EnvConfig, SubEnvIndex, merged_config
+from policyserve.envs.env_config import EnvConfig, SubEnvIndex
 from policyserve.envs.introspection import (
     Delegate,
     agents_of,
@@ -14,7 +14,7 @@ from policyserve.envs.introspection import (
 from policyserve.envs.making import EnvMaker, EnvSpec
 from policyserve.envs.names import name_of
 from policyserve.envs.old_gym import OldGymAdapter
-from policyserve.verification.helper.envs.insides import has_time_limit, layers
+from policyserve.verification.helper.envs.insides import has_time_limit, layers, merged_config
 
 __all__ = [
     "Delegate",

@@ -1,6 +1,5 @@
 """The config that an env is made with."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,12 +39,3 @@ class EnvConfig(dict[str, Any]):
             raise AttributeError(name)
         self._index.was_read = True
         return self._index.rules.indices_of(self._index.number)[name]
-
-
-def merged_config(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Dicts inside are merged too, as RLlib merges them."""
-    merged = dict(base)
-    for key, value in overrides.items():
-        both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merged_config(base[key], value) if both else value
-    return merged

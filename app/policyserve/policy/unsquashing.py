@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from policyserve import nests, spaces
 from policyserve.nests import Array, Nest
@@ -47,5 +48,10 @@ def _squashed(part: Space, leaf: Array) -> Array:
         return np.asarray(leaf - part.low)
     if part.dtype not in (np.float32, np.float64):
         return leaf
-    width = np.where(part.high > part.low, part.high.astype(float) - part.low, 1)
-    return np.asarray(2 * (leaf.astype(float) - part.low) / width - 1, leaf.dtype)
+    return squash(part, leaf)
+
+
+def squash(box: Box, leaf: Array) -> Array:
+    """From the bounds of a Box of floats to [-1, 1]."""
+    width = np.where(box.high > box.low, box.high.astype(float) - box.low, 1)
+    return np.asarray(2 * (leaf.astype(float) - box.low) / width - 1, leaf.dtype)

@@ -243,7 +243,7 @@ def _cast(array: Array, space: Space, field: str) -> Array:
     dtype = np.dtype(space.dtype)
     if dtype.kind == "f":
         # RLlib gives the network float32 whatever the space says. NaN fails this comparison too.
-        limit = _FLOAT16_MAX if dtype.itemsize == 2 else _FLOAT32_MAX
+        limit = _FLOAT16_MAX if dtype.itemsize == 2 else FLOAT32_MAX
         cannot_overflow = array.dtype == dtype and dtype.itemsize <= 4
         fits = np.isfinite(array) if cannot_overflow else np.abs(array) <= limit
         if not nests.all_true(fits):
@@ -262,7 +262,7 @@ def _cast(array: Array, space: Space, field: str) -> Array:
 
 
 _FLOAT16_MAX = np.float64(np.finfo(np.float16).max)
-_FLOAT32_MAX = np.float64(np.finfo(np.float32).max)
+FLOAT32_MAX = np.float64(np.finfo(np.float32).max)
 
 
 def whole_range(space: Space) -> tuple[Any, Any]:

@@ -20,9 +20,13 @@ from policyserve.errors import EnvError, InputError, JobError, summarize
 from policyserve.nests import Array, Nest
 from policyserve.policy.queries import check_order
 from policyserve.spaces import Space
-from policyserve.wire.observations import describe_value, read_observation, read_observations
+from policyserve.wire.observations import (
+    FLOAT32_MAX,
+    describe_value,
+    read_observation,
+    read_observations,
+)
 
-_LARGEST = float(np.finfo(np.float32).max)
 _OLD_GYM = (
     "Old Gym envs need a wrapper: give --env a factory function that returns "
     "shimmy.GymV21CompatibilityV0(env=...), or port the env to Gymnasium."
@@ -285,7 +289,7 @@ def _stack_exact(space: Box, values: Sequence[Any]) -> Array | None:
     if array.shape[1:] != space.shape:
         return None
     if array.dtype == np.float64 and space.dtype == np.float32:  # as JSON's numbers are
-        return array.astype(np.float32) if nests.all_true(abs(array) <= _LARGEST) else None
+        return array.astype(np.float32) if nests.all_true(abs(array) <= FLOAT32_MAX) else None
     if array.dtype != space.dtype or array.itemsize > 4:
         return None
     return array if array.dtype.kind != "f" or nests.all_true(np.isfinite(array)) else None

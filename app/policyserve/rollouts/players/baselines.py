@@ -22,6 +22,7 @@ from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.code_files import code_files, hash_file
 from policyserve.policy.fingerprint import fingerprint, names_in
+from policyserve.policy.unsquashing import squash
 from policyserve.policy.versions import Versions
 from policyserve.rollouts.envs.pool import blame
 from policyserve.rollouts.players.lineup import Lineup, PolicyActor
@@ -57,8 +58,9 @@ class BaselineFault(Exception):
     """A rule raised, or gave an action that the env does not take."""
 
     def __init__(self, row: int, what: str) -> None:
-        super().__init__(what)
-        self.row = row
+        """`what` begins with the rule's name."""
+        super().__init__(f"the baseline {what}")
+        self.row, self.what = row, what
 
 
 @dataclass(frozen=True)
@@ -215,7 +217,7 @@ class BaselineActor:
         return rule if callable(rule) else rule.act  # type: ignore[no-any-return]
 
     def _fault(self, row: int, error: BaseException) -> BaselineFault:
-        return BaselineFault(row, f"the baseline {self._name} {blame(error)}.")
+        return BaselineFault(row, f"{self._name} {blame(error)}.")
 
     def _checked(self, action: Any, row: int) -> Nest:
         try:
@@ -226,7 +228,7 @@ class BaselineActor:
         except InputError as error:
             raise BaselineFault(
                 row,
-                f"the baseline {self._name} gave an action outside the action space "
+                f"{self._name} gave an action outside the action space "
                 f"{spaces.shorthand(self.action_space)}: {str(error).removeprefix('action: ')}",
             ) from None
         return nests.map_leaves(np.ndarray.copy, read)  # a rule may reuse its array
@@ -303,7 +305,4 @@ def _is_scaled(space: Space) -> bool:
 
 def _normalized(space: Any, leaf: Array) -> Array:
     """RLlib learns from actions between -1 and 1, and does not rescale those that it reads."""
-    if not _is_scaled(space):
-        return leaf
-    width = np.where(space.high > space.low, space.high.astype(float) - space.low, 1)
-    return np.asarray(2 * (leaf.astype(float) - space.low) / width - 1, leaf.dtype)
+    return squash(space, leaf) if _is_scaled(space) else leaf

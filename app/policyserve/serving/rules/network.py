@@ -84,7 +84,7 @@ class RuleNetwork:
             try:
                 actions.append(self._actor.act(rule, nests.row_of(observations, row), row))
             except BaselineFault as fault:
-                raise ActionError(str(fault).replace("the baseline", "The rule", 1)) from fault
+                raise ActionError(f"The rule {fault.what}") from fault
             if self._instance is not None:
                 records.append(self._record(self._changed(own)))
         outputs = {ACTIONS: nests.concatenate(actions)}

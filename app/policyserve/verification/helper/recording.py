@@ -15,7 +15,8 @@ import numpy as np
 
 from .bytecode import checking_code
 from .envs.callbacks import Callbacks
-from .envs.making import make_env, merged, spaces_only_env
+from .envs.insides import merged_config
+from .envs.making import make_env, spaces_only_env
 from .envs.recorder import EnvRecorder, EpisodePlan
 from .failures import EnvFailure, Refusal, explain
 from .owners_code import Pickles
@@ -87,7 +88,7 @@ def _record(request: Request, run: Run, access: EnvAccess) -> dict[str, Any]:
     env_name = run.env if request.env is None else request.env
     env_config = run.env_config if request.env_config is None else request.env_config
     if request.env_overrides:
-        env_config = merged(env_config or {}, request.env_overrides)
+        env_config = merged_config(env_config or {}, request.env_overrides)
     agents: list[Any] = []
     run.env_was_named = request.env is not None
     if request.callbacks:

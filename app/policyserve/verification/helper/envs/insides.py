@@ -1,11 +1,11 @@
-"""What an env of any Gym is made of. policyserve's own process uses this too, on its envs."""
+"""What an env of any Gym is made of, and with. policyserve's own process uses this too."""
 
 from __future__ import annotations
 
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any
 
@@ -16,6 +16,15 @@ GAME_OVER_FLAGS = ("was_real_terminated", "was_real_done")  # RLlib's, and Stabl
 
 _WRAPPED = ("env", "par_env", "aec_env", "venv")
 _DEPTH = 2
+
+
+def merged_config(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Dicts inside are merged too, as RLlib merges them."""
+    merged = dict(base)
+    for key, value in overrides.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merged_config(base[key], value) if both else value
+    return merged
 
 
 def layers(env: Any) -> Iterator[Any]:

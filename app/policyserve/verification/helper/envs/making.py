@@ -21,14 +21,6 @@ def gym_module() -> Any:
     return multi_agent_env.gym
 
 
-def merged(config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
-    """Dicts inside are merged too, as RLlib merges them."""
-    nested = {
-        k for k, v in overrides.items() if isinstance(v, dict) and isinstance(config.get(k), dict)
-    }
-    return {**config, **overrides, **{key: merged(config[key], overrides[key]) for key in nested}}
-
-
 def make_env(
     env: Any, config: Any, by_name: Callable[[str, Any], Any] | None, sub_env: dict[str, int]
 ) -> Any:

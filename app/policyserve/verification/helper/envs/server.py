@@ -19,7 +19,7 @@ from .. import plain
 from ..failures import EnvFailure, Refusal, explain
 from ..owners_code import Pickles, forbid_training, import_module, load_gpu_tensors_on_cpu
 from . import generators, insides
-from .making import gym_module, make_with, merged
+from .making import gym_module, make_with
 from .spaces import is_a, to_plain
 
 _LONGEST_INFO = 64
@@ -82,7 +82,8 @@ class _Server:
         """A name or a config that is None is the checkpoint's."""
         saved_name, saved_config = self._saved or (None, None)
         self._name = saved_name if name is None else name
-        self._config = merged((saved_config if config is None else config) or {}, overrides)
+        config = saved_config if config is None else config
+        self._config = insides.merged_config(config or {}, overrides)
         self._horizon, self._sub_envs = horizon, sub_envs
         if only_classes:
             _check_is_class(name)
