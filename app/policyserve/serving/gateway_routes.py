@@ -127,7 +127,7 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
             return _batch_response(request, answer)
         chosen = next(iter(owners))
         location = f"{request.scope['root_path']}/v1/policies/{chosen}{route}"
-        if route in ("/act", "/act_batch") and split:
+        if route.startswith("/act") and split:
             location += f"?split={split}"
         return JSONResponse(_table(alias, split), 307, {"Location": location})
 

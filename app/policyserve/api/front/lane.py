@@ -15,7 +15,6 @@ from starlette.types import Scope
 
 from policyserve.api import bodies, metrics, problems
 from policyserve.api.batcher import Answer, Batcher
-from policyserve.api.v1.actions import batching_key
 from policyserve.api.v1.policy_routes import PolicyApp, Route
 from policyserve.errors import UnavailableError
 from policyserve.policy.batch import Batch
@@ -70,7 +69,6 @@ class Lane:
         self._batcher = batcher
         self._meter = meter
         self._latency = meter.histogram(metrics.LATENCY)
-        self._act = app.posts["act"]
         self._calls: list[Call] = []
         self._started: list[tuple[_Group, Batch, asyncio.Future[Answer]]] = []
         self._arrived = self._asked_at = perf_counter()
@@ -101,7 +99,7 @@ class Lane:
             head = call.head
             try:
                 request = bodies.decode(call.body, head.sends_msgpack, head.route.budget)
-                kind = batching_key(request) if head.route is self._act else id(call)
+                kind = head.route, head.route.key(request)
             except Exception as error:
                 self._refuse(call, {}, error, arrived)
                 continue
@@ -125,12 +123,13 @@ class Lane:
                 body = bodies.encode(answer, calls[0].head.wants_msgpack)
                 self._count(calls, None, group.arrived)
                 return calls[0].answer(body)
-            read = route.read(requests[0]) if len(calls) == 1 else app.actions.read_acts(requests)
+            read = route.read(requests[0]) if len(calls) == 1 else route.read_many(requests)
             if read is None:
                 return self._start_singly(group)
             if app.names_requests:
+                rows = range(read.size // len(calls))
                 ids = [call.request_id.decode() for call in calls]
-                read.request_ids = ids * (read.size // len(calls))
+                read.request_ids = [its_id for its_id in ids for _ in rows]
             self._started.append((group, read, self._batcher.compute(read, len(calls))))
         except Exception as error:
             if len(calls) > 1:  # there may be room for some of them

@@ -2,12 +2,10 @@
 cost several times a small network's forward pass.
 """
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, repeat
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote_to_bytes
@@ -21,21 +19,20 @@ from policyserve.api.app import App, close_with
 from policyserve.api.bodies import Headers
 from policyserve.api.descriptions import describe
 from policyserve.api.limits import Limits
-from policyserve.api.v1.actions import Actions
+from policyserve.api.v1.actions import Actions, batching_key
 from policyserve.api.v1.openapi import policy_document
+from policyserve.api.v1.refusals import log_refusal
 from policyserve.api.v1.rewards import Rewards
 from policyserve.api.v1.team_actions import TeamActions, describe_team
 from policyserve.api.v1.wrong_agents import WrongAgentWatch
-from policyserve.errors import InputError, PolicyServeError, UnavailableError
+from policyserve.errors import PolicyServeError, UnavailableError
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.wire.budgets import Budget
 from policyserve.wire.fields import Document
 from policyserve.wire.outcomes import MAX_MEASURES
 from policyserve.wire.packing import MSGPACK
-from policyserve.wire.splits import read_split
-from policyserve.wire.step_keys import read_key
-from policyserve.wire.tags import MAX_TAGS, Tags, read_tags
+from policyserve.wire.tags import MAX_TAGS
 
 if TYPE_CHECKING:
     from policyserve.decisions.writer import DecisionLog
@@ -62,6 +59,10 @@ class Route:
     write: Callable[[Batch, PolicyOutput, int], list[Document]] | None = None
     """Gives the answer, in a list. Only a route that has this counts as an action request."""
     status: int = 200
+    key: Callable[[Document], Hashable] = id
+    """Equal for requests that may be read together."""
+    read_many: Callable[[Sequence[Document]], Batch | None] = lambda requests: None
+    """Their rows, request by request. None if they must be read singly."""
 
 
 class PolicyApp(App):
@@ -112,7 +113,16 @@ class PolicyApp(App):
         space, rows = self.policy_description["observation_space"], self.limits.max_observations
         budget, done = self.limits.budget, self.policy_description["action_space"]
         one, most = (budget(space, count, done, MAX_TAGS) for count in (1, rows))
-        self.add_post(Route("act", one, actions.read_act, actions.write_acts))
+        self.add_post(
+            Route(
+                "act",
+                one,
+                actions.read_act,
+                actions.write_acts,
+                key=batching_key,
+                read_many=actions.read_acts,
+            )
+        )
         self.add_post(Route("act_batch", most, actions.read_act_batch, actions.write_act_batch))
         row = {"type": "Dict", "spaces": {"observation": space}}
         steps = TeamActions(function, self.limits, logged=log is not None)
@@ -142,7 +152,7 @@ class PolicyApp(App):
     def note_refusal(self, request: Document, error: BaseException, scope: Scope) -> None:
         if self._log:
             its_id = problems.request_id(scope)
-            _log_refusal(self._log, request, error, its_id, self.limits.max_observations)
+            log_refusal(self._log, request, error, its_id, self.limits.max_observations)
 
     def note_shed(self, route_name: str, body: bytes, packed: bool, scope: Scope) -> None:
         """Of a request that never came here, since the server had no slot for it."""
@@ -219,37 +229,6 @@ class PolicyApp(App):
             answer, outcome = bodies.encode(problem, packed), problem["code"]
         self._observe(name, outcome, perf_counter() - started)
         return answer
-
-
-def _log_refusal(
-    log: "DecisionLog", request: dict[Any, Any], error: BaseException, request_id: str, most: int
-) -> None:
-    """So that its episodes are not lost. Any field may be the wrong one, so each is checked."""
-    rows: Any = [(request.get("episode_id"), request.get("step"), request.get("agent_id"))]
-    keys, tags, split = [], [], None
-    with suppress(TypeError):
-        if type(ids := request.get("episode_ids")) is not str and ids is not None:
-            agents = request.get("agent_ids")
-            steps: Any = request.get("steps")
-            rows = zip(ids, steps, repeat(None) if agents is None else agents, strict=False)
-    for row, (episode_id, step, agent_id) in enumerate(islice(rows, most)):
-        if episode_id is not None and step is not None:
-            with suppress(InputError):
-                keys.append(read_key(episode_id, step, agent_id))
-                tags.append(_sound_tags(request.get("tags"), row))
-    if keys:
-        with suppress(InputError):
-            split = read_split(request["split"]) if "split" in request else None
-        code = (error if isinstance(error, PolicyServeError) else PolicyServeError).code
-        is_cancelled = isinstance(error, asyncio.CancelledError)
-        log.refuse(request_id, keys, "cancelled" if is_cancelled else code, split, tags)
-
-
-def _sound_tags(given: Any, row: int) -> Tags | None:
-    try:
-        return read_tags(given[row] if type(given) is list else given)
-    except (InputError, IndexError):
-        return None
 
 
 def _decode(route: Route, body: bytes, packed: bool, scope: Scope) -> Document:
