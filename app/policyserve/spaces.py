@@ -114,9 +114,7 @@ def to_json(space: Space) -> dict[str, Any]:
 def from_json(form: dict[str, Any]) -> Space:
     match form["type"]:
         case "Box":
-            dtype, shape = np.dtype(form["dtype"]), tuple(form["shape"])
-            low, high = (np.full(shape, np.array(form[side], dtype)) for side in ("low", "high"))
-            return Box(low, high, shape, dtype.type)
+            return _box_from_json(form)
         case "Discrete":
             return Discrete(form["n"], start=form["start"])
         case "MultiDiscrete":
@@ -138,6 +136,16 @@ def from_json(form: dict[str, Any]) -> Space:
             shortest = form["min_length"]
             return Text(form["max_length"], min_length=shortest, charset=form["characters"])
     raise unsupported_space(str(form["type"]))
+
+
+def _box_from_json(form: dict[str, Any]) -> Box:
+    dtype, shape = np.dtype(form["dtype"]), tuple(form["shape"])
+    low, high = (np.full(shape, np.array(form[side], dtype)) for side in ("low", "high"))
+    box = Box(low, high, shape, dtype.type)
+    # Gymnasium keeps infinity as the type's last integer, which a small type may really reach.
+    if dtype.kind == "i" and dtype.itemsize >= 4:
+        box.bounded_below, box.bounded_above = low > np.iinfo(dtype).min, high < np.iinfo(dtype).max
+    return box
 
 
 def _bound_to_json(bound: Array) -> Any:

@@ -1,7 +1,7 @@
 """From an action that the env got, back to the module's action that would have given it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -30,28 +30,36 @@ def bounds_of(action_transforms: Sequence[Transform]) -> dict[str, Space]:
 
 def to_module_actions(bounds: Bounds, actions: Nest, agents: Sequence[Any] | None = None) -> Nest:
     if EVERY_AGENT in bounds:
-        return nests.map_leaves(_squashed, spaces.structure(bounds[EVERY_AGENT]), actions)
+        return squash(bounds[EVERY_AGENT], actions)
     if not bounds or agents is None:
         return actions
     rows = (
         (bounds.get(agent), nests.take(actions, slice(i, i + 1))) for i, agent in enumerate(agents)
     )
-    return nests.concatenate(
-        [it if own is None else to_module_actions({EVERY_AGENT: own}, it) for own, it in rows]
-    )
+    return nests.concatenate([it if own is None else squash(own, it) for own, it in rows])
+
+
+def squash(space: Space, actions: Nest) -> Nest:
+    """The inverse of RLlib's `unsquash_action`, and so what a policy must learn to act alike.
+
+    RLlib's `normalize_action` is not: it leaves integers unshifted, and divides by infinite bounds.
+    """
+    return nests.map_leaves(_squashed, spaces.structure(space), actions)
+
+
+def is_squashed(part: Space) -> TypeGuard[Box]:
+    """Whether `squash` changes the actions of this simple space."""
+    if not (is_scaled(part) and part.is_bounded()):
+        return False
+    if part.low.dtype.kind in "iu":
+        return bool(part.low.any())
+    return part.dtype in (np.float32, np.float64)
 
 
 def _squashed(part: Space, leaf: Array) -> Array:
-    if not (is_scaled(part) and part.is_bounded()):
+    if not is_squashed(part):
         return leaf
-    if part.low.dtype.kind in "iu":
-        return np.asarray(leaf - part.low)
-    if part.dtype not in (np.float32, np.float64):
-        return leaf
-    return squash(part, leaf)
-
-
-def squash(box: Box, leaf: Array) -> Array:
-    """From the bounds of a Box of floats to [-1, 1]."""
-    width = np.where(box.high > box.low, box.high.astype(float) - box.low, 1)
-    return np.asarray(2 * (leaf.astype(float) - box.low) / width - 1, leaf.dtype)
+    if part.low.dtype.kind in "iu":  # 100 less -100 fits no int8
+        return leaf.astype(np.int64) - part.low.astype(np.int64)
+    width = np.where(part.high > part.low, part.high.astype(float) - part.low, 1)
+    return np.asarray(2 * (leaf.astype(float) - part.low) / width - 1, leaf.dtype)

@@ -6,6 +6,9 @@ which came with format 2, and `rules`, which came with format 3.
 
 from contextlib import closing, suppress
 
+from gymnasium.spaces import Box
+
+from policyserve import nests
 from policyserve.envs import global_rng
 from policyserve.envs.lives import WholeGame
 from policyserve.errors import EnvError, InputError
@@ -15,8 +18,11 @@ from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store.checks import Checked, Checks, read_checks
 from policyserve.jobs.store.episode_table import sound_shards
 from policyserve.jobs.store.folder import JobFolder
+from policyserve.policy.unsquashing import is_squashed
 from policyserve.rollouts.envs import sub_envs
 from policyserve.rollouts.envs.pool import EnvPool
+from policyserve.rollouts.players.baselines import Baseline
+from policyserve.spaces import Space, structure
 
 _NO_CHECK = Checked(checked=None, reason="An earlier release, which had no check, began this job.")
 
@@ -25,6 +31,7 @@ def upgraded(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> JobSpec:
     """Raises if the stored episodes were played otherwise than the rest would be."""
     if spec.rules is None:
         _refuse_other_rules(job, spec, folder)
+        _refuse_other_scale(job, spec, folder)
     return _from_first_release(job, spec, folder) if spec.notes is None else spec
 
 
@@ -64,6 +71,26 @@ def _refuse_other_rules(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> Non
             f"{folder} holds a job of an earlier release, which played without {ignored} of "
             "training. It was left as it is: choose another --out."
         )
+
+
+def _refuse_other_scale(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> None:
+    """Its release squashed a baseline's actions in every bounded Box of floats, and in no other."""
+
+    def differs(part: Space) -> bool:
+        was = isinstance(part, Box) and part.low.dtype.kind == "f" and part.is_bounded()
+        return was != is_squashed(part)
+
+    if spec.record in (None, "minari") or not isinstance(job.policies[0].lineup, Baseline):
+        return
+    make = job.sampled(spec.scenario_of(0))
+    with suppress(EnvError), global_rng.preserved(), closing(EnvPool(make)) as pool:
+        pool.grow(1)
+        actors = job.lineups(pool.envs[0])[0].actors.values()
+        if any(map(differs, nests.leaves([structure(it.action_space) for it in actors]))):
+            raise InputError(
+                f"{folder} holds a job of an earlier release, whose `actions` are not at the scale "
+                "that RLlib learns from. It was left as it is: choose another --out."
+            )
 
 
 def _from_first_release(job: LoadedJob, spec: JobSpec, folder: JobFolder) -> JobSpec:

@@ -22,7 +22,7 @@ from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.code_files import code_files, hash_file
 from policyserve.policy.fingerprint import fingerprint, names_in
-from policyserve.policy.unsquashing import squash
+from policyserve.policy.unsquashing import is_squashed, squash
 from policyserve.policy.versions import Versions
 from policyserve.rollouts.envs.pool import blame
 from policyserve.rollouts.players.lineup import Lineup, PolicyActor
@@ -145,7 +145,7 @@ class BaselineActor:
         self._parts = spaces.structure(actions)
         self.random_when_greedy = baseline.target is None
         self.memory = self
-        self.rescales = any(map(_is_scaled, nests.leaves(self._parts)))
+        self._rescales = any(map(is_squashed, nests.leaves(self._parts)))
         self._calls = 0
         self._shared: dict[str, str] = {}
 
@@ -180,10 +180,11 @@ class BaselineActor:
                     raise self._fault(row, error) from error
             rows.append(self.act(rules[row], nests.row_of(batch.observations, row), row))
         actions = nests.concatenate(rows)
-        learnt = nests.map_leaves(_normalized, self._parts, actions) if self.rescales else actions
-        return PolicyOutput(
-            actions, learnt, rules, {}, own_actions=actions if self.rescales else None
-        )
+        if not self._rescales:
+            return PolicyOutput(actions, actions, rules, {})
+        # RLlib learns from a dataset's actions as they are, and unsquashes what it has learnt.
+        learnt = squash(self.action_space, actions)
+        return PolicyOutput(actions, learnt, rules, {}, own_actions=actions)
 
     def act(self, rule: Rule, observation: Any, row: int) -> Nest:
         """Its action, as a batch of one row."""
@@ -297,12 +298,3 @@ def _read_by(code: Any) -> dict[str, Any]:
 
 def _within(space: Space, leaf: Array) -> bool:
     return not isinstance(space, Box) or nests.all_true((leaf >= space.low) & (leaf <= space.high))
-
-
-def _is_scaled(space: Space) -> bool:
-    return isinstance(space, Box) and np.dtype(space.dtype).kind == "f" and space.is_bounded()
-
-
-def _normalized(space: Any, leaf: Array) -> Array:
-    """RLlib learns from actions between -1 and 1, and does not rescale those that it reads."""
-    return squash(space, leaf) if _is_scaled(space) else leaf

@@ -15,7 +15,7 @@ from policyserve.policy.code_files import hash_file
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.transforms import Transform, Turn
-from policyserve.policy.unsquashing import EVERY_AGENT, to_module_actions
+from policyserve.policy.unsquashing import squash
 from policyserve.rollouts.players.baselines import RULE, Baseline, BaselineActor
 from policyserve.serving.arguments import SpacePair
 from policyserve.serving.rules.network import RuleNetwork
@@ -92,7 +92,7 @@ def _open(source: str, options: SourceOptions) -> Baseline:
 
 @dataclass(frozen=True, eq=False)
 class _AsLearnt(Transform):
-    """Logs a rule's actions as `rollout` records them: between -1 and 1, as RLlib learns them."""
+    """Logs a rule's actions as `rollout` records them, at the scale that RLlib learns from."""
 
     name = "as_learnt"
     space: Space
@@ -103,7 +103,7 @@ class _AsLearnt(Transform):
 
     def apply(self, turn: Turn) -> None:
         turn.actions = turn.module_actions
-        turn.module_actions = to_module_actions({EVERY_AGENT: self.space}, turn.actions)
+        turn.module_actions = squash(self.space, turn.actions)
 
     def describe(self) -> str:
         return "give the rule's action as it is"
