@@ -2,18 +2,19 @@
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from harness import footprint, report, workloads
-from harness.contenders import OurServer
+from harness import footprint, plan, report, workloads
+from harness.contenders import load_here
 from harness.processes import DidNotStart, scratch
 from harness.trials import WrongAnswer, progress, take_turns
-from harness.workloads import LOGGED, MAIN, NO_RAY, ON_RAY, Plan
 from harness.wrk import require_wrk
+from peers.servers import FIXED
 
 import policyserve
 from policyserve.checkpoints.sources import open_checkpoint
@@ -29,10 +30,11 @@ def parse_arguments() -> argparse.Namespace:
     add("checkpoint", nargs="?", default=str(ROOT / "examples" / "cartpole"))
     add("--module-id", help="default: the checkpoint's first module")
     add("--device", choices=("cpu", "cuda"), default="cpu")
-    add("--all", action="store_true", help="also other policies, protocols, and the footprint")
+    add("--all", action="store_true", help="also images, other callers, and the footprint")
     add("--only", choices=("queries", "footprint"), help="one half of --all")
-    add("--rounds", type=int, default=5)
-    add("--seconds", type=int, default=2, help="of each measurement")
+    add("--rows", type=_pattern, metavar="REGEX", help="only the targets and rows that match")
+    add("--rounds", type=int, default=7)
+    add("--seconds", type=int, default=1, help="of each measurement")
     add("--policies", type=int, default=30, help="in the footprint's larger server")
     add("--triton", type=Path, default=ROOT / ".tools" / "triton", help="its virtual environment")
     add("--plot", type=Path, metavar="FILE", help="a PNG or SVG to draw")
@@ -40,38 +42,41 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if min(args.rounds, args.seconds, args.policies - 1) < 1:
         parser.error("--rounds and --seconds must be at least 1, and --policies at least 2")
+    if args.rows:
+        if args.page or args.all or args.only not in (None, "queries"):
+            parser.error("--rows picks among the queries, so it takes no --all, --only or --page")
+        args.only = "queries"
     return args
 
 
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text, re.IGNORECASE)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"not a regular expression: {error}") from None
+
+
 def queries(args: argparse.Namespace, main: PolicyArgs) -> Sections:
-    everything = args.all or args.only
+    rows, targets = plan.select(args.rows, everything=bool(args.all or args.only))
     with ExitStack() as stack:
-        progress("Starting the servers")
-        policies = {MAIN: main, LOGGED: main.model_copy(update={"log": str(scratch(stack))})}
-        others = workloads.other_policies(stack, args.device) if everything else {}
-        server, plan = OurServer(stack, policies | others), Plan()
-        workloads.queries(plan, ON_RAY, server)
-        workloads.queries(plan, NO_RAY, OurServer(stack, policies, on_ray=False))
-        workloads.against_peers(plan, stack, server.local[MAIN], args.triton)
-        workloads.batches(plan, server)
-        if everything:
-            workloads.recurrent(plan, server)
-            workloads.images(plan, server)
-            workloads.one_caller(plan, stack, server)
-        served = server.describe(MAIN)
-        results = take_turns(plan.trials, args.rounds, args.seconds)
-        if dropped := server.dropped_decisions():
+        ready = plan.prepare(stack, rows, main, args.triton)
+        results = take_turns(ready.trials, args.rounds, args.seconds)
+        if dropped := sum(server.dropped_decisions() for server in ready.servers):
             progress(f"The log dropped {dropped:,.0f} decisions, so its row flatters it")
     print(
-        f"\n{args.checkpoint}: {served['algorithm']}, {served['runtime']} on {served['device']}; "
+        f"\n{args.checkpoint}: {load_here(main).runtime} on {args.device}; "
         f"{os.cpu_count()} cores, shared with the load; medians of {args.rounds} rounds of "
         f"{args.seconds} s"
     )
     yield "figures", report.figures(results)
-    yield "ratios", report.ratios(results, plan.comparisons)
-    yield "set-ups", report.table(("Peer [connections]", "Its best set-up"), plan.set_ups)
+    if ready.set_ups:
+        yield "set-ups", report.table(("Peer [connections]", "Its best set-up"), ready.set_ups)
+    if compared := [it for it in workloads.comparisons() if {it.ours, it.peer} <= results.keys()]:
+        yield "ratios", report.ratios(results, compared)
+    if targets:
+        yield "targets", report.targets(results, targets)
     if args.plot:
-        report.plot(results, plan.plotted, args.plot)
+        report.plot(results, workloads.PLOTTED, FIXED, args.plot)
 
 
 def costs(args: argparse.Namespace, main: PolicyArgs) -> Sections:

@@ -11,8 +11,9 @@ from contextlib import ExitStack
 from functools import partial
 
 import psutil
-from harness.contenders import OurServer, encode
+from harness.contenders import AUTH, OurServer, encode
 from harness.processes import scratch
+from harness.trials import JSON
 from harness.workloads import MAIN
 from harness.wrk import Request, require_wrk, run_wrk
 
@@ -36,8 +37,7 @@ RATIOS = [
 def microseconds(seconds: int, server: OurServer, body: dict) -> float:
     """Rows that one round leaves waiting are written in the next, so every round pays for some."""
     process = psutil.Process(server.process.pid)
-    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {server.key}"}
-    request = Request(f"{server.url}/v1/policies/{MAIN}/act", encode(body), headers)
+    request = Request(f"{server.url}/v1/policies/{MAIN}/act", encode(body), JSON | AUTH)
     before = sum(process.cpu_times()[:2])
     figures = run_wrk(request, 64, seconds)
     spent = sum(process.cpu_times()[:2]) - before

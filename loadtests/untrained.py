@@ -25,3 +25,23 @@ def untrained_policy(
     )
     module.save_to_path(str(folder))
     return PolicyArgs(source=str(folder), assume_default_connectors=True)
+
+
+def untrained_agents(folder: Path) -> PolicyArgs:
+    """Three agents with RLlib's default network. Two share a module, and one has its own."""
+    import torch
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+    from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
+
+    torch.manual_seed(0)
+    config = PPOConfig().environment(MultiAgentCartPole, env_config={"num_agents": 3})
+    config.multi_agent(
+        policies={"shared", "own"},
+        policy_mapping_fn=lambda agent, *_, **__: "shared" if agent < 2 else "own",
+    )
+    runner = MultiAgentEnvRunner(config=config)  # an Algorithm would start Ray
+    # With its critics, as a learner saves it.
+    runner.module = config.get_multi_rl_module_spec(spaces=runner.get_spaces()).build()
+    runner.save_to_path(str(folder))
+    return PolicyArgs(source=str(folder))

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from harness.trials import Refused
+
 _START_TIMEOUT_S = 600
 
 
@@ -27,7 +29,7 @@ def running(
     def is_ready() -> bool:
         if ask is None:
             return "\nReady" in "\n" + log.read_text()
-        with suppress(OSError, HTTPException):
+        with suppress(OSError, HTTPException, Refused):
             ask()
             return True
         return False

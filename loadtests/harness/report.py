@@ -19,6 +19,16 @@ class Comparison:
     """The peer's p50 over ours, in place of our rate over the peer's."""
 
 
+@dataclass(frozen=True)
+class Target:
+    name: str
+    ours: str
+    other: str
+    goal: float
+    by_latency: bool = False
+    """Our p50 over the other's may be at most the goal. A ratio of rates must reach it."""
+
+
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [columns, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -49,6 +59,23 @@ def ratios(results: Results, comparisons: Sequence[Comparison]) -> str:
     return table(("This", "Against", "By", "Times as fast", "Range"), rows)
 
 
+def targets(results: Results, wanted: Sequence[Target]) -> str:
+    rows = []
+    for target in wanted:
+        goal = f"at {'most' if target.by_latency else 'least'} {target.goal:.2f}"
+        if not {target.ours, target.other} <= results.keys():
+            rows.append((target.name, "", "", goal, "not measured"))
+            continue
+        seen = [
+            ours.p50_ms / other.p50_ms if target.by_latency else ours.per_second / other.per_second
+            for ours, other in zip(results[target.ours], results[target.other], strict=True)
+        ]
+        ratio, spread = median(seen), f"{min(seen):.2f} to {max(seen):.2f}"
+        met = ratio <= target.goal if target.by_latency else ratio >= target.goal
+        rows.append((target.name, f"{ratio:.2f}", spread, goal, "yes" if met else "no"))
+    return table(("What", "Ratio", "Range", "Target", "Met"), rows)
+
+
 def fill(page: Path, name: str, text: str) -> None:
     """Replace what the page has between `<!-- NAME -->` and the next `<!-- end -->`."""
     place = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
@@ -56,19 +83,30 @@ def fill(page: Path, name: str, text: str) -> None:
     page.write_text(filled, "utf-8")
 
 
-def plot(results: Results, names: Sequence[str], path: Path) -> None:
+def plot(results: Results, names: Sequence[str], limit: str, path: Path) -> None:
+    """`limit` computes nothing, and is drawn as an outline."""
     from matplotlib.figure import Figure
 
-    rates = {name: [run.per_second for run in results[f"{name} [64]"]] for name in names}
-    figure = Figure(figsize=(7.5, 2.3), layout="constrained")
-    axes = figure.subplots()
-    for name, seen in sorted(rates.items(), key=lambda item: median(item[1])):
-        middle, colour = median(seen), "#2563eb" if name.startswith("policyserve") else "#b6bcc6"
-        spread = [[middle - min(seen)], [max(seen) - middle]]
-        bars = axes.barh(name, middle, 0.6, xerr=spread, color=colour, ecolor="#374151")
-        axes.bar_label(bars, [f"{middle:,.0f}"], padding=5)
-    axes.set_xlabel("JSON queries a second at 64 connections: median and range")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.tick_params(left=False)
-    axes.margins(x=0.12)
+    names = [name for name in names if f"{name} [64]" in results and f"{name} [1]" in results]
+    names.sort(key=lambda name: median(run.per_second for run in results[f"{name} [64]"]))
+    figure = Figure(figsize=(9.5, 1 + 0.36 * len(names)), layout="constrained")
+    busy, alone = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    for name in names:
+        style = {"color": "#2563eb" if name.startswith("policyserve") else "#b6bcc6"}
+        if name == limit:
+            style = {"color": "white", "edgecolor": "#6b7280", "linestyle": "--"}
+        for axes, seen in (
+            (busy, [run.per_second for run in results[f"{name} [64]"]]),
+            (alone, [1000 * run.p50_ms for run in results[f"{name} [1]"]]),
+        ):
+            middle = median(seen)
+            spread = [[middle - min(seen)], [max(seen) - middle]]
+            bars = axes.barh(name, middle, 0.6, xerr=spread, ecolor="#374151", **style)
+            axes.bar_label(bars, [f"{middle:,.0f}"], padding=5)
+    busy.set_title("64 callers: JSON queries a second\nMore is better", loc="left", fontsize=10)
+    alone.set_title("One caller: p50 in microseconds\nLess is better", loc="left", fontsize=10)
+    for axes in (busy, alone):
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+        axes.tick_params(left=False, bottom=False, labelbottom=False)
+        axes.margins(x=0.16)
     figure.savefig(path, dpi=130, metadata={"Software": None} if path.suffix == ".png" else None)

@@ -3,12 +3,14 @@
 import json
 import sys
 import time
+import urllib.error
 import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from email.message import Message
+from typing import Any, NamedTuple
 
 import msgpack_numpy
 import numpy as np
@@ -18,10 +20,29 @@ from policyserve import nests
 
 JSON = {"Content-Type": "application/json"}
 MSGPACK = {"Content-Type": "application/msgpack"}
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class WrongAnswer(Exception):
     pass
+
+
+class Refused(WrongAnswer):
+    """An error's status, which is right only while a server starts."""
+
+
+class Reply(NamedTuple):
+    headers: Message
+    body: bytes
+
+    def parsed(self) -> Any:
+        readers = {"msgpack": msgpack_numpy.unpackb, "json": json.loads}
+        return readers.get(self.headers.get_content_subtype(), bytes.decode)(self.body)
+
+
+def _action(reply: Reply) -> Any:
+    answer = reply.parsed()
+    return answer.get("action", answer.get("actions"))
 
 
 @dataclass(frozen=True)
@@ -46,18 +67,22 @@ class Endpoint:
     queries: Sequence[Query]
     """The load repeats the first. All of them are checked."""
     rows: int = 1
-    action_of: Callable[[Any], Any] = lambda answer: answer.get("action", answer.get("actions"))
+    action_of: Callable[[Reply], Any] = _action
 
     def check(self) -> None:
         for query in self.queries:
-            answer = fetch(self.url, self.headers, query.body)
-            require_same(self.name, self.action_of(answer), query.action)
+            try:
+                reply = _send(self.url, self.headers, query.body)
+            except urllib.error.HTTPError as error:
+                raise Refused(f"{self.name} answers {error.code}: {error.read()!r}") from None
+            require_same(self.name, self.action_of(reply), query.action)
 
     def check_under_load(self) -> None:
         """Among other callers' requests, so that a mix-up within a batch would show."""
         with ThreadPoolExecutor(1) as pool:
             load = pool.submit(self._load, 16, 1)
-            self.check()
+            while not load.done():
+                self.check()
             load.result()
 
     def trial(self, connections: int) -> Trial:
@@ -108,10 +133,12 @@ def require_same(name: str, received: Any, expected: Any) -> None:
 
 
 def fetch(url: str, headers: dict[str, str], body: bytes | None = None) -> Any:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(urllib.request.Request(url, body, headers), timeout=60) as answer:
-        kind, body = answer.headers.get_content_subtype(), answer.read()
-    return {"msgpack": msgpack_numpy.unpackb, "json": json.loads}.get(kind, bytes.decode)(body)
+    return _send(url, headers, body).parsed()
+
+
+def _send(url: str, headers: dict[str, str], body: bytes | None) -> Reply:
+    with _DIRECT.open(urllib.request.Request(url, body, headers), timeout=60) as answer:
+        return Reply(answer.headers, answer.read())
 
 
 def progress(message: str) -> None:

@@ -1,129 +1,177 @@
-"""The rows of the benchmark: who is measured at what, and against whom."""
+"""The rows of the benchmark: who is measured at what, against whom, and to what target."""
 
-import subprocess
-import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from peers.servers import FASTAPI, TRITON, Peers, bare_graph
-from untrained import untrained_policy
+from gymnasium.spaces import Box, Discrete
+from peers.servers import FASTAPI, FIXED, GRANIAN, MOSEC, TRITON, bare_graph
 
 import policyserve
-from harness import round_trips
-from harness.contenders import OurServer
-from harness.processes import scratch
-from harness.report import Comparison
-from harness.trials import JSON, MSGPACK, Endpoint, Trial, calls, progress
+from harness import callers
+from harness.contenders import KEY, OurServer
+from harness.report import Comparison, Target
+from harness.trials import MSGPACK, Endpoint, Trial, calls, require_same
 from policyserve import nests, spaces
-from policyserve.serving.arguments import PolicyArgs
 
-MAIN, LOGGED, RECURRENT, IMAGES = "main", "logged", "recurrent", "images"
+MAIN, LOGGED, RECURRENT, AGENTS, IMAGES = "main", "logged", "recurrent", "agents", "images"
 ON_RAY, NO_RAY = "policyserve on Ray Serve", "policyserve --no-ray"
+PLOTTED = ON_RAY, NO_RAY, TRITON, GRANIAN, MOSEC, FASTAPI, FIXED
 
 
-@dataclass
-class Plan:
-    trials: list[Trial] = field(default_factory=list)
-    comparisons: list[Comparison] = field(default_factory=list)
-    plotted: list[str] = field(default_factory=list)
-    set_ups: list[tuple[str, str]] = field(default_factory=list)
-    """The one that was chosen for each of the peers' rows."""
+class LeftOut(Exception):
+    """Says why a row cannot be measured with this policy or on this machine."""
 
-    def load(self, endpoint: Endpoint, *connections: int) -> str:
-        """Warms the endpoint up and adds its trials. Gives the last one's name."""
+
+@dataclass(frozen=True)
+class OurRow:
+    name: str
+    server: str
+    policy_id: str
+    prepare: Callable[[OurServer, str, str], Trial]
+    """Takes the name and the policy's ID too. It checks the answers, which warms the path up."""
+
+
+@dataclass(frozen=True)
+class PeerRow:
+    peer: str
+    connections: int
+    binary: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.peer}{', binary' * self.binary} [{self.connections}]"
+
+
+Row = OurRow | PeerRow
+
+
+def rows(everything: bool) -> Iterator[Row]:
+    """In the order of a round, which keeps the two rows of a target close in time."""
+    for peer in (FASTAPI, MOSEC, TRITON):
+        yield from (PeerRow(peer, 1), PeerRow(peer, 64))
+    yield from (PeerRow(TRITON, 64, binary=True), PeerRow(GRANIAN, 1), PeerRow(GRANIAN, 64))
+    for server in (ON_RAY, NO_RAY):
+        for what, policy_id, prepare in (
+            (", /v2 JSON [64]", MAIN, partial(_infer, binary=False)),
+            (", /v2 binary [64]", MAIN, partial(_infer, binary=True)),
+            (" [64]", MAIN, _wrk(OurServer.act, 64)),
+            (", streams [64]", MAIN, partial(_bare_callers, connections=64, stream=True)),
+            (", LSTM [64]", RECURRENT, _wrk(OurServer.act, 64)),
+            (", act_agents [64]", AGENTS, _wrk(OurServer.act_agents, 64)),
+            (", logging [64]", LOGGED, _wrk(OurServer.act, 64)),
+            (", bare stream [1]", MAIN, partial(_bare_callers, connections=1, stream=True)),
+            (", bare HTTP [1]", MAIN, partial(_bare_callers, connections=1, stream=False)),
+            (" [1]", MAIN, _wrk(OurServer.act, 1)),
+            (", Client [1]", MAIN, partial(_client, stream=False)),
+            *[(", Client with a stream [1]", MAIN, partial(_client, stream=True))] * everything,
+        ):
+            yield OurRow(server + what, server, policy_id, prepare)
+    yield from (PeerRow(FIXED, 64), PeerRow(FIXED, 1))
+    yield OurRow(_BATCHES, ON_RAY, MAIN, _wrk(partial(OurServer.act_batch, rows=256), 16))
+    yield OurRow(_BARE_BATCHES, ON_RAY, MAIN, partial(_bare_graph, rows=256))
+    if everything:
+        yield OurRow(_PACKED_IMAGES, ON_RAY, IMAGES, _wrk(partial(OurServer.act, kind=MSGPACK), 16))
+        yield OurRow(_JSON_IMAGES, ON_RAY, IMAGES, _wrk(OurServer.act, 16))
+        yield OurRow(_BARE_IMAGES, ON_RAY, IMAGES, partial(_bare_graph, rows=16))
+        yield OurRow("policy.act in process", NO_RAY, MAIN, _in_process)
+
+
+_BATCHES, _BARE_BATCHES = "msgpack batches of 256 [16]", "Bare ONNX Runtime, batches of 256"
+_PACKED_IMAGES, _JSON_IMAGES = "Images as msgpack [16]", "Images as JSON [16]"
+_BARE_IMAGES = "Bare CNN, batches of 16"
+
+
+def targets() -> Iterator[Target]:
+    for server, mode in ((ON_RAY, "On Ray"), (NO_RAY, "--no-ray")):
+        for what, goal in (
+            ("/v2 JSON", 0.5),
+            ("/v2 binary", 0.5),
+            ("act_agents", 0.35),
+            ("streams", 1.0),
+            ("LSTM", 0.6),
+        ):
+            yield Target(
+                f"{mode}: {what} over act", f"{server}, {what} [64]", f"{server} [64]", goal
+            )
+        stream, http = f"{server}, bare stream [1]", f"{server}, bare HTTP [1]"
+        yield Target(f"{mode}: one stream's p50 over HTTP's", stream, http, 0.8, by_latency=True)
+        client, wrk = f"{server}, Client [1]", f"{server} [1]"
+        yield Target(f"{mode}: a Client's p50 over wrk's", client, wrk, 1.2, by_latency=True)
+    for form, triton in (("JSON", TRITON), ("binary", f"{TRITON}, binary")):
+        ours = f"{ON_RAY}, /v2 {form} [64]"
+        yield Target(f"On Ray: /v2 {form} over Triton", ours, f"{triton} [64]", 1.0)
+    yield Target(f"On Ray: act over {GRANIAN}", f"{ON_RAY} [64]", f"{GRANIAN} [64]", 0.9)
+    yield Target(f"--no-ray: act over {FIXED}", f"{NO_RAY} [64]", f"{FIXED} [64]", 0.65)
+
+
+def comparisons() -> Iterator[Comparison]:
+    for server in (ON_RAY, NO_RAY):
+        for peer in (TRITON, GRANIAN, MOSEC, FASTAPI):
+            yield Comparison(f"{server} [64]", f"{peer} [64]")
+            yield Comparison(f"{server} [1]", f"{peer} [1]", by_latency=True)
+        yield Comparison(f"{server}, logging [64]", f"{server} [64]")
+    yield Comparison(_BATCHES, _BARE_BATCHES)
+    yield Comparison(_PACKED_IMAGES, _JSON_IMAGES)
+    yield Comparison(_PACKED_IMAGES, _BARE_IMAGES)
+
+
+def _wrk(endpoint_of: Callable[..., Endpoint], connections: int) -> Callable[..., Trial]:
+    def prepare(server: OurServer, name: str, policy_id: str) -> Trial:
+        endpoint = endpoint_of(server, name, policy_id)
         endpoint.check_under_load()
-        return [self.add(endpoint.trial(count)) for count in connections][-1]
+        return endpoint.trial(connections)
 
-    def add(self, trial: Trial) -> str:
-        self.trials.append(trial)
-        return trial.name
-
-    def compare(self, ours: str, peer: str, by_latency: bool = False) -> None:
-        self.comparisons.append(Comparison(ours, peer, by_latency))
+    return prepare
 
 
-def other_policies(stack: ExitStack, device: str) -> dict[str, PolicyArgs]:
-    """Untrained, which costs the same: RLlib's default LSTM, and its default CNN."""
-    folder = scratch(stack)
-    script = Path(__file__).parents[1] / "image_policy.py"
-    subprocess.run([sys.executable, script, folder / IMAGES], check=True, capture_output=True)
-    policies = {
-        RECURRENT: untrained_policy(folder / RECURRENT, seed=0, use_lstm=True),
-        IMAGES: PolicyArgs(source=str(folder / IMAGES)),
-    }
-    return {name: args.model_copy(update={"device": device}) for name, args in policies.items()}
+def _infer(server: OurServer, name: str, policy_id: str, binary: bool) -> Trial:
+    policy, fields = server.local(policy_id), server.describe(policy_id)["example_request"]
+    both = policy.observation_space, policy.action_space
+    if len(fields) > 1 or not all(isinstance(space, Box | Discrete) for space in both):
+        raise LeftOut("its request here has one tensor, and this policy needs more")
+    return _wrk(partial(OurServer.infer, binary=binary), 64)(server, name, policy_id)
 
 
-def queries(plan: Plan, name: str, server: OurServer) -> None:
-    busy = plan.load(server.act(name, MAIN), 1, 64)
-    plan.compare(plan.load(server.act(f"{name}, logging", LOGGED), 64), busy)
-    plan.plotted.append(name)
+def _bare_callers(
+    server: OurServer, name: str, policy_id: str, connections: int, stream: bool
+) -> Trial:
+    if not callers.can_build():
+        raise LeftOut("its load generator needs Linux and cc")
+    trial = callers.trial(server.act(name, policy_id), connections, stream)
+    trial.run(0)
+    return trial
 
 
-def against_peers(plan: Plan, stack: ExitStack, policy: policyserve.Policy, triton: Path) -> None:
-    graph = bare_graph(policy)
-    if graph is None or len(policy.observation_space.shape) != 1:
-        progress("Leaving out the peers, which need an ONNX graph that takes one vector")
-        return
-    peers = Peers(stack, policy, graph)
-    if any(triton.glob("lib/*/site-packages/pytriton")):
-        _against(plan, TRITON, peers.triton(triton))
-    else:
-        progress(f"Leaving out Triton, which is not installed in {triton}")
-    _against(plan, FASTAPI, peers.fastapi())
+def _client(server: OurServer, name: str, policy_id: str, stream: bool) -> Trial:
+    remote = policyserve.Client(server.url, api_key=KEY, retries=0).policy(policy_id, stream=stream)
+    request = _request(server, policy_id)
+    expected, actions = server.local(policy_id).act(**request).action, []
+    timed = calls(name, lambda: actions.append(remote.act(**request).action))
+
+    def run(seconds: int):
+        figures = timed.run(seconds)
+        require_same(name, actions, [expected] * len(actions))
+        actions.clear()
+        return figures
+
+    return Trial(name, run)
 
 
-def _against(plan: Plan, peer: str, set_ups: Sequence[Endpoint]) -> None:
-    """The peer enters each row with the set-up that did best at it in a trial."""
-    progress(f"Tuning {peer}")
-    for set_up in set_ups:
-        set_up.check_under_load()
-    best = {
-        1: min(set_ups, key=lambda it: it.trial(1).run(1).p50_ms),
-        64: max(set_ups, key=lambda it: it.trial(64).run(2).per_second),
-    }
-    for connections, set_up in best.items():
-        row = plan.add(replace(set_up, name=peer).trial(connections))
-        plan.set_ups.append((row, set_up.name))
-        for ours in (ON_RAY, NO_RAY):
-            plan.compare(f"{ours} [{connections}]", row, by_latency=connections == 1)
-    plan.plotted.append(peer)
+def _in_process(server: OurServer, name: str, policy_id: str) -> Trial:
+    return calls(name, partial(server.local(policy_id).act, **_request(server, policy_id)))
 
 
-def batches(plan: Plan, server: OurServer) -> None:
-    ours = plan.load(server.act_batch("msgpack batches of 256", MAIN, 256), 16)
-    _against_bare_graph(plan, ours, "Bare ONNX Runtime", server.local[MAIN], 256)
+def _request(server: OurServer, policy_id: str) -> dict[str, object]:
+    """With the observation as an env gives it."""
+    observation = nests.take(spaces.examples(server.local(policy_id).observation_space, 2), 1)
+    return server.describe(policy_id)["example_request"] | {"observation": observation}
 
 
-def images(plan: Plan, server: OurServer) -> None:
-    packed = plan.load(server.act("Images as msgpack", IMAGES, MSGPACK), 16)
-    plan.compare(packed, plan.load(server.act("Images as JSON", IMAGES, JSON), 16))
-    _against_bare_graph(plan, packed, "Bare CNN", server.local[IMAGES], 16)
-
-
-def recurrent(plan: Plan, server: OurServer) -> None:
-    plan.compare(plan.load(server.act("LSTM", RECURRENT), 64), f"{ON_RAY} [64]")
-
-
-def one_caller(plan: Plan, stack: ExitStack, server: OurServer) -> None:
-    plan.add(round_trips.over_websocket("WebSocket [1]", server.act(ON_RAY, MAIN)))
-    client = stack.enter_context(policyserve.Client(server.url, api_key=server.key))
-    observation = nests.take(spaces.examples(server.local[MAIN].observation_space, 1), 0)
-    for name, policy in {
-        "`Client` [1]": client.policy(MAIN),
-        "`Client` with a stream [1]": client.policy(MAIN, stream=True),
-        "`policy.act` in process": server.local[MAIN],
-    }.items():
-        plan.add(calls(name, lambda policy=policy: policy.act(observation, state=None)))
-
-
-def _against_bare_graph(
-    plan: Plan, ours: str, name: str, policy: policyserve.Policy, rows: int
-) -> None:
-    if graph := bare_graph(policy):
-        ready = spaces.examples(policy.observation_space, rows).astype(np.float32)
-        bare = calls(f"{name}, batches of {rows}", lambda: graph.act(ready), rows)
-        plan.compare(ours, plan.add(bare))
+def _bare_graph(server: OurServer, name: str, policy_id: str, rows: int) -> Trial:
+    policy = server.local(policy_id)
+    if not (graph := bare_graph(policy)):
+        raise LeftOut("it needs an ONNX graph that takes one array")
+    ready = spaces.examples(policy.observation_space, rows).astype(np.float32)
+    return calls(name, lambda: graph.act(ready), rows)

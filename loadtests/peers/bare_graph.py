@@ -1,5 +1,7 @@
 """All that a peer computes: the policy's ONNX graph in one thread, and its greedy action."""
 
+import os
+
 import numpy as np
 import onnxruntime
 
@@ -14,3 +16,7 @@ class BareGraph:
     def act(self, observations: np.ndarray) -> np.ndarray:
         logits = self.session.run(None, {"obs": observations})[0]
         return logits.argmax(1) if self._discrete else logits[:, : logits.shape[1] // 2]
+
+
+def from_environment() -> BareGraph:
+    return BareGraph(os.environ["GRAPH"], os.environ["DISCRETE"] == "True")

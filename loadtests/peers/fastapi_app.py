@@ -1,12 +1,10 @@
 """FastAPI with ONNX Runtime: typed bodies, and an `async` route that hops to no thread."""
 
-import os
-
 import numpy as np
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from peers.bare_graph import BareGraph
+from peers.bare_graph import from_environment
 
 
 class Question(BaseModel):
@@ -18,7 +16,7 @@ class Answer(BaseModel):
 
 
 app = FastAPI()
-graph = BareGraph(os.environ["GRAPH"], os.environ["DISCRETE"] == "True")
+graph = from_environment()
 
 
 @app.post("/predict")

@@ -1,15 +1,13 @@
 """Runs inside Triton's Python backend: one ONNX Runtime call for each dynamic batch."""
 
-import os
-
 import numpy as np
 import triton_python_backend_utils as triton
-from bare_graph import BareGraph
+from bare_graph import from_environment
 
 
 class TritonPythonModel:
     def initialize(self, args):
-        self._graph = BareGraph(os.environ["GRAPH"], os.environ["DISCRETE"] == "True")
+        self._graph = from_environment()
 
     def execute(self, requests):
         """Each request of the benchmark has one row."""
