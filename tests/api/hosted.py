@@ -34,7 +34,7 @@ def hosting(policies, *, lane=True, slots=None, **options):
         await fleet(scope, receive, send)
 
     def prepare(config):
-        put_in_front(config, fleet.lane if lane else None, fleet.app)
+        put_in_front(config, fleet.taker if lane else None, fleet.app)
 
     with serving(app, prepare=prepare, **options) as url:
         yield url, ordinary

@@ -238,12 +238,8 @@ def test_each_outcome_is_observed(http, site):
     refusal(http.post(ACT, content=GOOD), 422, "action_failed")
     http.post(BATCH, content=GOOD)
     http.post(ACT, content=GOOD)
-    assert [entry[1:] for entry in site.observed] == [
-        ("act", "unavailable"),
-        ("act", "action_failed"),
-        ("act_batch", "invalid_input"),
-        ("act", "ok"),
-    ]
+    outcomes = [outcome for _, outcome in site.observed]
+    assert outcomes == ["unavailable", "action_failed", "invalid_input", "ok"]
 
 
 def test_nothing_is_unpickled_after_rllib_has_patched_msgpack():

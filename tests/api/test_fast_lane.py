@@ -17,6 +17,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from api.hosted import Caller, host, hosting, post
 from api.toy_policies import echo, linear
 from policyserve import Policy
+from policyserve.api.v1.actions import Actions
 from policyserve.wire.packing import pack
 
 GOOD = {"observation": [1, 2, 3, 4], "include": ["value"]}
@@ -133,9 +134,8 @@ def test_answers_errors_and_counts_are_those_of_the_ordinary_path():
 
 def test_requests_of_one_turn_are_checked_and_computed_once(served, monkeypatch):
     url, _, hosted = served
-    actions, sizes = hosted["plain"].app.actions, []
-    read = actions.read_act_batch
-    monkeypatch.setattr(actions, "read_act_batch", lambda it: sizes.append(it) or read(it))
+    read, sizes = Actions.read_act_batch, []
+    monkeypatch.setattr(Actions, "read_act_batch", lambda *it: sizes.append(it[1]) or read(*it))
     requests = [post("plain/act", GOOD | {"observation": [i] * 4}) for i in range(20)]
     answers = together(url, hosted["plain"], requests)
     assert [json.loads(body)["value"] for *_, body in answers] == list(range(0, 80, 4))

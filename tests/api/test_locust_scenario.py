@@ -21,4 +21,4 @@ def test_it_plays_whole_episodes_through_an_alias(run_python, monkeypatch, site,
     done = run_python("-m", "locust", "-f", SCENARIO, "-H", url, "--policy", "production", *load)
     assert done.returncode == 0, done.stderr
     assert re.search(r"\d+ whole episodes, mean return \d", done.stdout)
-    assert set(site.observed) == {("memory", "act", "ok")}
+    assert set(site.observed) == {("memory", "ok")}

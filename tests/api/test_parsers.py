@@ -16,6 +16,7 @@ import pytest
 from api import bad_bodies
 from api.toy_policies import Site
 from policyserve import InputError, PolicyServeError, nests
+from policyserve.api.calls import INFER, Head
 from policyserve.api.limits import Limits
 from policyserve.api.v2 import tensors
 from policyserve.policy.agents import agent_states
@@ -96,8 +97,13 @@ def test_a_damaged_tensor_request_is_refused_or_has_the_shapes_that_it_states():
     head, read = json.dumps({"inputs": inputs}).encode(), 0
     for body in damaged(head + b"\1\0\0\0x\1\0\0\0y", 4000):
         with suppress(InputError):
-            request, arrays = tensors.read_request(body, str(len(body) - 10), Limits())
-            assert {it["name"]: tuple(it["shape"]) for it in request.get("inputs", ())} == {
+            head = Head("a", INFER, "", json_length=str(len(body) - 10))
+            request = tensors.InferRequest(head, body, BUDGET)
+            arrays, stated = (
+                tensors.read_inputs([request], Limits()),
+                request.document.get("inputs"),
+            )
+            assert {it["name"]: tuple(it["shape"]) for it in stated or ()} == {
                 name: array.shape for name, array in arrays.items()
             }
             read += 1

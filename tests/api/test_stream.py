@@ -39,10 +39,7 @@ def test_a_bad_message_is_answered_and_the_stream_goes_on(url, site, codec):
             answer = ask({"observation": [1, -2, 3, 4], "state": state})
             assert (answer["action"], answer["state"]) == (step.action, step.state)
             state = step.state
-    assert [entry[1:] for entry in site.observed[:2]] == [
-        ("stream", "invalid_input"),
-        ("stream", "ok"),
-    ]
+    assert site.observed[:2] == [("a", "invalid_input"), ("a", "ok")]
 
 
 def test_messages_sent_ahead_are_answered_in_order(url):

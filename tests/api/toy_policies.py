@@ -12,7 +12,11 @@ import uvicorn
 from gymnasium.spaces import Box, Discrete
 
 from policyserve import nests
+from policyserve.api.calls import ask
+from policyserve.api.limits import Limits
+from policyserve.api.metrics import Meter
 from policyserve.api.v1.policy_routes import PolicyApp
+from policyserve.api.v2.relay import Relay
 from policyserve.policy.agents.served import TeamBatch
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.function import PolicyFunction
@@ -71,6 +75,34 @@ def echo(space):
     return _function(repr(space), space, space, Echo(), None)
 
 
+class Unbatched:
+    """Stands in for the batcher, so that a test can make any step fail."""
+
+    max_batch_size = 256
+
+    def __init__(self, compute):
+        self._compute = compute
+
+    def compute(self, batch, callers):
+        computed = asyncio.Future()
+        computed.set_result(self._compute(batch))
+        return computed
+
+    def run_now(self):
+        pass
+
+
+class Observer(Meter):
+    """Lists the outcome of each request."""
+
+    def __init__(self, observed, policy_id):
+        super().__init__()
+        self._observed, self._id = observed, policy_id
+
+    def count(self, family, amount=1, *, outcome):
+        self._observed += [(self._id, outcome)] * amount
+
+
 class Site:
     """Sends a request to its policy's application, or else to the gateway. It is also the fleet."""
 
@@ -80,10 +112,10 @@ class Site:
         self._options = {"keys": keys, "limits": limits}
         for policy_id, function in functions.items():
             self.add(policy_id, function)
-        self.gateway = build_gateway(self, **self._options)
+        self.gateway = build_gateway(self, Relay(self, limits or Limits()), keys=keys)
 
-    def add(self, policy_id, function):
-        async def compute(batch):
+    def add(self, policy_id, function, compute=None, **options):
+        def among_others(batch):
             if self.faults:
                 raise self.faults.pop()
             if isinstance(batch, TeamBatch):  # never joined
@@ -91,11 +123,9 @@ class Site:
             # Another caller's row comes first, as it may in a replica's batch.
             return function(type(batch).join([batch, batch])), batch.size
 
-        def observe(route, outcome, seconds):
-            self.observed.append((policy_id, route, outcome))
-
+        batcher, meter = Unbatched(compute or among_others), Observer(self.observed, policy_id)
         self.apps[policy_id] = PolicyApp(
-            policy_id, function, compute, observe=observe, **self._options
+            policy_id, function, batcher, meter, **self._options, **options
         )
 
     async def __call__(self, scope, receive, send):
@@ -119,8 +149,8 @@ class Site:
     async def metrics(self):
         return f"policyserve_requests_total {len(self.observed)}\n"
 
-    async def relay(self, policy_id, body):
-        return await self.apps[policy_id].relay(body)
+    async def relay(self, policy_id, requests):
+        return await ask(self.apps[policy_id].lane, requests)
 
 
 @contextmanager

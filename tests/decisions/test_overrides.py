@@ -15,7 +15,6 @@ from websockets.sync.client import connect
 import policyserve
 from api.toy_policies import Site, echo, serving
 from policyserve import Client, InputError, Policy, UnavailableError
-from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.decisions.writer import DecisionLog
 from policyserve.policy.networks.network import ACTIONS, STATE_IN, STATE_OUT
@@ -81,19 +80,20 @@ def guarded(**guards):
 @contextmanager
 def logging_site(folder, function):
     """A fault in `site.faults` is "down", which the log never sees, or "late", which it does."""
-    site = Site({}, {"live": {"a": 1}})
+    site, unlogged = Site({}, {"live": {"a": 1}}), []
     with closing(DecisionLog(str(folder), "a", function, 600, 2**26)) as log:
 
-        async def compute(batch):
+        def compute(batch):
             fault = site.faults.pop() if site.faults else None
             output = None if fault == "down" else log.decide(batch)
             if fault:
+                unlogged.append(True)
                 raise UnavailableError("late")
             return output, 0
 
-        site.apps["a"] = app = PolicyApp("a", function, compute, log=log, keys=())
-        note = app.note_refusal
-        app.note_refusal = lambda it, error, scope: str(error) == "late" or note(it, error, scope)
+        refuse = log.refuse
+        log.refuse = lambda *refusal: (unlogged and unlogged.pop()) or refuse(*refusal)
+        site.add("a", function, compute, log=log)
         with (
             serving(site) as url,
             Client(url, retries=0) as client,

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import httpx
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from websockets.sync.client import connect
 
@@ -20,6 +21,7 @@ from api.hosted import host, hosting
 from api.toy_policies import linear
 from decisions.toy_logs import Replica, command, replicas
 from policyserve import Client, InputError, log_compact, log_compare, log_replay, log_show
+from policyserve.api.calls import Head, ask
 from policyserve.policy.policy import Policy
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import build_config
@@ -83,10 +85,10 @@ def test_a_network_that_fails_and_a_full_queue_are_logged(tmp_path, lane):
     assert refusals(tmp_path, "refusal", "request_id") == told
 
 
-def test_a_request_that_its_caller_gives_up_on_is_logged(tmp_path):
+def test_a_request_that_its_caller_gives_up_on_is_logged_as_decided(tmp_path):
     async def give_up():
-        body = {"observations": [STILL], "episode_ids": ["e"], "steps": [0]}
-        request = asyncio.create_task(policy.app.relay(b"id " + pack(body)))
+        body = json.dumps({"observation": STILL, "episode_id": "e", "step": 0}).encode()
+        request = asyncio.create_task(ask(policy.lane, [(Head("new", "act", ""), b"id", body)]))
         await asyncio.sleep(0)
         request.cancel()
         await asyncio.wait([request])
@@ -94,7 +96,10 @@ def test_a_request_that_its_caller_gives_up_on_is_logged(tmp_path):
 
     policy = host("new", linear(), log=str(tmp_path))
     asyncio.run(give_up())
-    assert refusals(tmp_path, "episode_id", "refusal") == [["e", "cancelled"]]
+    [file] = tmp_path.rglob("*.parquet")
+    assert pq.read_table(file, columns=["episode_id", "action"]).to_pylist() == [
+        {"episode_id": "e", "action": 0}
+    ]
 
 
 def test_a_request_that_finds_no_slot_is_logged(tmp_path):

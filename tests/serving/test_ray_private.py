@@ -8,7 +8,6 @@ import ast
 import inspect
 import pkgutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -68,9 +67,9 @@ def test_if_ray_moves_that_function_nothing_is_wrapped(monkeypatch):
 def test_if_ray_moves_a_replicas_insides_the_lane_closes_and_says_so_once(monkeypatch, caplog):
     worker = pkgutil.resolve_name("ray._private.worker:global_worker")
     monkeypatch.setattr(worker, "actors", {"id": object()}, raising=False)
-    lane = ReplicaLane("a", deadline_s=5)
+    lane = ReplicaLane(lambda head: True, deadline_s=5)
     for _ in range(3):
-        lane.follow_settings(SimpleNamespace(lane=object()))
+        lane.follow_settings(object())
     assert (lane.find("a"), lane.load()) == (None, {})
     assert caplog.text.count("this Ray has moved") == 1
 

@@ -22,7 +22,7 @@ from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.guards import KINDS
 
-Answer = tuple[PolicyOutput, int]
+Computed = tuple[PolicyOutput, int]
 """A joined batch's output, and the row at which one request's part of it starts."""
 
 _INLINE_LIMIT_S = 0.002  # a shorter pass costs less than moving it to a thread
@@ -34,7 +34,7 @@ _WARM_UP_ROWS = 16
 @dataclass(slots=True, eq=False)
 class _Request:
     batch: Batch
-    answer: "asyncio.Future[Answer]"
+    answer: "asyncio.Future[Computed]"
     arrived: float
     callers: int
 
@@ -127,13 +127,13 @@ class Batcher:
         self._pass_started = self._backlog_since = math.inf
         self._task: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
 
-    def compute(self, batch: Batch, callers: int = 1) -> "asyncio.Future[Answer]":
+    def compute(self, batch: Batch, callers: int = 1) -> "asyncio.Future[Computed]":
         """Raises UnavailableError at once if it is full, or the wait would be half the deadline."""
         now = perf_counter()
         is_slow = self._queue and self._expected_wait(now) > self._deadline_s / 2
         if is_slow or self._waiting + callers > self.most_waiting:
             raise UnavailableError("This policy is past its capacity. Try again shortly.")
-        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Computed] = asyncio.get_running_loop().create_future()
         self._queue.append(_Request(batch, answer, now, callers))
         self._waiting += callers
         self._schedule()

@@ -1,15 +1,13 @@
 """The policies behind the gateway: what it knows of them, and how it relays a batch to them."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
-from urllib.parse import quote
-
-from starlette.types import Scope
 
 from policyserve import spaces
 from policyserve.api import problems
 from policyserve.api.aliases import Alias, mixes_spaces
+from policyserve.api.calls import Head, Outcome, Request
 from policyserve.api.descriptions import Description
 from policyserve.api.limits import Limits
 from policyserve.client import batches
@@ -34,8 +32,8 @@ class Fleet(Protocol):
     async def metrics(self) -> str:
         """Prometheus' text format."""
 
-    async def relay(self, policy_id: str, body: bytes) -> bytes:
-        """`PolicyApp.relay` in a replica. May raise UnavailableError or TooLargeError."""
+    async def relay(self, policy_id: str, requests: Sequence[Request]) -> list[Outcome]:
+        """`calls.ask` of a replica's lane. May raise UnavailableError."""
 
 
 async def find_alias(fleet: Fleet, name: str) -> Alias | None:
@@ -52,7 +50,7 @@ def not_ready(policy_id: str) -> UnavailableError:
     return UnavailableError(f"The policy {policy_id!r} is not ready yet.")
 
 
-async def describe_all(fleet: Fleet, owners: Mapping[str, list[int]]) -> list[Description]:
+async def describe_all(fleet: Fleet, owners: Collection[str]) -> list[Description]:
     """Raises unless these policies can answer one batch between them."""
     policies, described = await fleet.policies(), []
     for name in owners:
@@ -67,22 +65,23 @@ async def describe_all(fleet: Fleet, owners: Mapping[str, list[int]]) -> list[De
 
 
 async def relay_batch(
-    fleet: Fleet, scope: Scope, owners: Mapping[str, list[int]], query: Document, limits: Limits
+    fleet: Fleet,
+    path: str,
+    request_id: bytes,
+    owners: Mapping[str, list[int]],
+    query: Document,
+    limits: Limits,
 ) -> Document:
-    """`act_batch` for `/v2`, and for an alias's rows of several policies.
+    """`act_batch` for an alias's rows of several policies.
 
     Each policy gets the rows that it owns. Gives their joined answer, or the first problem.
     """
-    request_id = quote(problems.request_id(scope)).encode()
 
     async def ask(name: str, part: Document) -> Document:
-        answer: Document = unpack(
-            await fleet.relay(name, request_id + b" " + pack(part)), tuples=True
-        )
-        return answer
+        head = Head(name, "act_batch", path).as_message(packed=True)
+        [outcome] = await fleet.relay(name, [(head, request_id, pack(part))])
+        return outcome if isinstance(outcome, dict) else unpack(outcome[1], tuples=True)
 
-    if len(owners) == 1:
-        return await ask(next(iter(owners)), query)
     space = spaces.from_json((await describe_all(fleet, owners))[0]["observation_space"])
     limits.check_rows(count := count_rows(space, query.get("observations")))
     columns = batches.by_row(space, query)

@@ -1,17 +1,16 @@
 """Which policies this cluster serves. Serve's controller is the only record; this caches it."""
 
 import asyncio
-import contextvars
 import logging
 import math
 import time
-from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 from ray import serve
 
 from policyserve.errors import summarize
+from policyserve.process.tasks import start_task
 from policyserve.serving import ray_private
 from policyserve.serving.arguments import POLICIES_PREFIX
 from policyserve.serving.pinning import PinnedSource
@@ -123,8 +122,3 @@ class Directory:
         if asking := [task for entry in entries.values() if (task := entry.catch_up())]:
             await asyncio.wait(asking, timeout=_PATIENCE_S)
         self._seen_at = time.monotonic()
-
-
-def start_task(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-    """Serve cancels what runs in a request's context when that request ends."""
-    return asyncio.get_running_loop().create_task(work, context=contextvars.Context())

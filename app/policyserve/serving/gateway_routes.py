@@ -21,18 +21,17 @@ from policyserve.api.limits import Limits
 from policyserve.api.v1 import schemas
 from policyserve.api.v1.job_routes import job_routes
 from policyserve.api.v1.openapi import policy_document
-from policyserve.api.v1.policy_routes import CONTENT_TYPES
+from policyserve.api.v1.posts import as_answer
 from policyserve.api.v2 import inference_protocol
+from policyserve.api.v2.relay import Relay
 from policyserve.errors import InputError, NotFoundError, UnavailableError
 
 _SUMMARY = "Trained RLlib policies, acting exactly as they did in training."
 
 
-def build_gateway(
-    fleet: Fleet, *, limits: Limits | None = None, keys: Iterable[str] | None = None
-) -> App:
+def build_gateway(fleet: Fleet, relay: Relay, *, keys: Iterable[str] | None = None) -> App:
     app = App(
-        limits=limits,
+        limits=relay.limits,
         keys=keys,
         raw_bodies=True,
         title="policyserve",
@@ -50,9 +49,7 @@ def build_gateway(
     app.include_router(_policy_routes(fleet, app.limits), tags=["policies"], **keyed)
     v2: dict[str, Any] = {"tags": ["Open Inference Protocol"], "responses": schemas.v2_refusals()}
     app.include_router(inference_protocol.health_routes(fleet), **v2)
-    app.include_router(
-        inference_protocol.model_routes(fleet, app.limits, app.version), **keyed | v2
-    )
+    app.include_router(inference_protocol.model_routes(fleet, relay, app.version), **keyed | v2)
     app.include_router(
         job_routes(None),
         dependencies=[Security(schemas.BEARER), Depends(_no_jobs)],
@@ -123,7 +120,8 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         split = alias.split()
         if len(owners) > 1 and route == "/act_batch":
             query = document | {"split": split}
-            answer = await relay_batch(fleet, request.scope, owners, query, limits)
+            path, its_id = request.scope["path"], problems.request_id(request.scope).encode()
+            answer = await relay_batch(fleet, path, its_id, owners, query, limits)
             return _batch_response(request, answer)
         chosen = next(iter(owners))
         location = f"{request.scope['root_path']}/v1/policies/{chosen}{route}"
@@ -199,8 +197,8 @@ def _batch_response(request: Request, answer: dict[str, Any]) -> Response:
     if "code" in answer:
         return problems.problem_response(answer, "")
     headers = dict(request.scope["headers"])
-    packed = bodies.wants_msgpack(headers, bodies.sends_msgpack(headers))
-    return Response(bodies.encode(answer, packed), media_type=CONTENT_TYPES[packed].decode())
+    head, body = as_answer(answer, bodies.wants_msgpack(headers, bodies.sends_msgpack(headers)))
+    return Response(body, head.status, head.fields)
 
 
 def _table(alias: Alias, split: str | None) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from time import thread_time
 
 from policyserve.api import metrics
 from policyserve.api.batcher import Batcher, best_time
-from policyserve.api.front.lane import Lane
 from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.api.v1.wrong_agents import WrongAgentWatch
 from policyserve.policy.function import PolicyFunction
@@ -48,9 +47,8 @@ class HostedPolicy:
                 logger.warning(note)
         self.id, self.meter = policy_id, meter
         self.requests = 0
-        """Those under way outside the fast lane. With Ray, Serve counts them instead."""
+        """Those under way on the ordinary path. With Ray, Serve counts them instead."""
         self.hung_after_s = max(_HUNG_AFTER_S, 2 * args.deadline_s)
-        self._latency = meter.histogram(metrics.LATENCY)
         self._log = log = open_log(policy_id, function, args, meter)
         self.batcher = Batcher(
             function,
@@ -62,15 +60,8 @@ class HostedPolicy:
         count_wrong = partial(meter.count, metrics.WRONG_AGENT)
         count_wrong(0)
         watch = WrongAgentWatch(pinned.other_agents, count_wrong) if pinned.other_agents else None
-        self.app = PolicyApp(
-            policy_id,
-            function,
-            self.batcher.compute,
-            observe=self._observe,
-            watch_agents=watch,
-            log=log,
-        )
-        self.lane = Lane(self.app, self.batcher, meter)
+        self.app = PolicyApp(policy_id, function, self.batcher, meter, watch_agents=watch, log=log)
+        self.lane = self.app.lane
         # A counter that first appears at 1 shows Prometheus no increase.
         for outcome in metrics.WATCHED_OUTCOMES:
             meter.count(metrics.REQUESTS, 0, outcome=outcome)
@@ -83,15 +74,10 @@ class HostedPolicy:
 
     async def close(self) -> None:
         """Called once its last request has been answered."""
-        self.lane.close()
         if self._log:
             # In an outage each log waits, so in the loop's few threads they would wait in turn.
             with ThreadPoolExecutor(1, "log closer") as thread:
                 await asyncio.wrap_future(thread.submit(self._log.close))
-
-    def _observe(self, route: str, outcome: str, seconds: float) -> None:
-        self.meter.count(metrics.REQUESTS, outcome=outcome)
-        self._latency.observe(seconds)
 
 
 def spread_over_cores(function: PolicyFunction, reserved_cpus: float) -> None:

@@ -2,16 +2,19 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from starlette.types import Receive, Scope, Send
 
 from policyserve.api import metrics, problems
 from policyserve.api.aliases import Aliases
+from policyserve.api.calls import INFER, Head, Outcome, Request, Taker, ask
 from policyserve.api.descriptions import Description
-from policyserve.api.front.lane import Lane
+from policyserve.api.fleet import not_ready
+from policyserve.api.limits import Limits
 from policyserve.api.metrics import Series
 from policyserve.api.v1.policy_routes import PolicyApp
+from policyserve.api.v2.relay import Relay
 from policyserve.errors import UnavailableError
 from policyserve.serving.arguments import POLICIES_PREFIX
 from policyserve.serving.gateway_routes import build_gateway
@@ -31,7 +34,8 @@ class LocalFleet:
         """What the earlier versions of each served policy counted."""
         self.has_garbage = False
         """Set when a policy has drained."""
-        self._gateway = build_gateway(self)
+        self._relay = Relay(self, Limits())
+        self._gateway = build_gateway(self, self._relay)
 
     async def switch(self, hosted: Mapping[str, HostedPolicy], aliases: Aliases) -> None:
         """From the next request on. A policy that is left out finishes the requests that it has."""
@@ -60,12 +64,14 @@ class LocalFleet:
             finally:
                 policy.requests -= 1
         elif scope["type"] == "http":  # BufferingMiddleware tells a stream that got no slot
-            problem = problems.report(_full(name), scope)
+            full = UnavailableError(f"Policy {name} is full. Try again shortly.")
+            problem = problems.report(full, scope)
             await problems.problem_response(problem, path)(scope, receive, send)
 
-    def lane(self, policy_id: str) -> Lane | None:
-        policy = self._hosted.get(policy_id)
-        return policy.lane if policy else None
+    def taker(self, head: Head) -> Taker | None:
+        if policy := self._hosted.get(head.name):
+            return policy.lane
+        return self._relay if head.route == INFER else None
 
     def app(self, policy_id: str) -> PolicyApp | None:
         policy = self._hosted.get(policy_id)
@@ -83,15 +89,10 @@ class LocalFleet:
     async def metrics(self) -> str:
         return await metrics.render(self._samples())
 
-    async def relay(self, policy_id: str, body: bytes) -> bytes:
-        policy = self._hosted.get(policy_id)
-        if policy is None or policy.requests >= policy.batcher.most_waiting:
-            raise _full(policy_id)
-        policy.requests += 1
-        try:
-            return await policy.app.relay(body)
-        finally:
-            policy.requests -= 1
+    async def relay(self, policy_id: str, requests: Sequence[Request]) -> list[Outcome]:
+        if (policy := self._hosted.get(policy_id)) is None:
+            raise not_ready(policy_id)
+        return await ask(policy.lane, requests)
 
     def _samples(self) -> Iterator[tuple[Series, float]]:
         """Each policy is read at one moment, so an update during a scrape counts nothing twice."""
@@ -121,7 +122,3 @@ class LocalFleet:
         del self._draining[policy]
         # Later, since until this task ends it holds the policy.
         asyncio.get_running_loop().call_soon(setattr, self, "has_garbage", True)
-
-
-def _full(policy_id: str) -> UnavailableError:
-    return UnavailableError(f"Policy {policy_id} is full. Try again shortly.")

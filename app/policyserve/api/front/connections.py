@@ -1,24 +1,21 @@
-"""An HTTP connection that gives plain requests to the fast lane, and all others to uvicorn.
+"""An HTTP connection that gives plain requests to the lane, and all others to uvicorn.
 
 For a small network, an ASGI request's scope, task and messages cost more than its action. This is
 the one file that knows the insides of uvicorn's HTTP protocol.
 """
 
 import asyncio
-import itertools
-import uuid
 from time import monotonic
 from typing import Any
 
 import httptools
 import uvicorn
-from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
-from policyserve.api import problems
-from policyserve.api.front.heads import Heads, status_line
-from policyserve.api.front.lane import Head
+from policyserve.api.calls import AnswerHead, Head, Problem, answer_head
+from policyserve.api.front.heads import Heads, PlainHead, new_request_id
+from policyserve.api.front.lane_streams import LaneStream, OpenStreams
 from policyserve.api.front.listener import Evictable
 
 _PATIENCE_S = 0.25  # for the rest of a body; after that BufferingMiddleware waits for it
@@ -28,10 +25,6 @@ _NEEDED = (
     "parser headers on_headers_complete handle_websocket_upgrade _should_upgrade "
     "on_response_complete send_400_response _unset_keepalive_if_required"
 )
-
-# IDs look like Serve's. A random start and a count are as unique, and far quicker.
-_ID_FORMAT = str(uuid.uuid4())[:24].encode() + b"%012x"
-_numbers = itertools.count()
 
 
 def check_uvicorn(config: uvicorn.Config) -> None:
@@ -68,7 +61,8 @@ class Connection(HttpToolsProtocol, Evictable):
                 if self._should_upgrade():
                     self.handle_websocket_upgrade()
                 elif self._declines_upgrade():
-                    data = self._head_without_offer() + data[offer.args[0] :]
+                    fields = [it for it in self.headers if it[0] != b"upgrade"]
+                    data = self._written_head(fields) + data[offer.args[0] :]
                     self.parser = httptools.HttpRequestParser(self)
                     self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
                     continue
@@ -79,9 +73,9 @@ class Connection(HttpToolsProtocol, Evictable):
             return False
         return any(name == b"upgrade" for name, _ in self.headers)  # CONNECT has none
 
-    def _head_without_offer(self) -> bytes:
+    def _written_head(self, fields: list[tuple[bytes, bytes]]) -> bytes:
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
-        lines = [b"%b: %b\r\n" % it for it in self.headers if it[0] != b"upgrade"]
+        lines = [b"%b: %b\r\n" % it for it in fields]
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines))
 
     def on_headers_complete(self) -> None:
@@ -118,10 +112,11 @@ class LaneConnection(Connection):
     head: Head
     body: bytes
     request_id: bytes
+    _plain: PlainHead
 
-    def __init__(self, heads: Heads, **uvicorns_own: Any) -> None:
+    def __init__(self, heads: Heads, streams: OpenStreams, **uvicorns_own: Any) -> None:
         super().__init__(**uvicorns_own)
-        self._heads = heads
+        self._heads, self._streams = heads, streams
         self._held = b""  # the start of a request, or what came behind one
         self._patience: asyncio.TimerHandle | None = None
         self._in_lane = self._mid_message = self._used = False
@@ -139,40 +134,48 @@ class LaneConnection(Connection):
             super().data_received(data)
             return
         text, whole, body = data.partition(b"\r\n\r\n")
-        head = self._heads.read(text) if whole and not self.flow.write_paused else None
-        if head is None or len(body) > head.length:
+        heads, plain = self._heads, None
+        if whole and not self.flow.write_paused:
+            plain = heads.kept.get(text) or heads.read_post(text)
+        if plain is None or len(body) > plain.length or not (taker := heads.find_taker(plain.head)):
             self._pass_on(data)
-        elif len(body) < head.length:
+        elif len(body) < plain.length:
             self._held, self._used, self.quiet_since = data, True, monotonic()
             self._patience = self._patience or self.loop.call_later(_PATIENCE_S, self._pass_on)
         else:
             if self._patience:
                 self._patience.cancel()
                 self._patience = None
-            self.head, self.body, self._in_lane, self._used = head, body, True, True
-            self.request_id = head.request_id or _ID_FORMAT % next(_numbers)
-            head.lane.take(self)
+            self._plain, self.head, self.body = plain, plain.head, body
+            self._in_lane = self._used = True
+            self.request_id = plain.request_id or new_request_id()
+            taker.take(self)
 
-    def as_scope(self) -> Scope:
-        path = self.config.root_path + self.head.path
-        return {"path": path, "headers": [(b"x-request-id", self.request_id)]}
+    def handle_websocket_upgrade(self) -> None:
+        heads, config = self._heads, self.config
+        plain = heads.read_handshake(self.url, self.headers)
+        if plain and heads.find_taker(plain.head):
+            connections: Any = self.server_state.connections
+            sizes = config.ws_max_size, config.ws_ping_interval
+            stream = LaneStream(plain, heads.find_taker, self._streams, connections, *sizes)
+            if stream.accepts(self._written_head(self.headers)):
+                connections.discard(self)
+                self.transport.set_protocol(stream)
+                stream.connection_made(self.transport)
+                return
+        super().handle_websocket_upgrade()
 
-    def answer(self, body: bytes) -> None:
-        self._write(self.head.answer, body)
-
-    def refuse(self, problem: dict[str, Any]) -> None:
-        response = problems.problem_response(problem, "")
-        lines = [b"%b: %b\r\n" % it for it in response.raw_headers if it[0] != b"content-length"]
-        start = status_line(response.status_code) + b"".join(lines) + self.head.cors
-        self._write(start, bytes(response.body))
+    def refuse(self, problem: Problem) -> None:
+        response = self.head.refusal(problem)
+        fields = [it for it in response.headers.items() if it[0] != "content-length"]
+        self.answer(answer_head(response.status_code, *fields), bytes(response.body))
 
     def quiet_s(self) -> float:
         return 0 if self._in_lane else super().quiet_s()
 
-    def _write(self, start: bytes, body: bytes) -> None:
+    def answer(self, head: AnswerHead, body: bytes) -> None:
         self._in_lane, self.body, transport = False, b"", self.transport
-        closes = self._stopping or self.head.closes
-        del self.head  # or an idle caller would keep a removed policy in memory
+        closes, extra = self._stopping or self._plain.closes, self._plain.cors
         if transport.is_closing():
             return
         self.quiet_since = monotonic()
@@ -180,10 +183,10 @@ class LaneConnection(Connection):
             self._defaults = self.server_state.default_headers
             self._default_lines = b"".join(b"%b: %b\r\n" % it for it in self._defaults)
         if closes:
-            start += b"connection: close\r\n"
+            extra += b"connection: close\r\n"
         transport.write(
-            b"%b%bcontent-length: %d\r\nx-request-id: %b\r\n\r\n%b"
-            % (start, self._default_lines, len(body), self.request_id, body)
+            b"%b%b%bcontent-length: %d\r\nx-request-id: %b\r\n\r\n%b"
+            % (head.text, extra, self._default_lines, len(body), self.request_id, body)
         )
         if closes:
             transport.close()

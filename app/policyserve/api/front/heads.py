@@ -1,12 +1,17 @@
-"""The heads of the requests that the fast lane takes. A caller repeats few, so they are kept."""
+"""The requests that go from a socket straight to the lane. A caller repeats few heads."""
 
+import itertools
 import re
-from http import HTTPStatus
+import uuid
+from dataclasses import dataclass
 
-from policyserve.api import bodies, problems
-from policyserve.api.front.lane import FindLane, Head
+from policyserve.api import problems
+from policyserve.api.bodies import Headers
+from policyserve.api.calls import INFER, FindTaker, Head
+from policyserve.api.keys import KeyCheck
+from policyserve.api.origins import OriginCheck
 from policyserve.api.problems import ForbiddenError
-from policyserve.api.v1.policy_routes import CONTENT_TYPES
+from policyserve.api.v1.schemas import POSTS
 from policyserve.errors import UnauthorizedError
 
 _LONGEST_HEAD = 4096
@@ -14,81 +19,91 @@ _LONGEST_BODY = 2**18
 _MOST_KEPT = 1024
 
 # Far stricter than HTTP, so that no other parser could read such a head differently.
-_PLAIN = re.compile(
-    rb"POST (/v1/policies/([\w.-]+)/(\w+)) HTTP/1\.1((?:\r\n[\w-]++: [ -~]*+(?<! ))++)"
-)
+_PLAIN = re.compile(rb"POST ([!-~]++) HTTP/1\.1((?:\r\n[\w-]++: [ -~]*+(?<! ))++)")
+_NAME, _QUERY = rb"(?P<name>\w[\w.-]*)", rb"(?:\?(?P<query>[^#]*))?"
+_ROUTES = "|".join(operation.name for operation in POSTS).encode()
+_V1 = re.compile(rb"(?P<path>/v1/policies/%b/(?P<route>%b))%b" % (_NAME, _ROUTES, _QUERY))
+_V2 = re.compile(rb"(?P<path>/v2/models/%b(?:/versions/(?P<version>\w+))?/infer)" % _NAME)
+_STREAM = re.compile(rb"(?P<path>/v1/policies/%b/stream)%b" % (_NAME, _QUERY))
 _NOT_PLAIN = frozenset(
     (b"transfer-encoding", b"content-encoding", b"expect", b"x-request-timeout-seconds")
 )
 # Java's client offers HTTP/2 in every request, and the offer may be ignored.
 _PLAIN_CONNECTIONS = (b"keep-alive", b"close", b"upgrade, http2-settings")
 
+# IDs look like Serve's. A random start and a count are as unique, and far quicker.
+_ID_FORMAT = str(uuid.uuid4())[:24].encode() + b"%012x"
+new_request_id = map(_ID_FORMAT.__mod__, itertools.count()).__next__
+
+
+@dataclass(frozen=True, slots=True)
+class PlainHead:
+    head: Head
+    request_id: bytes | None
+    cors: bytes
+    """The header lines that a web page needs in any answer."""
+    length: int = 0
+    closes: bool = False
+
 
 class Heads:
-    def __init__(self, find_lane: FindLane) -> None:
-        self._find_lane = find_lane
-        self._kept: dict[bytes, Head] = {}
+    """Gives None for anything unusual, or a wrong key or origin: the ordinary path answers that."""
 
-    def read(self, text: bytes) -> Head | None:
-        """None for anything unusual, or a wrong key or origin: the ordinary path answers that."""
-        if head := self._kept.get(text):
-            if head.lane is self._find_lane(head.policy_id):
-                return head
-            self._kept.clear()
-        head = self._parse(text)
-        if head and head.request_id is None:
-            if len(self._kept) >= _MOST_KEPT:
-                self._kept.clear()
-            self._kept[text] = head
-            head.lane.on_close.add(self._kept.clear)
-        return head
+    def __init__(self, find_taker: FindTaker, root_path: str) -> None:
+        self.find_taker = find_taker
+        self.kept: dict[bytes, PlainHead] = {}
+        """What `read_post` gave lately, by its text."""
+        self._root_path = root_path
+        self._check_key = KeyCheck()
+        self._check_origin = OriginCheck(has_keys=self._check_key.has_keys)
 
-    def _parse(self, text: bytes) -> Head | None:
+    def read_post(self, text: bytes) -> PlainHead | None:
         if len(text) > _LONGEST_HEAD or not (match := _PLAIN.fullmatch(text)):
             return None
-        path, policy_id, name = (part.decode() for part in match.groups()[:3])
-        lane = self._find_lane(policy_id)
-        if lane is None or (route := lane.app.posts.get(name)) is None:
-            return None
-        lines = [line.partition(b": ") for line in match[4].split(b"\r\n")[1:]]
+        lines = [line.partition(b": ") for line in match[2].split(b"\r\n")[1:]]
         headers = {field.lower(): value for field, _, value in lines}
         length = headers.get(b"content-length", b"")
         connection = headers.get(b"connection", b"keep-alive").lower()
         if (
-            len(headers) != len(lines)
+            not (target := _V1.fullmatch(match[1]) or _V2.fullmatch(match[1]))
+            or len(headers) != len(lines)
             or not _NOT_PLAIN.isdisjoint(headers)
             or connection not in _PLAIN_CONNECTIONS
             or headers.get(b"upgrade", b"h2c") != b"h2c"
-            or not (length.isdigit() and len(length) < 8)
-            or int(length) > min(_LONGEST_BODY, lane.app.limits.max_body_bytes)
+            or not (length.isdigit() and len(length) < 8 and int(length) <= _LONGEST_BODY)
         ):
             return None
+        plain = self._admit(target, INFER, headers, int(length), connection == b"close")
+        if plain and plain.request_id is None:
+            if len(self.kept) >= _MOST_KEPT:
+                self.kept.clear()
+            self.kept[text] = plain
+        return plain
+
+    def read_handshake(self, url: bytes, fields: list[tuple[bytes, bytes]]) -> PlainHead | None:
+        target, headers = _STREAM.fullmatch(url), dict(fields)
+        return (
+            self._admit(target, "act", headers) if target and len(headers) == len(fields) else None
+        )
+
+    def _admit(
+        self,
+        target: re.Match[bytes],
+        usual_route: str,
+        headers: Headers,
+        length: int = 0,
+        closes: bool = False,
+    ) -> PlainHead | None:
+        parts = {name: it.decode("latin-1") for name, it in target.groupdict().items() if it}
         try:
-            lane.app.check_key(headers.get(b"authorization"), path)
-            cors = b"".join(b"%b: %b\r\n" % it for it in lane.app.check_origin(headers))
+            self._check_key(headers.get(b"authorization"), parts["path"])
+            cors = b"".join(b"%b: %b\r\n" % it for it in self._check_origin(headers))
         except (UnauthorizedError, ForbiddenError):
             return None
         its_id = None
         if b"x-request-id" in headers:
             its_id = problems.request_id({"headers": headers.items()}).encode()
-        sends = bodies.sends_msgpack(headers)
-        wants = bodies.wants_msgpack(headers, sends)
-        answer = status_line(route.status) + b"content-type: %b\r\n" % CONTENT_TYPES[wants]
-        closes = connection == b"close"
-        return Head(
-            policy_id,
-            lane,
-            route,
-            path,
-            int(length),
-            sends,
-            wants,
-            closes,
-            its_id,
-            cors,
-            answer + cors,
-        )
-
-
-def status_line(status: int) -> bytes:
-    return b"HTTP/1.1 %d %b\r\n" % (status, HTTPStatus(status).phrase.encode())
+        route, path = parts.get("route", usual_route), self._root_path + parts["path"]
+        query = target.groupdict().get("query") or b""
+        head = Head.read(parts["name"], route, path, headers, query, parts.get("version"))
+        return PlainHead(head, its_id, cors, length, closes)

@@ -9,9 +9,10 @@ from typing import Any
 import uvicorn
 from starlette.responses import Response
 
-from policyserve.api.front.buffering import BufferingMiddleware
+from policyserve.api.calls import FindTaker
+from policyserve.api.front import buffering
 from policyserve.api.front.heads import Heads
-from policyserve.api.front.lane import FindLane
+from policyserve.api.front.lane_streams import OpenStreams
 from policyserve.api.v1.policy_routes import FindApp
 
 LANE_VARIABLE = "POLICYSERVE_FAST_LANE"
@@ -19,17 +20,18 @@ LANE_VARIABLE = "POLICYSERVE_FAST_LANE"
 logger = logging.getLogger("policyserve")
 
 
-def put_in_front(config: uvicorn.Config, find_lane: FindLane | None, find_app: FindApp) -> None:
+def put_in_front(config: uvicorn.Config, find_taker: FindTaker | None, find_app: FindApp) -> None:
     """Call it before the server runs."""
     if not config.loaded:
         config.load()
-    config.loaded_app = BufferingMiddleware(config.loaded_app, find_app)
+    config.loaded_app = buffering.BufferingMiddleware(config.loaded_app, find_app)
     # A few kilobytes could inflate to megabytes, and an idle stream would hold zlib's buffers.
     config.ws_per_message_deflate = False
     if connections := _connections(config):
         protocol: Any = connections.Connection
-        if find_lane and os.environ.get(LANE_VARIABLE) != "0":
-            protocol = partial(connections.LaneConnection, Heads(find_lane))
+        if find_taker and os.environ.get(LANE_VARIABLE) != "0":
+            heads, streams = Heads(find_taker, config.root_path), OpenStreams(buffering.MOST_IDLE)
+            protocol = partial(connections.LaneConnection, heads, streams)
         config.http_protocol_class = protocol
 
 

@@ -1,4 +1,4 @@
-"""A WebSocket holds one of the server's request slots only while its messages keep coming."""
+"""On the ordinary path, a WebSocket holds a request slot only while its messages keep coming."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,9 +12,11 @@ from policyserve.api.app import close_with
 from policyserve.api.front.idle import IdleConnections
 from policyserve.errors import UnavailableError
 
-_LINGER_S = 0.1  # a stream's next message within this time finds its slot still there
+LINGER_S = 0.1  # a stream that is quiet for longer is idle
+UNREAD_S = 5.0
+TOO_MANY_IDLE = "Too many idle streams. Reconnect."
+
 _TURN_S = 1.0  # after that even a busy stream queues again
-_UNREAD_S = 5.0
 # A Stream watches the connection, so Ray Serve need not.
 _UNWATCHED = {b"x-request-timeout-seconds": b"0", b"x-request-disconnect-disabled": b"?1"}
 _STREAM_MESSAGES = frozenset(("websocket.accept", "websocket.send", "websocket.close"))
@@ -49,8 +51,8 @@ class Stream:
                 try:
                     self._unanswered = await self._idle.wait(self._receive, None)
                 except TimeoutError:
-                    reason = "Too many idle streams. Reconnect."
-                    await self._send({"type": "websocket.close", "code": 1013, "reason": reason})
+                    close = {"type": "websocket.close", "code": 1013, "reason": TOO_MANY_IDLE}
+                    await self._send(close)
                     return
                 if self._unanswered["type"] != "websocket.receive":
                     return
@@ -67,7 +69,7 @@ class Stream:
             await answered.wait()  # Serve's proxy would read ahead, without limit
             if self._unanswered is None and monotonic() < ends and not self._closed:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_LINGER_S):
+                    async with asyncio.timeout(LINGER_S):
                         self._unanswered = await self._receive()
             if self._unanswered is None or self._unanswered["type"] != "websocket.receive":
                 over = True
@@ -84,7 +86,7 @@ class Stream:
                 self._unanswered = None
             if kind != "websocket.accept" or not self._accepted:
                 self._closed = True  # unless it is sent
-                async with asyncio.timeout(_UNREAD_S):
+                async with asyncio.timeout(UNREAD_S):
                     await self._send(message)
                 self._accepted, self._closed = True, kind == "websocket.close"
             answered.set()

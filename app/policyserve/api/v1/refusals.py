@@ -1,6 +1,5 @@
 """A refused request's steps go to the decision log too."""
 
-import asyncio
 from contextlib import suppress
 from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any
@@ -34,8 +33,7 @@ def log_refusal(
         with suppress(InputError):
             split = read_split(request["split"]) if "split" in request else None
         code = (error if isinstance(error, PolicyServeError) else PolicyServeError).code
-        is_cancelled = isinstance(error, asyncio.CancelledError)
-        log.refuse(request_id, keys, "cancelled" if is_cancelled else code, split, tags)
+        log.refuse(request_id, keys, code, split, tags)
 
 
 def _sound_tags(given: Any, row: int) -> Tags | None:

@@ -1,7 +1,7 @@
 """A policy's tensors in the Open Inference Protocol, to and from `act_batch`'s fields."""
 
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 import orjson
 
 from policyserve import nests, spaces
+from policyserve.api.calls import Answer
 from policyserve.api.descriptions import Description
-from policyserve.api.v2.tensors import datatype_of
+from policyserve.api.v2.tensors import InferRequest, datatype_of, parameters, write_answers
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.wire.fields import ACT, PLURALS
@@ -45,20 +46,22 @@ class Signature:
             "outputs": tensors(self._actions, self._state),
         }
 
-    def query(
-        self, inputs: dict[str, Array], wanted: Collection[str], options: dict[str, Any]
-    ) -> dict[str, Any]:
+    def query(self, inputs: dict[str, Array], requests: Sequence[InferRequest]) -> dict[str, Any]:
+        """`inputs` are those of `requests`, which have one layout."""
         self._check_names(inputs)
+        first = requests[0]
         count = len(inputs[next(iter(self._observations))])
         observations = nests.rebuild(
             self._structure,
             [_shaped(n, inputs[n], (count, *leaf.shape)) for n, leaf in self._observations.items()],
         )
-        if isinstance(observations, tuple):  # in msgpack its parts would pass for rows
-            observations = [nests.take(observations, row) for row in range(count)]
-        query = {"observations": observations, "explore": options.get("explore", False)}
-        for name in options.keys() & _PER_ROW.keys():  # one value for every row
-            query[PLURALS[name]] = [options[name]] * count
+        explore = parameters(first.document).get("explore", False)
+        query = {"observations": observations, "explore": explore}
+        if first.head.split:
+            query["split"] = first.head.split
+        rows = range(count // len(requests))
+        for name in first.row_parameters:
+            query[PLURALS[name]] = [it.row_parameters[name] for it in requests for _ in rows]
         for name in inputs.keys() & _PER_ROW.keys():
             query[PLURALS[name]] = _shaped(name, inputs[name], (count,)).tolist()
         for name in query.keys() & {"states", "episode_ids"}:  # a tensor has no null
@@ -70,17 +73,48 @@ class Signature:
             leaves = [_shaped(n, inputs[n], (count, *leaf.shape)) for n, leaf in parts]
             done = nests.rebuild(self._action_structure, leaves)
             query["prev_actions"] = [nests.take(done, row) for row in range(count)]
-        query["include"] = [name for name in self._includes if _is_wanted(name, wanted)]
+        if wanted := first.wanted():
+            query["include"] = [name for name in self._includes if _is_wanted(name, wanted)]
         return query
 
-    def outputs(self, answer: dict[str, Any], wanted: Collection[str]) -> dict[str, Array]:
+    def answers(
+        self, model: str, answer: dict[str, Any], requests: Sequence[InferRequest]
+    ) -> list[Answer]:
+        """`answer` is that of `act_batch` to their query."""
+        wanted = requests[0].wanted()
+        default = parameters(requests[0].document).get("binary_data_output")
+        outputs = self._outputs(answer, wanted)
+        head = {"model_name": model, "model_version": answer["version"]}
+
+        def is_binary(name: str) -> bool:
+            return bool(wanted.get(name, {}).get("binary_data", default))
+
+        def write(outputs: dict[str, Array], requests: Sequence[InferRequest]) -> list[Answer]:
+            return write_answers(head, [it.id for it in requests], outputs, is_binary)
+
+        declared, fits = self._as_declared(outputs)
+        if fits or len(requests) == 1:
+            return write(declared, requests)
+        parts = zip(*(np.split(it, len(requests)) for it in outputs.values()), strict=True)
+        return [  # so that no answer's type depends on its neighbours
+            write(self._as_declared(dict(zip(outputs, own, strict=True)))[0], [request])[0]
+            for own, request in zip(parts, requests, strict=True)
+        ]
+
+    def _as_declared(self, outputs: dict[str, Array]) -> tuple[dict[str, Array], bool]:
+        """And whether all fit. RLlib gives fractions even for a Box of integers."""
+        declared, fits = dict(outputs), True
+        for name, leaf in self._actions.items():
+            if name in outputs and outputs[name].dtype != leaf.dtype:
+                if np.array_equal(cast := outputs[name].astype(leaf.dtype), outputs[name]):
+                    declared[name] = cast
+                else:
+                    fits = False
+        return declared, fits
+
+    def _outputs(self, answer: dict[str, Any], wanted: Collection[str]) -> dict[str, Array]:
         """With no names, the action and any state."""
         found = nests.named_leaves(_stacked(answer["actions"]), "action")
-        for name, leaf in self._actions.items():
-            # Scalars came as Python numbers. RLlib gives fractions even for a Box of integers.
-            declared = found[name].astype(leaf.dtype)
-            if np.array_equal(declared, found[name]):
-                found[name] = declared
         if self._state or "state" in wanted:
             found["state"] = np.array([state or "" for state in answer["states"]], object)
         for name in self._includes:

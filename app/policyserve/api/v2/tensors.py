@@ -3,18 +3,23 @@
 import math
 import reprlib
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import orjson
 
 from policyserve.api import bodies
+from policyserve.api.calls import JSON_LENGTH, Answer, Head, answer_head
 from policyserve.api.limits import Limits
 from policyserve.errors import InputError, TooLargeError
 from policyserve.nests import Array
+from policyserve.wire.budgets import Budget
 from policyserve.wire.observations import mismatch
 
-HEADER_LENGTH = "Inference-Header-Content-Length"
+ROW_PARAMETERS = ("episode_id", "step", "tags")
+"""Parameters that stand for a tensor with one value in every row."""
 
 _NUMBERS = {
     "BOOL": "?",
@@ -23,6 +28,7 @@ _NUMBERS = {
     **{f"FP{8 * size}": f"<f{size}" for size in (2, 4, 8)},
 }
 _DTYPES = {name: np.dtype(code) for name, code in _NUMBERS.items()} | {"BYTES": np.dtype(object)}
+_DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 _JSON_TYPES: dict[str, set[type]] = {
     "b": {bool},
     "i": {int},
@@ -34,66 +40,115 @@ _MAX_DIMENSIONS = 32
 _MAX_TENSORS = 4096
 _TEXT_TENSORS = 8
 _LENGTH = struct.Struct("<I")
+_SHORT_BODY = 2**14  # a longer request is a batch by itself
+_JSON = answer_head(200, ("Content-Type", "application/json"))
+_BINARY = "Content-Type", "application/octet-stream"
 
 
 def datatype_of(dtype: Any) -> str:
-    return next(name for name, known in _DTYPES.items() if known == dtype)
+    return _DATATYPES[np.dtype(dtype)]
 
 
-def read_request(
-    body: bytes, header_length: str | None, limits: Limits
-) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The JSON part and the inputs by name. BYTES come as strings."""
-    split = len(body)
-    if header_length is not None:
-        if not (header_length.isdecimal() and int(header_length[:30]) <= len(body)):
-            raise mismatch(HEADER_LENGTH, f"a length of up to {len(body)}", header_length)
-        split = int(header_length[:30])
-    request = bodies.decode(body[:split], False, limits.tensor_budget())
-    raw, inputs, strings = memoryview(body)[split:], {}, 0
-    for tensor in named_items(request, "inputs"):
+class InferRequest:
+    """A body, not yet checked. What differs between requests of one layout is held apart."""
+
+    __slots__ = ("_size", "data", "document", "fields", "head", "id", "raw", "row_parameters")
+
+    def __init__(self, head: Head, body: bytes, budget: Budget) -> None:
+        self.head, self._size, self.raw = head, len(body), b""
+        if (length := head.json_length) is not None:
+            if not (length.isdecimal() and (split := int(length[:30])) <= len(body)):
+                raise mismatch(JSON_LENGTH, f"a length of up to {len(body)}", length)
+            body, self.raw = body[:split], body[split:]
+        self.document = document = bodies.decode(body, False, budget)
+        self.id = document.pop("id", None)
+        inputs, given = document.get("inputs"), document.get("parameters")
+        self.data = []
+        """Each input's, or None."""
+        if type(inputs) is list:
+            self.data = [it.pop("data", None) for it in inputs if type(it) is dict]
+        self.row_parameters = {}
+        if type(given) is dict:
+            self.row_parameters = {it: given.pop(it) for it in ROW_PARAMETERS if it in given}
+        self.fields: dict[str, Any] = {}
+        """What the decision log needs of it, once it has been read."""
+
+    def layout(self) -> Hashable:
+        """Equal for requests that can be the rows of one batch."""
+        if self._size > _SHORT_BODY:
+            return id(self)
+        try:
+            text = orjson.dumps(self.document)
+        except orjson.JSONEncodeError:
+            return id(self)
+        if b"null" in text:  # which may have been a NaN
+            text = repr(self.document).encode()
+        return text, len(self.raw), self.head.version, self.head.split, *self.row_parameters
+
+    def wanted(self) -> dict[str, dict[str, Any]]:
+        """The outputs that it names, with their parameters."""
+        return {it["name"]: parameters(it) for it in named_items(self.document, "outputs")}
+
+
+def read_inputs(requests: Sequence[InferRequest], limits: Limits) -> dict[str, Array]:
+    """The inputs of requests of one layout, by name and joined. BYTES come as strings."""
+    inputs, strings, start, end = {}, 0, 0, len(requests[0].raw)
+    for index, tensor in enumerate(named_items(requests[0].document, "inputs")):
         name = tensor["name"]
         dtype, shape = _read_layout(tensor, limits)
-        strings += math.prod(shape) if dtype.kind == "O" else 0
+        count = math.prod(shape)
+        strings += count if dtype.kind == "O" else 0
         if strings > _TEXT_TENSORS * limits.max_observations:
             raise TooLargeError(f"inputs: expected at most {_TEXT_TENSORS} tensors of BYTES.")
         size = parameters(tensor).get("binary_data_size")
         if size is None:
-            flat = _from_json(name, tensor.get("data"), dtype)
-        elif type(size) is int and 0 <= size <= len(raw):
-            flat, raw = _from_raw(name, raw[:size], dtype, math.prod(shape)), raw[size:]
+            flat = _from_json(name, [it.data[index] for it in requests], dtype)
+        elif type(size) is int and 0 <= size <= end - start:
+            flat = _from_raw(name, [it.raw[start : start + size] for it in requests], dtype, shape)
+            start += size
         else:
-            raise mismatch(f"{name}.binary_data_size", f"up to the {len(raw)} bytes left", size)
-        if flat.size != math.prod(shape):
-            raise InputError(
-                f"{name}: expected {math.prod(shape)} items for shape {shape}, "
-                f"received {flat.size}."
-            )
-        inputs[name] = flat.reshape(shape)
-    if raw:
-        raise InputError(f"body: expected to end with its tensors, received {len(raw)} more bytes.")
-    return request, inputs
+            raise mismatch(f"{name}.binary_data_size", f"up to the {end - start} bytes left", size)
+        if flat.size != count * len(requests):
+            raise _wrong_count(name, shape, flat.size)
+        inputs[name] = flat.reshape(-1, *shape[1:])
+    if start < end:
+        raise InputError(
+            f"body: expected to end with its tensors, received {end - start} more bytes."
+        )
+    return inputs
 
 
-def write_answer(
-    head: dict[str, Any], outputs: Mapping[str, Array], is_binary: Callable[[str], bool]
-) -> tuple[bytes, dict[str, str]]:
-    """The body and its headers."""
-    tensors, chunks = [], []
-    tensor: dict[str, Any]
+def write_answers(
+    head: dict[str, Any],
+    ids: Sequence[str | None],
+    outputs: Mapping[str, Array],
+    is_binary: Callable[[str], bool],
+) -> list[Answer]:
+    """One for each ID, with an equal share of the outputs' rows."""
+    count = len(ids)
+    columns: list[list[dict[str, Any]]] = []
+    raws: list[list[bytes]] = []
     for name, array in outputs.items():
-        tensor = {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape}
+        shape = [len(array) // count, *array.shape[1:]]
+        tensor = {"name": name, "datatype": datatype_of(array.dtype), "shape": shape}
+        parts = array.reshape(count, array.size // count)
         if is_binary(name):
-            chunks.append(_to_raw(array))
-            tensor["parameters"] = {"binary_data_size": len(chunks[-1])}
+            raws.append(_to_raw(parts))
+            sized = {
+                size: tensor | {"parameters": {"binary_data_size": size}}
+                for size in set(map(len, raws[-1]))
+            }
+            columns.append([sized[len(it)] for it in raws[-1]])
         else:
-            tensor["data"] = array.ravel()
-        tensors.append(tensor)
-    text = bodies.encode({**head, "outputs": tensors}, as_msgpack=False)
-    if not chunks:
-        return text, {"Content-Type": "application/json"}
-    headers = {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(len(text))}
-    return b"".join([text, *chunks]), headers
+            columns.append([{**tensor, "data": it} for it in parts.tolist()])
+    texts = [
+        orjson.dumps({**head, "outputs": own} if it is None else {**head, "id": it, "outputs": own})
+        for it, own in zip(ids, zip(*columns, strict=True), strict=True)
+    ]
+    if not raws:
+        return [(_JSON, text) for text in texts]
+    heads = {it: answer_head(200, _BINARY, (JSON_LENGTH, str(it))) for it in set(map(len, texts))}
+    return [(heads[len(parts[0])], b"".join(parts)) for parts in zip(texts, *raws, strict=True)]
 
 
 def named_items(request: dict[str, Any], field: str) -> list[dict[str, Any]]:
@@ -149,18 +204,29 @@ def _read_layout(tensor: dict[str, Any], limits: Limits) -> tuple[np.dtype[Any],
     return _DTYPES[datatype], shape
 
 
-def _from_json(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
+def _wrong_count(name: str, shape: list[int], count: int) -> InputError:
+    return InputError(
+        f"{name}: expected {math.prod(shape)} items for shape {shape}, received {count}."
+    )
+
+
+def _from_json(name: str, parts: list[Any], dtype: np.dtype[Any]) -> Array:
+    """`parts` has each request's data."""
     expected = f"a list of {datatype_of(dtype)} values"
-    if isinstance(data, np.ndarray):
-        return _from_long_json(name, data.ravel(), dtype, expected)
-    if not isinstance(data, list):
-        raise mismatch(f"{name}.data", expected, data)
-    while data and all(type(item) is list for item in data):
-        data = [item for row in data for item in row]
+    if isinstance(parts[0], np.ndarray):
+        [array] = parts
+        return _from_long_json(name, array.ravel(), dtype, expected)
+    if set(map(type, parts)) != {list}:
+        raise mismatch(f"{name}.data", expected, parts[0])
+    data = parts
+    while (kinds := set(map(type, data))) == {list}:
+        if len(parts) > 1 and len(set(map(len, data))) > 1:  # one's items would go to another
+            raise InputError(f"{name}.data: expected as many items in each request.")
+        data = list(chain.from_iterable(data))
     allowed = _JSON_TYPES[dtype.kind]
-    for item in data:
-        if type(item) not in allowed:
-            raise mismatch(f"{name}.data", expected, item)
+    if not kinds <= allowed:
+        wrong = next(item for item in data if type(item) not in allowed)
+        raise mismatch(f"{name}.data", expected, wrong)
     try:
         with np.errstate(over="ignore"):  # the policy's own checks name an infinity
             return np.array(data, dtype)
@@ -179,22 +245,38 @@ def _from_long_json(name: str, data: Array, dtype: np.dtype[Any], expected: str)
     return array
 
 
-def _from_raw(name: str, raw: memoryview, dtype: np.dtype[Any], count: int) -> Array:
-    if dtype.kind != "O":
-        if len(raw) != count * dtype.itemsize:
-            raise mismatch(f"{name}.binary_data_size", f"{count * dtype.itemsize} bytes", len(raw))
-        return np.frombuffer(raw, dtype)
+def _from_raw(name: str, parts: list[bytes], dtype: np.dtype[Any], shape: list[int]) -> Array:
+    """`parts` has each request's bytes, and they are of one length."""
+    if dtype.kind == "O":
+        return np.array([it for raw in parts for it in _strings(name, raw, shape)], object)
+    if len(parts[0]) != (size := math.prod(shape) * dtype.itemsize):
+        raise mismatch(f"{name}.binary_data_size", f"{size} bytes", len(parts[0]))
+    joined = bytearray().join(parts)  # a connector may write to it
+    # A byte other than 0 or 1 would pass for either boolean.
+    return (
+        np.frombuffer(joined, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(joined, dtype)
+    )
+
+
+def _strings(name: str, raw: bytes, shape: list[int]) -> list[str]:
     strings: list[str] = []
-    while raw and len(strings) <= count:
-        end = _LENGTH.size + int.from_bytes(raw[: _LENGTH.size], "little")
-        if end > len(raw):
+    end, count = 0, math.prod(shape)
+    while end < len(raw) and len(strings) <= count:
+        start = end + _LENGTH.size
+        if (end := start + int.from_bytes(raw[end:start], "little")) > len(raw):
             raise InputError(f"{name}: expected each string after its length, received too little.")
-        strings.append(str(raw[_LENGTH.size : end], errors="replace"))
-        raw = raw[end:]
-    return np.array(strings, object)
+        strings.append(raw[start:end].decode(errors="replace"))
+    if len(strings) != count:
+        raise _wrong_count(name, shape, len(strings))
+    return strings
 
 
-def _to_raw(array: Array) -> bytes:
-    if array.dtype.kind != "O":
-        return array.tobytes()
-    return b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, array.flat))
+def _to_raw(parts: Array) -> list[bytes]:
+    """Each row's bytes."""
+    if parts.dtype.kind != "O":
+        raw, size = parts.tobytes(), parts[0].nbytes
+        return [raw[row * size : (row + 1) * size] for row in range(len(parts))]
+    return [
+        b"".join([_LENGTH.pack(len(text)) + text for text in map(str.encode, texts)])
+        for texts in parts.tolist()
+    ]

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,10 +11,15 @@ from starlette.types import ASGIApp
 
 from policyserve.api import metrics
 from policyserve.api.aliases import Aliases, mixes_spaces
+from policyserve.api.calls import INFER, Outcome, Request
+from policyserve.api.limits import Limits
+from policyserve.api.v2.relay import Relay
 from policyserve.errors import InputError, UnavailableError, summarize
+from policyserve.process.tasks import start_task
+from policyserve.serving.apps.replica_lane import ReplicaLane
 from policyserve.serving.apps.replicas import REPLICA_OPTIONS, start_replica, without_routes
-from policyserve.serving.arguments import POLICIES_PREFIX, GatewaySettings, parse
-from policyserve.serving.directory import Directory, start_task
+from policyserve.serving.arguments import POLICIES_PREFIX, GatewaySettings, PolicyArgs, parse
+from policyserve.serving.directory import Directory
 from policyserve.serving.gateway_routes import build_gateway
 from policyserve.serving.metrics.reporting import ReportingMeter
 from policyserve.serving.metrics.totals import Ledger
@@ -35,7 +40,10 @@ def build() -> serve.Application:
 
 class Gateway:
     async def __init__(self) -> None:  # type: ignore[misc]
-        start_replica()
+        self._relay = Relay(self, Limits())
+        usual_deadline_s = PolicyArgs.model_fields["deadline_s"].default
+        self._lane = ReplicaLane(lambda head: head.route == INFER, usual_deadline_s)
+        start_replica(self._lane.find)
         self._directory = Directory()
         self._ledger = Ledger(ClusterStore())
         self._meter = ReportingMeter(ledger=False)
@@ -43,9 +51,16 @@ class Gateway:
         self._aliases: Aliases = {}
         self._settings_refused = False
         self._watching = start_task(self._watch())
+        self._lane.follow_settings(self._relay)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return without_routes(build_gateway(self))
+        return without_routes(build_gateway(self, self._relay))
+
+    async def check_health(self) -> None:
+        self._lane.follow_settings(self._relay)  # Serve changes some with no word
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._lane.load()
 
     async def reconfigure(self, user_config: Any) -> None:
         try:
@@ -101,17 +116,17 @@ class Gateway:
         )
         return await metrics.render(chain(current, self._meter.samples().items()))
 
-    async def relay(self, policy_id: str, body: bytes) -> bytes:
+    async def relay(self, policy_id: str, requests: Sequence[Request]) -> list[Outcome]:
         try:
-            call = self._directory.entries[policy_id].call("relay", body)
-            answer: bytes = await asyncio.wait_for(call, _RELAY_TIMEOUT_S)
+            call = self._directory.entries[policy_id].call("relay", requests)
+            outcomes: list[Outcome] = await asyncio.wait_for(call, _RELAY_TIMEOUT_S)
         except Exception as error:
             # The request's own log line has the stack, but no message, as that may quote input.
             raise UnavailableError(
                 f"Policy {policy_id} is full or restarting ({type(error).__name__}). "
                 "Try again shortly."
             ) from error
-        return answer
+        return outcomes
 
     async def _watch(self) -> None:
         """Keeps the health gauges on the node's metrics port current, and the ledger small."""

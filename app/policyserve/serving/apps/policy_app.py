@@ -1,6 +1,7 @@
 """One policy's Serve application: a deployment that is its own ingress, so no request hops."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
 
@@ -8,6 +9,7 @@ import ray
 from ray import serve
 from starlette.types import ASGIApp
 
+from policyserve.api.calls import Outcome, Request, ask
 from policyserve.errors import ServerError
 from policyserve.serving import ray_private
 from policyserve.serving.apps.replica_lane import ReplicaLane
@@ -63,7 +65,7 @@ class Policy:
     async def __init__(self, args: PolicyArgs, pinned: PinnedPolicy | None) -> None:  # type: ignore[misc]
         pinned = pinned or pin(args)
         context = serve.get_replica_context()
-        self._lane = ReplicaLane(context.app_name, args.deadline_s)
+        self._lane = ReplicaLane(lambda head: head.name == context.app_name, args.deadline_s)
         start_replica(self._lane.find, lambda _: self._policy.app)
         for note in pinned.notes:
             logger.warning(note)
@@ -72,7 +74,7 @@ class Policy:
         self._policy = HostedPolicy(
             context.app_name, args, pinned, self._meter, choose_device(args.device), cpus
         )
-        self._lane.follow_settings(self._policy)
+        self._lane.follow_settings(self._policy.lane)
         self._info = ReplicaInfo(
             context.replica_tag, self._policy.app.policy_description, pinned.source
         )
@@ -83,13 +85,14 @@ class Policy:
     async def describe(self) -> ReplicaInfo:
         return self._info
 
-    async def relay(self, body: bytes) -> bytes:
-        return await self._policy.app.relay(body)
+    async def relay(self, requests: Sequence[Request]) -> list[Outcome]:
+        """For the gateway, which has checked their keys."""
+        return await ask(self._policy.lane, requests)
 
     async def check_health(self) -> None:
         if self._policy.is_hung():
             raise ServerError(f"A forward pass has not ended in {self._policy.hung_after_s:g} s.")
-        self._lane.follow_settings(self._policy)  # Serve changes some with no restart, and no word
+        self._lane.follow_settings(self._policy.lane)  # Serve changes some with no word
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._lane.load()

@@ -4,25 +4,27 @@ asks for something that only Serve can do.
 """
 
 import logging
+from collections.abc import Callable
 
-from policyserve.api.front.lane import Lane
+from policyserve.api.calls import Head
+from policyserve.api.lane import Lane
+from policyserve.api.v2.relay import Relay
 from policyserve.serving import ray_private
-from policyserve.serving.hosting import HostedPolicy
 
 logger = logging.getLogger("policyserve")
 
 
 class ReplicaLane:
-    def __init__(self, policy_id: str, deadline_s: float) -> None:
-        self._policy_id = policy_id
+    def __init__(self, is_ours: Callable[[Head], bool], deadline_s: float) -> None:
+        self._is_ours = is_ours
         self._deadline_s = deadline_s
-        self._lane: Lane | None = None
+        self._lane: Lane | Relay | None = None
         self._told: str | None = None
 
-    def find(self, policy_id: str) -> Lane | None:
-        return self._lane if policy_id == self._policy_id else None
+    def find(self, head: Head) -> Lane | Relay | None:
+        return self._lane if self._is_ours(head) else None
 
-    def follow_settings(self, policy: HostedPolicy) -> None:
+    def follow_settings(self, lane: Lane | Relay) -> None:
         try:
             state = ray_private.replica_state()
         except Exception as error:
@@ -30,9 +32,9 @@ class ReplicaLane:
         else:
             if not state.listens:
                 return
-            policy.batcher.most_waiting = state.most_requests
+            lane.limit(state.most_requests)
             obstacle = self._obstacle(state)
-        self._lane = None if obstacle else policy.lane
+        self._lane = None if obstacle else lane
         if obstacle and obstacle != self._told:
             logger.warning("Requests take the ordinary path, not the fast lane: %s.", obstacle)
         self._told = obstacle
@@ -42,7 +44,8 @@ class ReplicaLane:
         if self._lane is None:
             return {}
         state = ray_private.replica_state()
-        return {state.ongoing_metric: state.ongoing + self._lane.mean_waiting()}
+        # What Serve counts comes through the lane too.
+        return {state.ongoing_metric: max(state.ongoing, self._lane.mean_waiting())}
 
     def _obstacle(self, state: "ray_private.ReplicaState") -> str | None:
         obstacles = {

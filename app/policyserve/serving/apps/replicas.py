@@ -7,8 +7,8 @@ from typing import Any
 import ray
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from policyserve.api.calls import FindTaker
 from policyserve.api.front.install import put_in_front
-from policyserve.api.front.lane import FindLane
 from policyserve.api.v1.policy_routes import FindApp
 from policyserve.errors import InputError
 from policyserve.serving import ray_private
@@ -32,13 +32,13 @@ REPLICA_OPTIONS: dict[str, Any] = {
 """Defaults, which a config's `deployments` can override."""
 
 
-def start_replica(find_lane: FindLane | None = None, find_app: FindApp = lambda _: None) -> None:
+def start_replica(find_taker: FindTaker | None = None, find_app: FindApp = lambda _: None) -> None:
     logger = logging.getLogger("policyserve")
     logger.handlers, logger.propagate = [_ToServeLog()], False
     logger.setLevel(logging.INFO)
     # `serve run` and KubeRay do not go through the launcher's own check.
     check_exposure(ray_private.http_host())
-    if not ray_private.on_http_server(lambda config: put_in_front(config, find_lane, find_app)):
+    if not ray_private.on_http_server(lambda config: put_in_front(config, find_taker, find_app)):
         logger.warning("This Ray starts its HTTP server in a new way, so there is no fast lane.")
 
 

@@ -73,7 +73,7 @@ class UvicornServer(LocalServer):
         except OSError as error:
             problem = f"http_options: cannot use the TLS key and certificate ({summarize(error)})."
             raise InputError(problem) from None
-        put_in_front(settings, self._fleet.lane, self._fleet.app)
+        put_in_front(settings, self._fleet.taker, self._fleet.app)
         if settings.is_ssl:
             self.url = self.url.replace("http", "https", 1)
         self._uvicorn = BoundedServer(settings, int(_SHARE_OF_FILES * raise_file_limit()))
@@ -102,7 +102,7 @@ class UvicornServer(LocalServer):
             self._call(self._fleet.retire(set(hosted.values()) - set(self._hosted.values())))
             raise
         for name, app in apps.items():
-            hosted[name].batcher.most_waiting = _most_requests(app)
+            hosted[name].lane.limit(_most_requests(app))
         self._call(self._fleet.switch(hosted, aliases))
         self.policies, self._hosted, self._placements = policies, hosted, placements
         # A long queue sets off full collections, and with torch loaded each takes 300 ms.

@@ -9,7 +9,7 @@ from ray.serve.metrics import Gauge
 
 from policyserve.api.metrics import FAMILIES, Meter, Samples
 from policyserve.errors import summarize
-from policyserve.serving.directory import start_task
+from policyserve.process.tasks import start_task
 from policyserve.serving.metrics.totals import Ledger
 from policyserve.serving.ray_private import ClusterStore
 
