@@ -154,8 +154,8 @@ def test_an_alias_never_shares_episodes_among_policies_of_different_envs():
         described = {name: app.policy_description for name, app in site.apps.items()}
         return Alias("production", {"a": 1, "b": weight}, described)
 
-    assert alias(1, Box(-2, 2, (2,))).weights() == {"a": 1, "b": 1}
-    assert alias(0, Box(-1, 1, (3,))).weights() == {"a": 1}
+    assert alias(1, Box(-2, 2, (2,))).weights == {"a": 1, "b": 1}
+    assert alias(0, Box(-1, 1, (3,))).weights == {"a": 1}
     with pytest.raises(UnavailableError, match="spaces differ"):
         alias(1, Box(-1, 1, (3,))).share_out()
 

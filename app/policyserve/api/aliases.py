@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise, zip_longest
 from typing import Any
 
@@ -60,10 +61,13 @@ def mixes_spaces(descriptions: Iterable[Description | None]) -> bool:
 
 @dataclass(frozen=True)
 class Alias:
+    """As it stands at one moment."""
+
     name: str
     configured: Mapping[str, float]
     policies: Mapping[str, Description | None]
 
+    @cached_property
     def weights(self) -> dict[str, float]:
         """Who takes new episodes. A policy that is still loading waits, if another can."""
         wanted = {p: w for p, w in self.configured.items() if w > 0 and p in self.policies}
@@ -82,11 +86,12 @@ class Alias:
     def split(self) -> str | None:
         """What a policy logs of being chosen now. None if they keep no log."""
         with suppress(UnavailableError):  # an episode under way can still finish
-            weights = self.weights()
+            weights = self.weights
             if any((self.policies[p] or {}).get("keeps_log") for p in weights):
                 return write_split(self.name, weights)
         return None
 
+    @cached_property
     def versions(self) -> dict[str, str]:
         """Who can finish each version's episodes. It need not be behind the alias any more."""
         by_weight = sorted(self.policies, key=lambda p: self.configured.get(p, -1))
@@ -103,9 +108,9 @@ class Alias:
             for state, episode in zip_longest(states, episode_ids)
         ]
         if all(row == (None, None) for row in rows):  # one draw, so that it can be redirected
-            return {_draw(self.weights()): list(range(len(rows)))}
+            return {_draw(self.weights): list(range(len(rows)))}
         holders = self._holders({version for version, _ in rows if version})
-        weights = {} if all(version for version, _ in rows) else self.weights()
+        weights = {} if all(version for version, _ in rows) else self.weights
         owners: dict[str, list[int]] = {}
         for row, (version, episode) in enumerate(rows):
             if version:
@@ -116,7 +121,7 @@ class Alias:
         return owners
 
     def _holders(self, made_by: set[str]) -> dict[str, str]:
-        holders = self.versions()
+        holders = self.versions
         if lost := sorted(made_by - holders.keys()):
             if waiting := [p for p, known in self.policies.items() if not known]:
                 raise UnavailableError(

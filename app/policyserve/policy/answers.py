@@ -27,7 +27,9 @@ def steps_between(output: PolicyOutput, start: int, stop: int, version: str) -> 
 
     states: list[str | None] = [None] * len(rows)
     if output.memory is not None:
-        states = [_token(output, row, version) for row in rows]
+        records, size = output.memory[start:stop].tobytes(), output.memory.itemsize
+        starts = range(0, len(records), size)
+        states = [tokens.encode(version, records[at : at + size]) for at in starts]
     included = {name: cut(values) for name, values in output.included.items()}
     return Steps(cut(output.actions), states, version, **included)
 

@@ -30,8 +30,11 @@ class _Range:
     flags: Array | None = None
     """The numbers that were only ever 0 or 1. A rare 1 is many deviations out, yet ordinary."""
 
-    def excludes(self, values: Array) -> Array:
+    def excludes(self, values: Array) -> Array | None:
+        """None if it excludes no row, as is usual."""
         outside = (values < self.low) | (values > self.high)
+        if 1 not in outside.tobytes():
+            return None
         if self.flags is not None:
             outside &= ~(self.flags & ((values == 0) | (values == 1)))
         return np.asarray(outside.reshape(len(values), -1).any(axis=1))
@@ -87,7 +90,8 @@ class TrainingRange:
 def _mark(outside: Array, ranges: _Ranges, values: Nest) -> None:
     leaves = nests.leaves(values)
     for i, allowed in ranges.items():
-        outside |= allowed.excludes(leaves[i])
+        if (excluded := allowed.excludes(leaves[i])) is not None:
+            outside |= excluded
 
 
 def _measured(step: Transform, added: int) -> _Ranges:

@@ -163,7 +163,7 @@ def _policy_routes(fleet: Fleet, limits: Limits) -> APIRouter:
         # Not a redirect: a client that is made for an alias must go on calling the alias.
         if (alias := await find_alias(fleet, policy_id)) is None:
             raise not_ready(policy_id)
-        weights = alias.weights()
+        weights = alias.weights
         names = sorted(weights, key=weights.__getitem__, reverse=True)
         if not (policies := [it for name in names if (it := alias.policies[name])]):
             raise not_ready(names[0])
@@ -203,8 +203,8 @@ def _batch_response(request: Request, answer: dict[str, Any]) -> Response:
 
 def _table(alias: Alias, split: str | None) -> dict[str, Any]:
     try:
-        weights = alias.weights()
+        weights = alias.weights
     except UnavailableError:  # an episode under way can still finish
         weights = {}
-    table: dict[str, Any] = {"weights": weights, "versions": alias.versions()}
+    table: dict[str, Any] = {"weights": weights, "versions": alias.versions}
     return table | {"split": split} if split else table

@@ -17,19 +17,21 @@ from policyserve.wire.packing import repeated_key
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_CHANGES = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
+_WORTH_SEARCHING = 512
 _WORTH_LIFTING = SMALL_BODY // 2
 _MOST_DIGITS = 400
 
 
 def read_json(body: bytes, budget: Budget) -> Any:
     """A long array of numbers may come back as a NumPy array."""
-    if (encoding := json.detect_encoding(body)) != "utf-8":
+    if not body.startswith(b'{"') and (encoding := json.detect_encoding(body)) != "utf-8":
         with suppress(UnicodeError):  # Windows tools write a byte order mark, or UTF-16
             body = body.decode(encoding).encode()
     arrays: Mapping[str, Array] = {}
     if len(body) > _WORTH_LIFTING and _count_values(body) <= budget.values:
         body, arrays = lift_arrays(body, budget)
-    if body.count(b"{") + body.count(b"[") > budget.depth and _depth(body) > budget.depth:
+    count = _count_rare if _WORTH_SEARCHING < len(body) <= _WORTH_LIFTING else bytes.count
+    if count(body, b"{") + count(body, b"[") > budget.depth and _depth(body) > budget.depth:
         raise too_deep(budget.depth)
     if len(body) > SMALL_BODY and _count_values(body) > budget.loose_values:
         raise too_many(f"{budget.loose_values} values outside regular arrays of numbers")
@@ -40,7 +42,7 @@ def read_json(body: bytes, budget: Budget) -> Any:
     except orjson.JSONDecodeError:
         return _read_slowly(body, arrays)
     # orjson keeps the last of two equal keys. Each key has a colon, so a lost key shows.
-    colons = body.count(b":")
+    colons = count(body, b":")
     if type(document) is not dict or colons == len(document):
         return document
     if type(tags := document.get("tags")) is dict and colons == len(document) + len(tags):
@@ -81,6 +83,11 @@ def _read_integer(digits: str) -> int:
     if len(digits) > _MOST_DIGITS:  # the time grows with the square of the length
         raise ValueError
     return int(digits)
+
+
+def _count_rare(body: bytes, byte: bytes) -> int:
+    """`count` visits each byte of a long state token, where `replace` searches."""
+    return len(body) - len(body.replace(byte, b""))
 
 
 def _count_values(body: bytes) -> int:

@@ -31,6 +31,8 @@ _STACK = 1024  # levels, in msgpack's C reader
 _MAX_EMPTY_ROWS = 2**16
 _SMALL = 1024
 _LONG = 16
+_OPENS_NOTHING = bytes({*range(256)} - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
+"""Every byte but those that can begin a list or a map."""
 
 
 def pack(document: Any) -> bytes:
@@ -46,16 +48,19 @@ def read(data: bytes, read_map: Callable[[list[tuple[Any, Any]]], Any], **option
 def unpack(data: bytes, *, tuples: bool = False, budget: Budget | None = None) -> Any:
     """A message. With a `budget` it is a stranger's, and is read no further than that allows."""
     options = {"ext_hook": _refuse_extension, "use_list": not tuples}
+    depth = budget.depth if budget else _STACK
     try:
-        if budget is not None or len(data) > _SMALL:
-            _check_frame(data, budget.depth if budget else _STACK)
+        if len(data) <= _SMALL and len(data.translate(None, _OPENS_NOTHING)) <= depth:
+            with suppress(InputError, ValueError, TypeError):  # the check words some faults better
+                return read(data, _read_map, **options)
+        _check_frame(data, depth)
         if budget is None or len(data) <= SMALL_BODY:
             return read(data, _read_map, **options)
         tally = _Tally(budget)
         options |= {"max_array_len": budget.longest, "max_map_len": budget.longest}
         return read(data, lambda pairs: tally(_read_map(pairs)), list_hook=tally, **options)
     except StackError:
-        raise too_deep(budget.depth if budget else _STACK) from None
+        raise too_deep(depth) from None
     except ExtraData:
         received = "more bytes after its end"
     except OutOfData:

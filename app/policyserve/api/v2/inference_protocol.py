@@ -73,7 +73,7 @@ async def _find(fleet: Fleet, request: Request, name: str) -> Description:
     """These clients follow no redirect, so an alias is resolved here."""
     owners, asked = [name], request.path_params.get("version")
     if alias := await find_alias(fleet, name):
-        named = alias.versions().get(asked or "")
+        named = alias.versions.get(asked or "")
         owners = [named] if named else list(alias.share_out())
     [policy] = await describe_all(fleet, owners)
     check_version(asked, policy["version"])

@@ -14,11 +14,11 @@ from policyserve.api.aliases import Alias
 from policyserve.api.calls import Call, Head, refuse_all
 from policyserve.api.fleet import Fleet, describe_all, find_alias, relay_batch
 from policyserve.api.limits import Limits
+from policyserve.api.v2 import tensors
 from policyserve.api.v2.inference import check_version, read_inputs
 from policyserve.api.v2.signatures import Signature
 from policyserve.api.v2.tensors import InferRequest
 from policyserve.errors import UnavailableError
-from policyserve.nests import Array
 from policyserve.process.tasks import start_task
 
 _PATIENCE_S = 0.005  # for the last batch to come back; after that the next one goes beside it
@@ -100,7 +100,7 @@ class Relay:
 
     async def _share_out(self, alias: Alias, calls: list[Call]) -> None:
         whole: dict[str, list[Call]] = defaultdict(list)
-        work, split, holders = [], alias.split(), alias.versions()
+        work, split, holders = [], alias.split(), alias.versions
         heads = {head: head._replace(split=split) for head in {call.head for call in calls}}
         for call in calls:
             if named := holders.get(call.head.version or ""):
@@ -109,31 +109,26 @@ class Relay:
                 continue
             try:
                 request = InferRequest(heads[call.head], call.body, self._budget)
-                inputs = read_inputs([request], self.limits)
-                owners = alias.share_out(*_episodes(request, inputs))
+                owners = alias.share_out(*_episodes(request, self.limits))
             except Exception as error:
                 refuse_all([call], error)
                 continue
             if len(owners) == 1:
                 whole[next(iter(owners))].append(call)
             else:
-                work.append(self._by_row(call, request, inputs, owners))
+                work.append(self._by_row(call, request, owners))
         work += [self._cross(to, its, [heads[it.head] for it in its]) for to, its in whole.items()]
         await asyncio.gather(*work)
 
     async def _by_row(
-        self,
-        call: Call,
-        request: InferRequest,
-        inputs: dict[str, Array],
-        owners: dict[str, list[int]],
+        self, call: Call, request: InferRequest, owners: dict[str, list[int]]
     ) -> None:
         """For one request whose rows belong to several policies."""
         try:
             policy = max(await describe_all(self._fleet, owners), key=lambda it: it["stateful"])
             check_version(call.head.version, policy["version"])
             signature = Signature(policy)
-            query = signature.query(inputs, [request])
+            query = signature.query(read_inputs([request], self.limits), [request])
             head, its_id = call.head, call.request_id
             answer = await relay_batch(self._fleet, head.path, its_id, owners, query, self.limits)
             if "code" in answer:
@@ -144,8 +139,9 @@ class Relay:
         return call.answer(*written)
 
 
-def _episodes(request: InferRequest, inputs: dict[str, Array]) -> tuple[list[Any], list[Any]]:
-    """Each row's state and episode ID."""
+def _episodes(request: InferRequest, limits: Limits) -> tuple[list[Any], list[Any]]:
+    """Each row's state and episode ID. Its policy reads the rest."""
+    inputs = tensors.read_inputs([request], limits, only=("state", "episode_id"))
 
     def column(name: str) -> list[Any]:
         return inputs[name].reshape(len(inputs[name]), -1)[:, 0].tolist() if name in inputs else []

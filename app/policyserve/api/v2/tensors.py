@@ -3,7 +3,7 @@
 import math
 import reprlib
 import struct
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -90,24 +90,27 @@ class InferRequest:
         return {it["name"]: parameters(it) for it in named_items(self.document, "outputs")}
 
 
-def read_inputs(requests: Sequence[InferRequest], limits: Limits) -> dict[str, Array]:
+def read_inputs(
+    requests: Sequence[InferRequest], limits: Limits, only: Collection[str] | None = None
+) -> dict[str, Array]:
     """The inputs of requests of one layout, by name and joined. BYTES come as strings."""
     inputs, strings, start, end = {}, 0, 0, len(requests[0].raw)
     for index, tensor in enumerate(named_items(requests[0].document, "inputs")):
-        name = tensor["name"]
+        name, size = tensor["name"], parameters(tensor).get("binary_data_size")
+        if not (size is None or (type(size) is int and 0 <= size <= end - start)):
+            raise mismatch(f"{name}.binary_data_size", f"up to the {end - start} bytes left", size)
+        start += size or 0
+        if only is not None and name not in only:
+            continue
         dtype, shape = _read_layout(tensor, limits)
         count = math.prod(shape)
         strings += count if dtype.kind == "O" else 0
         if strings > _TEXT_TENSORS * limits.max_observations:
             raise TooLargeError(f"inputs: expected at most {_TEXT_TENSORS} tensors of BYTES.")
-        size = parameters(tensor).get("binary_data_size")
         if size is None:
             flat = _from_json(name, [it.data[index] for it in requests], dtype)
-        elif type(size) is int and 0 <= size <= end - start:
-            flat = _from_raw(name, [it.raw[start : start + size] for it in requests], dtype, shape)
-            start += size
         else:
-            raise mismatch(f"{name}.binary_data_size", f"up to the {end - start} bytes left", size)
+            flat = _from_raw(name, [it.raw[start - size : start] for it in requests], dtype, shape)
         if flat.size != count * len(requests):
             raise _wrong_count(name, shape, flat.size)
         inputs[name] = flat.reshape(-1, *shape[1:])

@@ -1,10 +1,11 @@
 """State tokens: `<format>.<policy version>.<base64 of the memory record and its CRC-32>`."""
 
-import base64
 import re
 import zlib
 from collections.abc import Sequence
 from typing import Any
+
+import pybase64  # the standard library's would take as long as an LSTM's step
 
 from policyserve.errors import InputError, StateVersionError
 from policyserve.wire.observations import describe_value
@@ -14,8 +15,8 @@ _HEADER = re.compile(r"(\d{1,3})\.([0-9a-f]{16})\.")
 
 
 def encode(version: str, record: bytes) -> str:
-    payload = base64.b64encode(record + zlib.crc32(record).to_bytes(4, "little"))
-    return f"{FORMAT}.{version}.{payload.decode()}"
+    payload = pybase64.b64encode_as_string(record + zlib.crc32(record).to_bytes(4, "little"))
+    return f"{FORMAT}.{version}.{payload}"
 
 
 def version_of(token: Any) -> str | None:
@@ -44,7 +45,7 @@ def decode(token: Any, versions: Sequence[str], size: int | None, field: str) ->
         )
     try:
         fits = size is None or len(token) - header.end() <= 2 * size + 12
-        payload = base64.b64decode(token[header.end() :], validate=True) if fits else b""
+        payload = pybase64.b64decode(token[header.end() :], validate=True) if fits else b""
     except ValueError:
         payload = b""
     record = payload[:-4]
