@@ -47,7 +47,7 @@ def write_images(folder: str) -> None:
                 time.sleep(0.01)
             log.decide(Batch(frame, 1, keys=[("drive", step, None)]))
             ending = (True, False, frame) if step == FRAMES - 1 else ()
-            log.reward("request", "drive", step, None, 1.0, *ending)
+            log.rewards("request", [("drive", step, None, 1.0, *ending)])
     assert not any(log.dropped.values())
 
 
@@ -57,7 +57,7 @@ def write_files(folder: str) -> None:
     with tempfile.TemporaryDirectory() as whole:
         with closing(DecisionLog(whole, "a", open_checkpoint("demo").build(), 600, 2**30)) as log:
             for number in range(len(seen)):
-                log.reward("request", str(number), 0, None, 1.0, True, False, seen[:1])
+                log.rewards("request", [(str(number), 0, None, 1.0, True, False, seen[:1])])
             log.decide(Batch(seen, len(seen), keys=[(str(n), 0, None) for n in range(len(seen))]))
         for kind in files.COLUMNS:
             table, now = pq.read_table(sorted(Path(whole).glob(f"{kind}/*/*/*"))), datetime.now(UTC)

@@ -47,7 +47,7 @@ def write_log(folder: str, decisions: int) -> None:
                 log.decide(batch)
                 ending = (True, False, seen[:1]) if step == LENGTH - 1 else ()
                 for episode, reward in zip(episodes, seen[:, 0].tolist(), strict=True):
-                    log.reward("request", episode, step, None, reward, *ending)
+                    log.rewards("request", [(episode, step, None, reward, *ending)])
         assert not any(log.dropped.values())
     print(episodes[0])
 

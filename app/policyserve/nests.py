@@ -4,6 +4,7 @@ Leaves are ordered as RLlib orders them: by sorted key. dm-tree does the same, b
 more than a small network's forward pass, and these run on the path of every action.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 Nest: TypeAlias = Any
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def leaves(nest: Nest) -> list[Any]:
@@ -78,6 +81,11 @@ def concatenate(nests: Sequence[Nest]) -> Nest:
 def all_true(flags: Array) -> bool:
     """`all()` of booleans, without the microseconds that NumPy takes to set up a reduction."""
     return 0 not in flags.tobytes()
+
+
+def integer_key(key: str) -> int | str:
+    """The integer that JSON made this key of, if it can have been one."""
+    return int(key) if _INTEGER.fullmatch(key) else key
 
 
 def to_plain(nest: Nest) -> Any:

@@ -190,6 +190,15 @@ def same_layout(first: Space, second: Space) -> bool:
     return ours.keys() == theirs.keys() and all(agree(ours[name], theirs[name]) for name in ours)
 
 
+def same_kinds(ours: list[tuple[Space, Space]], theirs: list[tuple[Space, Space]]) -> bool:
+    """Whether two teams could play one env, however they group its agents into modules.
+
+    Each module is given by its observation space and its action space.
+    """
+    fits = np.array([[all(map(same_layout, one, other)) for other in theirs] for one in ours])
+    return bool(fits.any(axis=0).all() and fits.any(axis=1).all())
+
+
 def examples(space: Space, count: int, seed: int = 0, among: Nest = None) -> Nest:
     """A batch of varied members of modest size, or of rows of the batch `among`.
 

@@ -64,7 +64,7 @@ def test_the_methods_take_the_declared_fields():
         assert keywords(kind.act) == list(ONE) and keywords(kind.act_batch) == list(MANY)
         assert [name for name in ONE if name not in inspect.getdoc(kind.act)] == []
     for kind in (Agents, RemotePolicy, AsyncRemotePolicy):
-        assert keywords(kind.act_agents) == [field.name for field in ACT_AGENTS]
+        assert keywords(kind.act_agents) == [it.name for it in ACT_AGENTS if it.name != "split"]
 
 
 def test_openapi_lists_them(site):

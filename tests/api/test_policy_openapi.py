@@ -54,7 +54,7 @@ def example(space, seed=0):
     [
         ("every", {"act", "act_batch", "rewards"}),
         ("live", {"act", "act_batch", "rewards"}),
-        ("crew", {"act_agents"}),
+        ("crew", {"act_agents", "rewards"}),
         ("swarm", {"act", "act_batch", "rewards", "act_agents"}),
     ],
 )

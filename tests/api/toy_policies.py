@@ -17,7 +17,6 @@ from policyserve.api.limits import Limits
 from policyserve.api.metrics import Meter
 from policyserve.api.v1.policy_routes import PolicyApp
 from policyserve.api.v2.relay import Relay
-from policyserve.policy.agents.served import TeamBatch
 from policyserve.policy.distributions import Categorical
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.networks.network import ACTIONS, LOGITS, STATE_IN, STATE_OUT, VALUE
@@ -118,8 +117,6 @@ class Site:
         def among_others(batch):
             if self.faults:
                 raise self.faults.pop()
-            if isinstance(batch, TeamBatch):  # never joined
-                return function(batch), 0
             # Another caller's row comes first, as it may in a replica's batch.
             return function(type(batch).join([batch, batch])), batch.size
 

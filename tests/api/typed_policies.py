@@ -38,8 +38,8 @@ class Needy(Transform):
 
 
 def team(functions, **options):
-    options = {"agent_ids": (), "fixed": {}, "mapping": None} | options
-    return TeamFunction(Team(functions=functions, version="0" * 16, **options))
+    options = {"agent_ids": (), "fixed": {}, "mapping": None, "version": "0" * 16} | options
+    return TeamFunction(Team(functions=functions, **options))
 
 
 def typed_site(**options):

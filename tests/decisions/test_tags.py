@@ -41,7 +41,7 @@ def test_joined_steps_have_tags_measures_and_overrides(tmp_path):
     assert episodes.tag("site", episodes.rewards).to_pylist() == ["s1", "s1", "s2", "s2"]
     assert episodes.tag("other").to_pylist() == [None, None]
     assert episodes.measure_names() == ["cost", "violations"]
-    np.testing.assert_equal(episodes.measure("cost"), [1, 2, np.nan, 4])
+    np.testing.assert_equal(episodes.measure("cost"), ([1, 2, 4], [0, 0, 1]))
     np.testing.assert_equal(episodes.measure_total("violations"), [np.nan, 1])
     assert episodes.overridden.tolist() == [False, True, False, False]
     assert episodes.overrides.tolist() == [1, 0]

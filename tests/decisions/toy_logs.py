@@ -34,7 +34,7 @@ class Replica:
         if end:
             final = seen(episode, step + 1) if final is None else final
             final = read_observation(self.function.observation_space, final)
-        return self.log.reward("reward", episode, step, agent_id, reward, end, False, final)
+        return self.log.rewards("reward", [(episode, step, agent_id, reward, end, False, final)])
 
     def play(self, episode, rewards, **options):
         state, steps = None, []

@@ -21,6 +21,7 @@ from policyserve.wire.splits import write_split
 
 Aliases = Mapping[str, Mapping[str, float]]
 
+SPACES = ("observation_space", "action_space")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _chance = random.SystemRandom()
 
@@ -51,12 +52,23 @@ def check_aliases(aliases: Any) -> dict[str, dict[str, float]]:
 def mixes_spaces(descriptions: Iterable[Description | None]) -> bool:
     """Whether no one env could play them all. Bounds may differ."""
     known = [description for description in descriptions if description]
-    return any(
-        one[kind] != other[kind]
-        and not spaces.same_layout(spaces.from_json(one[kind]), spaces.from_json(other[kind]))
-        for one, other in pairwise(known)
-        for kind in ("observation_space", "action_space")
-    )
+    for one, other in pairwise(known):
+        if any(one[kind] != other[kind] for kind in SPACES):
+            both = "modules" in one and "modules" in other
+            if modules_differ(*(modules_of(it) if both else [it] for it in (one, other))):
+                return True
+    return False
+
+
+def modules_of(description: Description) -> list[Description]:
+    return list(description["modules"].values()) if "modules" in description else [description]
+
+
+def modules_differ(one: list[Description], other: list[Description]) -> bool:
+    def pairs(modules: list[Description]) -> list[Any]:
+        return [tuple(spaces.from_json(it[kind]) for kind in SPACES) for it in modules]
+
+    return not spaces.same_kinds(pairs(one), pairs(other))
 
 
 @dataclass(frozen=True)

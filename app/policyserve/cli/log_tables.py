@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from policyserve.cli.tables import print_rows, print_table
+from policyserve.decisions.files import NO_AGENTS
 from policyserve.decisions.reading.join import FAULTS, describe_faults
 from policyserve.jobs.report.wording import interval, limit, number, percent
 
@@ -50,8 +51,12 @@ def _print_steps(steps: list[Result], spans_days: bool) -> None:
 
     shared = [name for name in ("policy", "version", "alias", "tags") if len(values(name)) == 1]
     print(", ".join(f"{name} {values(name).pop()}" for name in shared))
-    names = ["agent_id", "policy", "version", "tags", "action", "applied_action", "log_prob"]
-    names = [name for name in (*names, "reward", "info") if values(name) and name not in shared]
+    names = ["agent_id", "module_id", "policy", "version", "tags", "action", "applied_action"]
+    names = [
+        name
+        for name in (*names, "log_prob", "reward", "info")
+        if values(name) and name not in shared
+    ]
     rows = [["step", "time", *names, "note", "observation"]] + [
         [
             _whole(step["step"]),
@@ -168,8 +173,10 @@ def replay(result: Result) -> None:
         [[r["policy"], f"{r['decisions']:,}", _share(r)] for r in result["results"]],
     )
     names = ["episode_id", "step", "observation", "action", "candidate_action", "difference"]
+    agent = ["agent_id"] * any(found["agent_id"] for found in result["differences"])
+    names[2:2] = agent
     print_table(
-        ["differs most in", "step", "observation", "logged", "candidate", "difference"],
+        ["differs most in", "step", *agent, "observation", "logged", "candidate", "difference"],
         [[_brief(found[name]) for name in names] for found in result["differences"]],
     )
     print_table(
@@ -191,7 +198,9 @@ def _share(result: Result) -> str:
 
 def _remarks(step: Result) -> str:
     remarks = [ending for ending in ("terminated", "truncated") if step[ending]]
-    if step["refusal"]:
+    if step["refusal"] == NO_AGENTS:
+        remarks.append("no agent acted")
+    elif step["refusal"]:
         remarks.append(f"refused ({step['refusal']})")
     if step["tries"] > 1:
         remarks.append(f"asked {step['tries']} times")

@@ -132,7 +132,7 @@ def _policies(args: argparse.Namespace) -> "dict[str, PolicyArgs]":
             modules = {name: open_checkpoint(source, given).choose_module(args.module_id)}
         elif (checkpoint := open_checkpoint(source, given)).multi_agent:
             modules = {f"{name}.{module}": module for module in acting_modules(checkpoint)}
-            if args.log is None and plays_whole(checkpoint):
+            if plays_whole(checkpoint):
                 modules[name] = None
         for policy_id, module in modules.items():
             if policy_id in policies:

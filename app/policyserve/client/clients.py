@@ -107,7 +107,8 @@ class Client(_Client):
             stream: Send `act` over a WebSocket, which is quicker.
             deadline: Seconds that one call may take, retries included.
             fallback: The action to take when the deadline is missed, or a function from the
-                observation to it. The step's `version` is then "fallback".
+                observation to it. The step's `version` is then "fallback". For `act_agents` it is
+                one action for all, a dict by agent, or a function from the observations to that.
         """
         description = self._described(policy_id)
         return RemotePolicy(self._session, policy_id, description, stream, deadline, fallback)

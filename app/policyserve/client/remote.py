@@ -10,6 +10,7 @@ import numpy as np
 
 from policyserve import nests, spaces
 from policyserve.client import batches
+from policyserve.client.agents import AgentSpaces, by_name
 from policyserve.client.assignments import AliasRoutes, mark, policy_path
 from policyserve.client.deadlines import FALLBACK, Deadline, carried, carrying
 from policyserve.client.episodes import AsyncEpisode, Episode
@@ -25,6 +26,7 @@ from policyserve.errors import (
 )
 from policyserve.wire.fields import BaseAgents, BasePolicy, Document
 from policyserve.wire.observations import agent_keys
+from policyserve.wire.outcomes import read_number
 from policyserve.wire.packing import pack
 from policyserve.wire.steps import INCLUDES, AgentsStep, Step, Steps
 
@@ -61,11 +63,13 @@ class _Remote(Generic[E]):
         self._stream = stream
         self._path = policy_path(name)
         self._max_body_bytes = description["limits"]["max_body_bytes"]
+        self._max_rewards: int = description["limits"]["max_observations"]
+        self._agents = AgentSpaces(description)
         self._alias = None if description["id"] == name else AliasRoutes(session, name)
         # An alias may come to have such a policy at any time.
         self._tells_fallbacks = bool(self._alias or description.get("reads_prev_action"))
         if deadline is not None or fallback is not None:
-            self._deadline = Deadline(deadline, fallback, self.action_space)
+            self._deadline = Deadline(deadline, fallback, self.action_space, self._agents)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._session.url}{self._path} {self.version}>"
@@ -82,7 +86,8 @@ class _Remote(Generic[E]):
 
         Args:
             episode_id: Never used before. The default is a random one.
-            agent_id: With several agents, each has an episode of its own, under the same ID.
+            agent_id: For `act`, each of several agents has an episode of its own, under the same
+                ID. `act_agents` plays them all in one.
             tags: A few short texts for the log, such as `{"site": "s07"}`.
         """
         return self._episodes(self, episode_id, agent_id, explore, tags)
@@ -129,6 +134,36 @@ class _Remote(Generic[E]):
             for name in INCLUDES:
                 setattr(step, name, answer.get(name))
         return step, answer.get("holder", self.id)
+
+    async def _agents_step(
+        self, request: Document, holder: str | None
+    ) -> tuple[AgentsStep, str | None]:
+        """As `_step`."""
+        observations = request["observations"]
+        keys = agent_keys("observations", observations)
+        request["observations"] = {name: observations[key] for name, key in keys.items()}
+        for field in ("prev_rewards", "prev_actions"):
+            if request.get(field) is not None:
+                request[field] = by_name(field, request[field])
+        if isinstance(done := request.get("done", ()), list | tuple | Set) and "done" in request:
+            request["done"] = done = list(map(str, done))
+        _tell_missed(request)
+        asked = self._answer("act_agents", request, holder)
+        if answer := await (self._deadline.within(asked) if self._deadline else asked):
+            actions = {keys[name]: action for name, action in answer["actions"].items()}
+            step = AgentsStep(actions, answer["state"], answer["version"])
+            return step, answer.get("holder", self.id)
+        assert self._deadline is not None
+        acting = {key: observations[key] for name, key in keys.items() if name not in done}
+        actions, state = self._deadline.agents_actions(acting), request.get("state")
+        if self.stateful or self._alias:
+            told, earned = by_name("fallback", actions), request.get("prev_rewards") or {}
+            missed = {
+                "prev_actions": (request.get("prev_actions") or {}) | told,
+                "prev_rewards": {agent: it for agent, it in earned.items() if agent not in told},
+            }
+            state = carrying(state, missed)
+        return AgentsStep(actions, state, FALLBACK), holder
 
     def _after_fallback(self, state: Any, action: Any) -> Any:
         return carrying(state, action) if self._tells_fallbacks else state
@@ -181,7 +216,7 @@ class _Remote(Generic[E]):
             [holder], log_fields = await alias.choose(
                 [request.get("state")], [request.get("episode_id")], refresh
             )
-            request = request | log_fields if route == "act" else request
+            request = request | log_fields
         stream = self._stream and holder != self.id  # an alias cannot redirect a stream
         answer = await self._ask(policy_path(holder), route, request, stream)
         return {**answer, "state": answer["state"] or mark(holder), "holder": holder}
@@ -233,18 +268,7 @@ class AsyncRemotePolicy(_Remote[AsyncEpisode]):
         return Steps(*fields)
 
     async def _act_agents(self, arguments: Document) -> AgentsStep:
-        if self._deadline is not None:
-            raise InputError("act_agents takes no deadline or fallback. Use the client's timeout.")
-        request = _request(BaseAgents.act_agents, arguments)
-        keys = agent_keys("observations", request["observations"])
-        for field in request.keys() & {"observations", "prev_rewards"}:
-            by_agent = request[field]
-            request[field] = {name: by_agent[k] for name, k in agent_keys(field, by_agent).items()}
-        if isinstance(request.get("done"), list | tuple | Set):
-            request["done"] = list(map(str, request["done"]))
-        answer = await self._answer("act_agents", request)
-        actions = {keys[name]: action for name, action in answer["actions"].items()}
-        return AgentsStep(actions, answer["state"], answer["version"])
+        return (await self._agents_step(_request(BaseAgents.act_agents, arguments), None))[0]
 
 
 class RemotePolicy(_Remote[Episode], BasePolicy, BaseAgents):
@@ -266,6 +290,19 @@ def _tell_fallbacks(request: Document) -> None:
         if isinstance(given, list | tuple) and len(given) == len(pairs):
             both = zip(given, pairs, strict=True)
             request["prev_actions"] = [done if it is None else it for it, (_, done) in both]
+
+
+def _tell_missed(request: Document) -> None:
+    """Adds what a fallback's state carries: its actions, and the rewards of agents that waited."""
+    state, missed = carried(request.get("state"))
+    if not (type(missed) is dict and missed.keys() == {"prev_actions", "prev_rewards"}):
+        return
+    request["state"] = state
+    request["prev_actions"] = missed["prev_actions"] | (request.get("prev_actions") or {})
+    if (rewards := request.get("prev_rewards")) is not None:
+        for agent, earlier in missed["prev_rewards"].items():
+            both = earlier, rewards.get(agent, 0.0)
+            rewards[agent] = sum(read_number(it, f"prev_rewards.{agent[:80]}") for it in both)
 
 
 def _request(method: Callable[..., Any], arguments: Document) -> Document:

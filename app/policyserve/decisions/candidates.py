@@ -1,7 +1,6 @@
 """Run a policy on logged decisions, with what the logged policy was given."""
 
 import copy
-import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,21 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from policyserve import nests, spaces
-from policyserve.checkpoints.imports import import_modules
-from policyserve.checkpoints.source_options import SourceOptions
-from policyserve.checkpoints.sources import open_checkpoint
 from policyserve.decisions.columns import array_sizes, from_column
-from policyserve.decisions.files import LoggedPolicy
-from policyserve.decisions.reading.join import JoinedEpisodes, changes
+from policyserve.decisions.reading.join import JoinedEpisodes
+from policyserve.decisions.reading.runs import changes
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.noise import fresh_seeds
-from policyserve.policy.policy import Policy
-from policyserve.rollouts.players.baselines import Baseline, BaselineActor, BaselineFault
-
-logger = logging.getLogger("policyserve")
+from policyserve.rollouts.players.baselines import BaselineActor, BaselineFault
 
 _BATCH_ROWS, _BATCH_NUMBERS = 2048, 2**21
 
@@ -36,29 +29,6 @@ class Answers(NamedTuple):
 
 
 Candidate = PolicyFunction | BaselineActor
-
-
-def open_rule(source: Any, logged: LoggedPolicy, options: SourceOptions) -> BaselineActor:
-    """A rule has no spaces of its own, so it takes those of the logged policy."""
-    if options.guards:
-        raise InputError(
-            "guards (--guards): here a rule plays without guards. Leave them out, and expect it to "
-            "differ where the log says that a guard changed the action."
-        )
-    import_modules(options.imports)
-    rule = Baseline.of(source)
-    if rule.target is None:
-        raise InputError("source: random agrees by chance alone. Give a policy or a rule.")
-    return BaselineActor(rule, rule.source, logged.observation_space, logged.action_space)
-
-
-def open_candidate(source: Any, module_id: str | None, options: SourceOptions) -> PolicyFunction:
-    if isinstance(source, Policy):
-        return source._function
-    function = open_checkpoint(source, options).build(module_id, device="auto", runtime="auto")
-    for note in function.notes:
-        logger.warning(note)
-    return function
 
 
 def answer(candidate: Candidate, episodes: JoinedEpisodes, taken: Array) -> Answers | None:
@@ -79,12 +49,9 @@ def answer(candidate: Candidate, episodes: JoinedEpisodes, taken: Array) -> Answ
         return _play(candidate, table.take(rows), rows) if len(rows) else None
 
     # What the caller said was the last reward, or else what it reported as that.
-    reported = np.where(
-        episodes.rewards < 0, np.nan, episodes.numbers("reward", 0)[episodes.rewards]
-    )
     rewards = episodes.numbers("prev_reward", np.nan)[episodes.decisions]
     follows = ~changes(episodes.episode) & (episodes.step == np.roll(episodes.step, 1) + 1)
-    rewards = np.where(np.isnan(rewards) & follows, np.roll(reported, 1), rewards)
+    rewards = np.where(np.isnan(rewards) & follows, np.roll(episodes.earned, 1), rewards)
     rewards[episodes.step == 0] = 0.0
     usable = usable[episodes.decisions]
     if isinstance(candidate, PolicyFunction) and candidate.lookback.rewards:

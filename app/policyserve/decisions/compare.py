@@ -73,7 +73,7 @@ def _notes(plays: Plays) -> list[str]:
     if any(it.overridden for it in plays.policies.values()):
         notes.append("What an overriding action earned counts as the policy's own.")
     if plays.other_spaces:
-        names = ", ".join(sorted(f"{it.policy} ({it.version})" for it in plays.other_spaces))
+        names = ", ".join(sorted({f"{it.policy} ({it.version})" for it in plays.other_spaces}))
         notes.append(f"Left out, for having other spaces than the baseline: {names}.")
     if plays.unnamed:
         notes.append(f"{plays.unnamed:,} decisions lack an episode_id or a step.")

@@ -22,10 +22,11 @@ from policyserve.decisions.reading.join import (
     describe_faults,
     joined_parts,
 )
+from policyserve.decisions.reading.layouts import Layouts
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.decisions.reading.where import Where
 from policyserve.errors import InputError, StorageError
-from policyserve.jobs.store.folder import DATASET_FOLDERS, EPISODES, SPEC, shard_file
+from policyserve.jobs.store.folder import DATASET_FOLDERS, EPISODES, SPEC, module_folder, shard_file
 from policyserve.nests import Array, Nest
 from policyserve.policy.unsquashing import EVERY_AGENT, to_module_actions
 from policyserve.process.progress import reporting
@@ -68,7 +69,7 @@ def log_dataset(
         writer = _Writer(root, format, log.newest(policy, "policy"))
         root.check_writable()
         try:
-            for episodes in joined_parts(log, writer.columns_to_read):
+            for episodes in joined_parts(log, writer.columns_to_read, writer.layouts.apart):
                 writer.add(episodes)
             return writer.finish(log.skipped)
         except BaseException:
@@ -77,11 +78,15 @@ def log_dataset(
 
 
 class _Writer:
-    """Where the ID has served several envs in turn, it takes the latest."""
+    """Where the ID has served several envs in turn, it takes the latest.
+
+    As for `rollout`, each of several modules gets a subfolder.
+    """
 
     def __init__(self, root: Location, format: str, latest: LoggedPolicy) -> None:
         self._root, self._format, self._latest = root, format, latest
         self._folder = root / DATASET_FOLDERS[format]
+        self.layouts, self._modules = Layouts(), latest.each_module()
         self._id = uuid.uuid4().hex
         self._written: list[Location] = []
         self._episodes = self._steps = self._overridden = self._shards = self._unnamed = 0
@@ -89,35 +94,23 @@ class _Writer:
 
     def columns_to_read(self, file: LogFile) -> tuple[str, ...]:
         if file.kind == DECISIONS:
-            return _DECISION_COLUMNS if self._takes(file.origin) else ()
+            return _DECISION_COLUMNS if any(_is_of(file.origin, it) for it in self._modules) else ()
         columns = "observation", "applied_action"
         return tuple(
-            it for it in columns if same_layout(file.origin.space_of(it), self._latest.space_of(it))
+            it
+            for it in columns
+            if any(same_layout(file.origin.space_of(it), own.space_of(it)) for own in self._modules)
         )
 
     def add(self, episodes: JoinedEpisodes) -> None:
         named = episodes.of(lambda origin: origin.policy == self._latest.policy)
         own = episodes.of(self._takes)
-        whole = own & (episodes.fault == WHOLE)
-        last = episodes.step == episodes.length[episodes.episode] - 1
-        final_rows = episodes.rewards[last & whole[episodes.episode]]
-        if len(final_rows):  # its end may have been posted to a policy of another env
-            whole[whole] = np.asarray(episodes.table["observation"].is_valid())[final_rows]
-        if episodes.overridden.any():  # and so may an applied action
-            lost = episodes.overridden.copy()
-            if "applied_action" in episodes.table.column_names:
-                lost &= np.asarray(episodes.table["applied_action"].is_null())[episodes.rewards]
-            whole[episodes.episode[lost]] = False
+        written = sum(self._add_module(self.layouts.of(episodes, it), it) for it in self._modules)
         self._left_out.update(episodes.count_faults(own))
-        self._left_out["other_spaces"] += int(
-            (named & ~whole & (~own | (episodes.fault == WHOLE))).sum()
-        )
+        self._left_out["other_spaces"] += int((named & (~own | (episodes.fault == WHOLE))).sum())
+        self._left_out["other_spaces"] -= written
         ours = np.array([origin.policy == self._latest.policy for origin in episodes.origins])
         self._unnamed += int(ours[episodes.numbers("origin", 0)[episodes.unnamed]].sum())
-        if whole.any():
-            # A caller may have asked for one more action after the end, which nobody took.
-            taken = whole[episodes.episode] & (episodes.step < episodes.length[episodes.episode])
-            self._write(episodes, whole, taken, last[taken])
 
     def finish(self, skipped: list[str]) -> dict[str, Any]:
         left_out = {name: self._left_out[name] for name in FAULTS}
@@ -146,48 +139,78 @@ class _Writer:
         with suppress(StorageError):
             for file in self._written:
                 file.remove()
-        for folder in () if self._root.scheme else (self._folder, self._root / EPISODES):
+        folders = *map(self._folder_of, self._modules), self._folder, self._root / EPISODES
+        for folder in () if self._root.scheme else folders:
             with suppress(OSError):
                 Path(folder.path).rmdir()
 
     def _takes(self, origin: LoggedPolicy) -> bool:
-        return origin.policy == self._latest.policy and origin.fits(self._latest)
+        return origin.policy == self._latest.policy and origin.plays_like(self._latest)
 
-    def _write(self, episodes: JoinedEpisodes, whole: Array, taken: Array, last: Array) -> None:
+    def _add_module(self, episodes: JoinedEpisodes, module: LoggedPolicy) -> int:
+        """Gives how many episodes it wrote."""
+        whole = episodes.of(lambda origin: _is_of(origin, module)) & (episodes.fault == WHOLE)
+        whole &= episodes.of(self._takes)
+        if whole.any():  # its end may have been posted to a policy of another env
+            seen = np.asarray(episodes.table["observation"].is_valid())
+            whole[whole] = seen[episodes.closing[whole]]
+        if episodes.overridden.any():  # and so may an applied action
+            lost = episodes.overridden.copy()
+            if "applied_action" in episodes.table.column_names:
+                lost &= np.asarray(episodes.table["applied_action"].is_null())[episodes.rewards]
+            whole[episodes.episode[lost]] = False
+        if whole.any():
+            self._write(episodes, module, whole)
+        return int(whole.sum())
+
+    def _write(self, episodes: JoinedEpisodes, module: LoggedPolicy, whole: Array) -> None:
+        # A caller may have asked for one more action after the end, which nobody took.
+        left = episodes.length[episodes.episode] - episodes.step
+        taken = whole[episodes.episode] & (left > 0)
+        last, ends = left[taken] == 1, episodes.closing[episodes.episode[taken]]
         table = episodes.table
         decided, rewarded = episodes.decisions[taken], episodes.rewards[taken]
         numbers = self._episodes + np.arange(whole.sum())
         agents = table["agent_id"].take(decided)
-        terminated = episodes.numbers("terminated", False)[rewarded[last]]
+        outcomes = {
+            "rewards": episodes.earned[taken],
+            "terminateds": last & episodes.numbers("terminated", False)[ends],
+            "truncateds": last & episodes.numbers("truncated", False)[ends],
+        }
+        counts = {"eps_id": np.repeat(numbers, episodes.length[whole]), "t": episodes.step[taken]}
+        if episodes.by_team[whole].all():
+            counts["env_t"] = episodes.env_step[taken]
         index = {
             "policy": pa.repeat(self._latest.policy, len(numbers)),
             "eps_id": numbers,
             "episode_id": table["episode_id"].take(decided[last]),
             "agent_id": agents.filter(last),
+            **({"module_id": [module.module_id] * len(numbers)} if module.module_id else {}),
             "version": np.array([o.version for o in episodes.origins])[episodes.origin[whole]],
             "return": episodes.total[whole],
             "length": episodes.length[whole],
-            "ending": np.where(terminated, "terminated", "truncated"),
+            "ending": np.where(outcomes["terminateds"][last], "terminated", "truncated"),
         }
         overridden = episodes.overridden[taken]
-        eps_ids = np.repeat(numbers, index["length"])
-        following = np.where(last, rewarded, np.roll(decided, -1))
+        following = np.where(last, ends, np.roll(decided, -1))
         names = agents.fill_null("").to_pylist() if agents.null_count < len(agents) else None
         at_once = 1 + CHUNK_BYTES * len(table) // (4 * table.nbytes)
         name = shard_file(self._shards)
         with tempfile.TemporaryDirectory() as folder, closing(StepLog()) as steps:
             for start in range(0, len(decided), at_once):
                 at = slice(start, start + at_once)
-                columns = self._step_columns(table, decided[at], rewarded[at], following[at])
+                columns = _step_columns(
+                    table, module, decided[at], following[at], nests.take(outcomes, at)
+                )
                 if len(places := np.flatnonzero(overridden[at])):
                     _apply(episodes, columns, places, decided[at][places], rewarded[at][places])
-                steps.append({"eps_id": eps_ids[at], **columns}, names and names[at])
+                steps.append(nests.take(counts, at) | columns, names and names[at])
             draft = Path(folder, name)
             if self._format == "columns":
                 write_columns(steps, draft)
             else:
-                write_episodes(steps, draft, self._latest.policy, self._id)
-            self._store(self._folder / name, draft)
+                write_episodes(steps, draft, module.module_id or module.policy, self._id)
+            self._store(self._folder_of(module) / name, draft)
             pq.write_table(pa.table(index, metadata=VERSION_STAMP), draft, compression="zstd")
             self._store(self._root / EPISODES / name, draft)
         self._shards += 1
@@ -195,32 +218,37 @@ class _Writer:
         self._steps += len(decided)
         self._overridden += int(overridden.sum())
 
-    def _step_columns(
-        self, table: pa.Table, decided: Array, rewarded: Array, following: Array
-    ) -> dict[str, Nest]:
-        """Each step's rows of the table. `following` are those with its next observation."""
-
-        def members(column: str, rows: Array) -> Nest:
-            return from_column(table[column].take(rows), self._latest.space_of(column))
-
-        def numbers(column: str, rows: Array) -> Array:
-            return np.asarray(table[column].take(rows))
-
-        return {
-            "t": numbers("step", decided),
-            "obs": members("observation", decided),
-            "actions": members("module_action", decided),
-            "actions_for_env": members("action", decided),
-            "action_logp": numbers("log_prob", decided),  # NaN where the policy cannot tell
-            "rewards": numbers("reward", rewarded),
-            "new_obs": members("observation", following),
-            "terminateds": numbers("terminated", rewarded),
-            "truncateds": numbers("truncated", rewarded),
-        }
+    def _folder_of(self, module: LoggedPolicy) -> Location:
+        return self._folder / module_folder(module.module_id) if module.module_id else self._folder
 
     def _store(self, file: Location, content: bytes | Path) -> None:
         self._written.append(file)
         file.write_bytes(content)
+
+
+def _is_of(origin: LoggedPolicy, module: LoggedPolicy) -> bool:
+    is_named = (origin.policy, origin.module_id) == (module.policy, module.module_id)
+    return is_named and origin.fits(module)
+
+
+def _step_columns(
+    table: pa.Table, module: LoggedPolicy, decided: Array, following: Array, outcomes: Nest
+) -> dict[str, Nest]:
+    """Each step's rows of the table. `following` are those with its next observation."""
+
+    def members(column: str, rows: Array) -> Nest:
+        return from_column(table[column].take(rows), module.space_of(column))
+
+    return {
+        "obs": members("observation", decided),
+        "actions": members("module_action", decided),
+        "actions_for_env": members("action", decided),
+        "action_logp": np.asarray(table["log_prob"].take(decided)),  # NaN where it cannot tell
+        "rewards": outcomes["rewards"],
+        "new_obs": members("observation", following),
+        "terminateds": outcomes["terminateds"],
+        "truncateds": outcomes["truncateds"],
+    }
 
 
 def _apply(

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from gymnasium.spaces import Dict
 
 from policyserve import spaces
 from policyserve.decisions.columns import LARGE_ARRAY, array_sizes, from_column, spread, to_column
@@ -51,23 +52,29 @@ COLUMNS = {
         "prev_action": None,
         "steps_seen": pa.int64(),
         "tags": TAGS,
+        "module_id": pa.string(),
     }
     | ROUTING,
     REFUSALS: _SHARED | {"refusal": pa.string(), "tags": TAGS} | ROUTING,
-    REWARDS: _SHARED | {"observation": None} | OUTCOME | {"info": INFO, "applied_action": None},
+    REWARDS: _SHARED
+    | {"observation": None}
+    | OUTCOME
+    | {"info": INFO, "applied_action": None, "module_id": pa.string()},
 }
-"""A type of None follows the policy's space."""
+"""A type of None follows the policy's space. With several modules, it has a field for each."""
+NO_AGENTS = "no_agents"
+"""The `refusal` of an env step in which no agent was to act. Without it, that would seem lost."""
 MERGED_FROM = "merged_from"
 """One more column of a merged file: the identity of the file that each row was first stored in."""
 
 _SINCE_FORMAT_2 = (*ROUTING, "explored")
-_OPTIONAL = ("prev_action", "steps_seen", "tags", "info", "applied_action")
+_OPTIONAL = ("prev_action", "steps_seen", "tags", "info", "applied_action", "module_id")
 """A file of any format may lack these, which then read as null."""
 _VERSION_KEY = b"policyserve.log_version"
 _ORIGIN_KEY = b"policyserve.origin"
 _REPLACES_KEY = b"policyserve.replaces"
 _REPETITIVE = ["policy", "version", "agent_id", "intervention", "refusal", *ROUTING, MERGED_FROM]
-_REPETITIVE += ["tags.key_value.key", "tags.key_value.value", "info.key_value.key"]
+_REPETITIVE += ["module_id", "tags.key_value.key", "tags.key_value.value", "info.key_value.key"]
 _STAMP = "%Y%m%dT%H%M%S.%fZ"
 _MERGED, _SECOND = "-merged-", "-again"
 _NUMBERS_AT_ONCE = 2**20
@@ -75,7 +82,7 @@ _NUMBERS_AT_ONCE = 2**20
 
 @dataclass(frozen=True)
 class LoggedPolicy:
-    """The policy whose replica wrote a file."""
+    """The policy whose replica wrote a file, or one of its several modules."""
 
     policy: str
     version: str
@@ -85,6 +92,31 @@ class LoggedPolicy:
     """By agent, as `unsquashing.Bounds` is. None where the file does not say."""
     moments: Moments | None = field(default=None, compare=False)
     """What its filter measured in training, where it has one and the file says."""
+    module_id: str | None = None
+    modules: Mapping[str, "LoggedPolicy"] = field(default_factory=dict, compare=False)
+    """If the policy has several. Its own spaces are then Dicts of theirs."""
+
+    @classmethod
+    def of_modules(cls, modules: Mapping[str, "LoggedPolicy"]) -> "LoggedPolicy":
+        first = next(iter(modules.values()))
+        seen = Dict({name: it.observation_space for name, it in modules.items()})
+        done = Dict({name: it.action_space for name, it in modules.items()})
+        return cls(first.policy, first.version, seen, done, modules=modules)
+
+    def module(self, module_id: str) -> "LoggedPolicy":
+        return replace(self.modules[module_id], module_id=module_id, modules=self.modules)
+
+    def each_module(self) -> list["LoggedPolicy"]:
+        """Itself, if the policy has only one."""
+        return [self.module(name) for name in self.modules] or [self]
+
+    def plays_like(self, other: "LoggedPolicy") -> bool:
+        """As `fits`, but of whole policies, which may group their agents differently."""
+        ours, theirs = (
+            [(it.observation_space, it.action_space) for it in policy.each_module()]
+            for policy in (self, other)
+        )
+        return spaces.same_kinds(ours, theirs)
 
     def fits(self, other: Any) -> bool:
         """Whether a policy, logged or not, could have played the same env."""
@@ -135,6 +167,31 @@ def identity(name: str) -> str:
 
 def encode(kind: str, origin: LoggedPolicy, columns: dict[str, Any]) -> bytes:
     """`columns` has all but the origin's own, as Arrow arrays or what they can be made from."""
+    return encode_table(origin, _table(kind, origin, columns))
+
+
+def encode_modules(kind: str, origin: LoggedPolicy, by_module: Mapping[str, Any]) -> bytes:
+    """Each module's `columns` go to one file, so that no crash keeps only a part of an env step."""
+    tables = {name: _table(kind, origin.modules[name], it) for name, it in by_module.items()}
+    owners = np.repeat(list(tables), [len(table) for table in tables.values()])
+
+    def part(column: str, module: str) -> pa.Array:
+        if module not in tables:
+            return _nulls(kind, origin.modules[module], column, len(owners))
+        return spread(tables[module][column].combine_chunks(), owners == module)
+
+    columns = {}
+    for name, of_type in COLUMNS[kind].items():
+        if of_type:
+            columns[name] = pa.concat_arrays([it[name].combine_chunks() for it in tables.values()])
+            continue
+        given = np.concatenate([np.asarray(it[name].is_valid()) for it in tables.values()])
+        parts = [part(name, module) for module in origin.modules]
+        columns[name] = pa.StructArray.from_arrays(parts, [*origin.modules], mask=pa.array(~given))
+    return encode_table(origin, pa.table(columns))
+
+
+def _table(kind: str, origin: LoggedPolicy, columns: dict[str, Any]) -> pa.Table:
     count = len(columns["time"])
     absent = {*_SINCE_FORMAT_2, *_OPTIONAL} & COLUMNS[kind].keys() - columns.keys()
     columns = columns | {name: _nulls(kind, origin, name, count) for name in absent}
@@ -142,13 +199,12 @@ def encode(kind: str, origin: LoggedPolicy, columns: dict[str, Any]) -> bytes:
         "policy": pa.repeat(origin.policy, count),
         "version": pa.repeat(origin.version, count),
     }
-    table = pa.table(
+    return pa.table(
         {
             name: pa.array(columns[name], of_type) if of_type else columns[name]
             for name, of_type in COLUMNS[kind].items()
         }
     )
-    return encode_table(origin, table)
 
 
 def _nulls(kind: str, origin: LoggedPolicy, column: str, count: int) -> pa.Array:
@@ -158,17 +214,7 @@ def _nulls(kind: str, origin: LoggedPolicy, column: str, count: int) -> pa.Array
 
 def encode_table(origin: LoggedPolicy, table: pa.Table, replaces: Iterable[str] = ()) -> bytes:
     """`replaces` has the identities of merged files that this one is made of."""
-    about = {
-        "policy": origin.policy,
-        "version": origin.version,
-        "observation_space": spaces.to_json(origin.observation_space),
-        "action_space": spaces.to_json(origin.action_space),
-    }
-    if origin.unsquashes_to is not None:
-        about["unsquashes_to"] = {k: spaces.to_json(it) for k, it in origin.unsquashes_to.items()}
-    if origin.moments:
-        about["moments"] = origin.moments
-    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _ORIGIN_KEY: json.dumps(about)}
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _ORIGIN_KEY: json.dumps(_about(origin))}
     if replaces := sorted(replaces):
         metadata[_REPLACES_KEY] = " ".join(replaces)
     sink = pa.BufferOutputStream()
@@ -226,6 +272,13 @@ class LogFile:
                 self._wanted = pc.invert(pc.is_in(firsts, pa.array(repeated)))
                 self.is_needless = len(repeated) == len(held)
 
+    def by_module(self) -> list["LogFile"]:
+        """Each has one module's rows, in that module's spaces."""
+        if not self.origin.modules or self.kind == REFUSALS:
+            return [self]
+        modules = self.read(["module_id"])["module_id"].unique().to_pylist()
+        return [_ModuleRows(self, module) for module in modules]
+
     def read(self, columns: Iterable[str]) -> pa.Table:
         """Those of the columns that this kind of file has."""
         types = COLUMNS[self.kind] | {MERGED_FROM: pa.string()}
@@ -268,9 +321,44 @@ class LogFile:
         return pa.chunked_array([*chunks, pa.nulls(empty, of_type)])
 
 
+class _ModuleRows(LogFile):
+    def __init__(self, whole: LogFile, module: str) -> None:
+        self.kind, self.origin = whole.kind, whole.origin.module(module)
+        self._whole, self._module = whole, module
+
+    def read(self, columns: Iterable[str]) -> pa.Table:
+        types = COLUMNS[self.kind]
+        wanted = [name for name in dict.fromkeys(columns) if name in types]
+        table = self._whole.read([*wanted, "module_id"])
+        table = table.filter(pc.field("module_id") == self._module)
+
+        def own(column: pa.ChunkedArray) -> pa.ChunkedArray:
+            return pc.struct_field(column, [column.type.get_field_index(self._module)])
+
+        return pa.table({it: table[it] if types[it] else own(table[it]) for it in wanted})
+
+
+def _about(origin: LoggedPolicy) -> dict[str, Any]:
+    about: dict[str, Any] = {"policy": origin.policy, "version": origin.version}
+    if origin.modules:
+        return about | {"modules": {name: _about(it) for name, it in origin.modules.items()}}
+    about["observation_space"] = spaces.to_json(origin.observation_space)
+    about["action_space"] = spaces.to_json(origin.action_space)
+    if origin.unsquashes_to is not None:
+        about["unsquashes_to"] = {k: spaces.to_json(it) for k, it in origin.unsquashes_to.items()}
+    if origin.moments:
+        about["moments"] = origin.moments
+    return about
+
+
 @lru_cache(1024)
 def _read_origin(text: bytes) -> LoggedPolicy:
-    about = json.loads(text)
+    return _origin(json.loads(text))
+
+
+def _origin(about: Any) -> LoggedPolicy:
+    if "modules" in about and (modules := dict(about["modules"])):
+        return LoggedPolicy.of_modules({name: _origin(it) for name, it in modules.items()})
     seen, done = (spaces.from_json(about[name]) for name in ("observation_space", "action_space"))
     if (bounds := about.get("unsquashes_to")) is not None:
         bounds = {agent: spaces.from_json(it) for agent, it in dict(bounds).items()}

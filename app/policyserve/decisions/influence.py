@@ -14,8 +14,10 @@ from policyserve.decisions.columns import array_sizes, from_column, plain, to_co
 from policyserve.decisions.fields import Field, fields_of
 from policyserve.decisions.files import DECISIONS, LogFile, LoggedPolicy
 from policyserve.decisions.reading.join import JoinedEpisodes, joined_parts
+from policyserve.decisions.reading.layouts import Layouts
 from policyserve.decisions.reading.reader import LogReader
-from policyserve.decisions.replay import TOLERANCE, columns_to_replay, misfit
+from policyserve.decisions.replay import TOLERANCE
+from policyserve.decisions.roles import open_candidate, open_rule
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
 from policyserve.rollouts.players.baselines import is_baseline
@@ -36,36 +38,34 @@ def influences(
     options: SourceOptions,
 ) -> list[Row]:
     """One for each agent that got an action at that step of the episode that is `shown`."""
-    if not len(rows := shown.decisions[shown.step == step]):
+    if not len(rows := shown.decisions[shown.env_step == step]):
         raise InputError(f"step: no action was given at step {step}, so there is no decision.")
     origins = [shown.origins[number] for number in shown.numbers("origin", 0)[rows]]
-    candidate: Candidate
     if is_baseline(source):
-        candidate = candidates.open_rule(source, origins[0], options)
+        roles = open_rule(source, origins[0], module_id, options)
     else:
-        candidate = candidates.open_candidate(source, module_id, options)
-    if (logged := next((it for it in origins if it.fits(candidate)), None)) is None:
-        raise misfit(candidate, origins[0])
-    sample, episode_id = _Sample(logged), shown.table["episode_id"][0]
+        roles = open_candidate(source, module_id, options)
+    if not (samples := {it: _Sample(it) for it in origins if roles.fit(it)}):
+        raise roles.misfit(origins[0])
+    layouts, episode_id = Layouts(), shown.table["episode_id"][0]
 
     def reduce(file: LogFile, rows: pa.Table) -> pa.Table:
         if file.kind == DECISIONS and "observation" in rows.column_names:
-            sample.add(rows["observation"])
-        return rows.filter(pc.field("episode_id") == episode_id)
+            for origin, sample in samples.items():
+                if origin.fits(file.origin) and file.origin.module_id in (None, origin.module_id):
+                    sample.add(rows["observation"])
+        return layouts.apart(file, rows.filter(pc.field("episode_id") == episode_id))
 
-    def columns(file: LogFile) -> tuple[str, ...]:
-        return columns_to_replay(file, file.origin.fits(candidate), candidate)
-
-    decisions = [
-        (episodes, place)
-        for episodes in joined_parts(log, columns, reduce)
-        for place in np.flatnonzero(episodes.step == step).tolist()
-        if episodes.origins[episodes.table["origin"][episodes.decisions[place]].as_py()].fits(
-            candidate
-        )
-    ]
-    usual = sample.usual() if decisions else []
-    found = [_of_decision(candidate, episodes, place, usual) for episodes, place in decisions]
+    found = []
+    # Every file has been read, and so sampled, before the first part comes.
+    for episodes in joined_parts(log, lambda it: roles.columns(it, roles.fit(it.origin)), reduce):
+        numbers = episodes.numbers("origin", 0)[episodes.decisions]
+        for module, candidate in roles.candidates.items():
+            own = layouts.of(episodes, candidate)
+            plays = roles.rows(module, episodes)[episodes.decisions]
+            for place in np.flatnonzero(plays & (episodes.env_step == step)).tolist():
+                usual = samples[episodes.origins[numbers[place]]].usual()
+                found.append(_of_decision(candidate, own, place, usual))
     if not (explained := [it for it in found if it]):
         raise InputError(
             f"The source cannot act at step {step}. One that remembers, or a rule, needs every "
@@ -122,9 +122,7 @@ def _of_decision(
     fields = [it for it in fields_of(space) if f".{MASK_KEY}" not in it.name]
     variants = [seen, *(_at_usual(seen, field, usual) for field in fields)]
     before = np.flatnonzero(episodes.episode[:place] == episodes.episode[place])
-    past = np.concatenate([episodes.decisions[before], episodes.rewards[before]])
-    past = past[past >= 0] if candidate.memory is not None else past[:0]
-    table = episodes.table.take(np.append(past, row))
+    table = _alone(episodes, before if candidate.memory is not None else before[:0], place)
     size = 1 + _BYTES_AT_ONCE // table.nbytes
     parts = [
         _answers(candidate, episodes, table, variants[start : start + size])
@@ -154,6 +152,20 @@ def _of_decision(
         "agrees": bool(_differences(both)[1] <= TOLERANCE),
         "fields": sorted(items, key=lambda it: -it["difference"]),
     }
+
+
+def _alone(episodes: JoinedEpisodes, past: Array, place: int) -> pa.Table:
+    """Those decisions and the past's rewards, as if the agent had been played through `act`."""
+    rewarded = past[episodes.rewards[past] >= 0]
+    rows = [episodes.decisions[past], episodes.rewards[rewarded], episodes.decisions[[place]]]
+    table = episodes.table.take(np.concatenate(rows))
+    earned = [None] * len(past) + episodes.earned[rewarded].tolist() + [None]
+    own = {
+        "step": pa.array(episodes.step[np.concatenate([past, rewarded, [place]])]),
+        "reward": pa.array(earned, pa.float64()),
+        "module_id": pa.nulls(len(table), pa.string()),
+    }
+    return pa.table({name: own.get(name, table[name]) for name in table.column_names})
 
 
 def _answers(

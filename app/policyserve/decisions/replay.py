@@ -15,12 +15,14 @@ from policyserve.checkpoints.source_options import (
     SourceOptions,
     spelling_out_options,
 )
-from policyserve.decisions.candidates import Answers, Candidate, answer, open_candidate, open_rule
+from policyserve.decisions.candidates import Answers, Candidate, answer
 from policyserve.decisions.columns import from_column, plain, plain_rows
-from policyserve.decisions.files import DECISIONS, LogFile, LoggedPolicy
+from policyserve.decisions.files import LoggedPolicy
 from policyserve.decisions.reading.join import JoinedEpisodes, joined_parts
+from policyserve.decisions.reading.layouts import Layouts
 from policyserve.decisions.reading.reader import LogReader, Since, Uri
 from policyserve.decisions.reading.where import Where
+from policyserve.decisions.roles import open_candidate, open_rule
 from policyserve.errors import InputError
 from policyserve.nests import Array
 from policyserve.process.progress import reporting
@@ -29,8 +31,6 @@ from policyserve.rollouts.players.baselines import is_baseline
 TOLERANCE = 1e-4
 
 _MOST_SHOWN = 10
-_COLUMNS = ("observation", "action", "module_action", "explored", "seed")
-_FOR_A_MEMORY = ("prev_reward", "prev_action", "steps_seen")
 
 
 @spelling_out_options
@@ -49,7 +49,7 @@ def log_replay(
     """Run a candidate on the observations in a decision log.
 
     Args:
-        source: Whatever `load` takes, a loaded Policy, or a rule as `evaluate` takes it.
+        source: Whatever `load` or `load_agents` takes or gives, or a rule as `evaluate` takes it.
         policy: Take only the decisions of this ID. The default is all that have the same spaces.
         tolerance: By how much a continuous action may differ, and still agree.
 
@@ -62,41 +62,39 @@ def log_replay(
     with reporting(progress) as report:
         log = LogReader(uri, report, since, where)
         logged = None if policy is None else log.newest(policy, "policy")
-        candidate: Candidate
+        source_options = SourceOptions.of(options)
         if is_baseline(source):
-            candidate = open_rule(source, logged or _only_kind(log), SourceOptions.of(options))
+            roles = open_rule(source, logged or _only_kind(log), module_id, source_options)
         else:
-            candidate = open_candidate(source, module_id, SourceOptions.of(options))
-        if logged and not logged.fits(candidate):
-            raise misfit(candidate, logged)
+            roles = open_candidate(source, module_id, source_options)
+        if logged and not any(map(roles.fit, logged.each_module())):
+            raise roles.misfit(logged)
 
         def takes(origin: LoggedPolicy) -> bool:
-            return policy in (None, origin.policy) and origin.fits(candidate)
+            return policy in (None, origin.policy) and roles.fit(origin)
 
-        def columns(file: LogFile) -> tuple[str, ...]:
-            return columns_to_replay(file, takes(file.origin), candidate)
-
-        totals, origins = _Agreement(candidate, tolerance), []
-        for episodes in joined_parts(log, columns):
+        totals, layouts, origins = _Agreement(roles.version, tolerance), Layouts(), []
+        for episodes in joined_parts(
+            log, lambda file: roles.columns(file, takes(file.origin)), layouts.apart
+        ):
             origins = episodes.origins
             taken = np.array([takes(origin) for origin in origins])[episodes.numbers("origin", 0)]
             totals.offered += int(taken[episodes.decisions].sum() + taken[episodes.unnamed].sum())
-            if answers := answer(candidate, episodes, taken):
-                totals.add(episodes, answers)
+            judged = []
+            for module, candidate in roles.candidates.items():
+                own = layouts.of(episodes, candidate)
+                if answers := answer(candidate, own, taken & roles.rows(module, episodes)):
+                    judged.append((answers.rows, totals.add(candidate, own, answers)))
+            if judged:
+                totals.add_episodes(episodes, *map(np.concatenate, zip(*judged, strict=True)))
     if origins and not any(map(takes, origins)):
-        raise misfit(candidate, origins[0])
+        raise roles.misfit(origins[0])
     return totals.summary() | {"skipped_files": log.skipped}
-
-
-def columns_to_replay(file: LogFile, is_taken: bool, candidate: Candidate) -> tuple[str, ...]:
-    if file.kind == DECISIONS:
-        return (*_COLUMNS, *_FOR_A_MEMORY) if is_taken else ()
-    return ("applied_action",) if file.origin.fits(candidate) else ()
 
 
 def _only_kind(log: LogReader) -> LoggedPolicy:
     origins = [log.newest(policy, "policy") for policy in log.policies()]
-    if not origins or not all(origin.fits(origins[0]) for origin in origins):
+    if not origins or not all(origin.plays_like(origins[0]) for origin in origins):
         raise InputError(
             "policy: a rule takes the spaces of the logged policy, so expected one of "
             f"{log.policies()}, received nothing."
@@ -105,18 +103,19 @@ def _only_kind(log: LogReader) -> LoggedPolicy:
 
 
 class _Agreement:
-    def __init__(self, candidate: Any, tolerance: float) -> None:
+    def __init__(self, version: str, tolerance: float) -> None:
         self.offered = 0
-        self._candidate, self._tolerance = candidate, tolerance
+        self._version, self._tolerance = version, tolerance
         self._decisions: Counter[str] = Counter()
         self._agreed: Counter[str] = Counter()
         self._differences: list[dict[str, Any]] = []
         self._episodes: list[dict[str, Any]] = []
 
-    def add(self, episodes: JoinedEpisodes, answers: Answers) -> None:
-        space = self._candidate.action_space
+    def add(self, candidate: Candidate, episodes: JoinedEpisodes, answers: Answers) -> Array:
+        """Gives where the answers differ."""
+        space = candidate.action_space
         done = from_column(episodes.table["action"].take(answers.rows), space)
-        differs, sizes = self._compare(done, answers)
+        differs, sizes = self._compare(space, done, answers)
         origin = episodes.numbers("origin", 0)[answers.rows]
         for number in np.unique(origin):
             name = episodes.origins[number].policy
@@ -124,8 +123,11 @@ class _Agreement:
             self._agreed[name] += int((~differs[origin == number]).sum())
         worst = [i for i in _largest(np.where(differs, sizes, -np.inf)) if differs[i]]
         self._differences += [self._describe(episodes, answers, i, sizes[i]) for i in worst]
-        self._episodes += self._worst_episodes(episodes, answers, differs)
         self._differences = _top(self._differences, "difference")
+        return differs
+
+    def add_episodes(self, episodes: JoinedEpisodes, rows: Array, differs: Array) -> None:
+        self._episodes += self._worst_episodes(episodes, rows, differs)
         self._episodes = _top(self._episodes, "differing")
 
     def summary(self) -> dict[str, Any]:
@@ -136,7 +138,7 @@ class _Agreement:
                 "agents apart needs their agent_id."
             )
         return {
-            "version": self._candidate.version,
+            "version": self._version,
             "agreement": self._agreed.total() / count,
             "decisions": count,
             "passed_over": self.offered - count,
@@ -148,11 +150,11 @@ class _Agreement:
             "episodes": self._episodes,
         }
 
-    def _compare(self, done: Any, answers: Answers) -> tuple[Array, Array]:
+    def _compare(self, space: spaces.Space, done: Any, answers: Answers) -> tuple[Array, Array]:
         """Where they differ, and by how much: for one discrete choice, how much likelier the
         candidate finds its own than the logged one, and otherwise the largest gap in any number.
         """
-        space, count = self._candidate.action_space, len(answers.rows)
+        count = len(answers.rows)
         differs, sizes = np.zeros(count, bool), np.zeros(count)
         groups = map(nests.leaves, (spaces.structure(space), done, answers.actions))
         for part, theirs, ours in zip(*groups, strict=True):
@@ -184,9 +186,9 @@ class _Agreement:
         }
 
     def _worst_episodes(
-        self, episodes: JoinedEpisodes, answers: Answers, differs: Array
+        self, episodes: JoinedEpisodes, rows: Array, differs: Array
     ) -> Iterator[dict[str, Any]]:
-        ids = episodes.table["episode_id"].take(answers.rows).combine_chunks().dictionary_encode()
+        ids = episodes.table["episode_id"].take(rows).combine_chunks().dictionary_encode()
         named, codes = np.asarray(ids.is_valid()), np.asarray(ids.indices.drop_null())
         counts, differing = np.bincount(codes), np.bincount(codes, differs[named])
         for code in _largest(differing):
@@ -202,14 +204,3 @@ def _largest(values: Array) -> list[int]:
 
 def _top(found: list[dict[str, Any]], by: str) -> list[dict[str, Any]]:
     return heapq.nlargest(_MOST_SHOWN, found, key=lambda item: item[by])
-
-
-def misfit(candidate: Any, origin: LoggedPolicy) -> InputError:
-    def described(policy: Any) -> str:
-        both = policy.observation_space, policy.action_space
-        return " to ".join(map(spaces.shorthand, both))
-
-    return InputError(
-        f"source: expected a policy with the spaces of {origin.policy}, {described(origin)}, "
-        f"received one from {described(candidate)}."
-    )

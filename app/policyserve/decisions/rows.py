@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from policyserve import nests, spaces
 from policyserve.decisions.columns import spread, to_column
@@ -45,6 +46,8 @@ class Decided(NamedTuple):
     tags: Sequence[Tags | None] | None
     prev_actions: Sequence[Nest] | None
     steps_seen: Array | None
+    module_id: str | None
+    """Only for `act_agents`."""
 
 
 class Refused(NamedTuple):
@@ -64,12 +67,14 @@ class Rewarded(NamedTuple):
     step: int
     agent_id: str | None
     reward: float
-    terminated: bool
-    truncated: bool
-    observation: Nest
+    terminated: bool = False
+    truncated: bool = False
+    observation: Nest = None
     """A batch of one row, at an episode's end only."""
-    info: dict[str, float] | None
-    applied_action: Nest
+    info: dict[str, float] | None = None
+    applied_action: Nest = None
+    module_id: str | None = None
+    """Of a policy with several, one that has the agent's spaces."""
 
 
 def decision_columns(held: Sequence[Decided], origin: LoggedPolicy) -> dict[str, Any]:
@@ -90,6 +95,11 @@ def decision_columns(held: Sequence[Decided], origin: LoggedPolicy) -> dict[str,
     if any(every.keys):
         keys = [key or _NO_KEY for key in listed(every.keys)]
         episode_ids, steps, agent_ids = ([key[part] for key in keys] for part in range(3))
+    if any(every.agents):
+        named = (
+            pa.array(agent_ids, pa.string()) if any(every.keys) else pa.scalar(None, pa.string())
+        )
+        agent_ids = pc.coalesce(pa.array(listed(every.agents), pa.string()), named)
     actions = own_actions = to_column(nests.concatenate(every.actions))
     if every.own_actions[0] is not None:
         own_actions = to_column(nests.concatenate(every.own_actions))
@@ -98,12 +108,14 @@ def decision_columns(held: Sequence[Decided], origin: LoggedPolicy) -> dict[str,
         sparse["tags"] = _tag_column(listed(every.tags))
     if any(every.prev_actions):
         sparse["prev_action"] = _members(listed(every.prev_actions), origin.action_space)
+    if any(every.module_id):
+        sparse["module_id"] = pa.array(every.module_id).take(np.arange(len(held)).repeat(sizes))
     return sparse | {
         "time": np.repeat(every.time_us, sizes),
         "request_id": listed(every.request_ids),
         "episode_id": episode_ids,
         "step": steps,
-        "agent_id": listed(every.agents) if any(every.agents) else agent_ids,
+        "agent_id": agent_ids,
         "observation": to_column(nests.concatenate(every.observations)),
         "action": actions,
         "log_prob": numbers(every.log_probs),

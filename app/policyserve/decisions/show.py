@@ -130,4 +130,8 @@ def _steps(rows: list[Row]) -> list[Row]:
         elif step["final_observation"] is None:
             step |= {name: row[name] for name in _REPORTED}
             step["final_observation"] = row["observation"]
-    return sorted(steps.values(), key=lambda step: (step["step"] is None, step["step"] or 0))
+    named = sorted(
+        (it for it in steps.values() if it["step"] is not None),
+        key=lambda it: (it["step"], it["agent_id"] or ""),
+    )
+    return named + [it for it in steps.values() if it["step"] is None]

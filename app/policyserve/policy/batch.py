@@ -43,10 +43,10 @@ class Batch:
 
     @classmethod
     def join(cls, batches: Sequence["Batch"]) -> "Batch":
-        first = batches[0]
-        if len(batches) == 1:
-            return first
+        return batches[0] if len(batches) == 1 else batches[0]._join(batches)
 
+    @classmethod
+    def _join(cls, batches: Sequence["Batch"]) -> "Batch":
         def column(name: str) -> Any:
             parts = [getattr(batch, name) for batch in batches]
             if parts[0] is None:
@@ -69,7 +69,7 @@ class Batch:
             column("prev_rewards"),
             column("agents"),
             column("seeds"),
-            first.include,
+            batches[0].include,
             sparse("keys"),
             column("request_ids"),
             column("greedy_seeds"),

@@ -99,8 +99,8 @@ class PolicyFunction:
         """`turn` is given where it has been through the network already, with other agents'."""
         if self.guards:
             self.guards.check(batch.observations)
-        if batch.prev_actions and self.reads_prev_action:
-            batch = replace(batch, memory=self._after_prev_actions(batch))
+        if batch.prev_actions:
+            batch = self.after_prev_actions(batch)
         turn = turn or self.begin(batch)
         self._play(turn, VALUE in batch.include)
         history, memory = turn.history, None
@@ -166,9 +166,11 @@ class PolicyFunction:
         steps = (*self.input_transforms, *self.action_transforms, self.guards)
         return [step.describe() for step in steps if step is not None]
 
-    def _after_prev_actions(self, batch: Batch) -> Array:
-        """The memory as it would be, had the policy itself done what was done."""
-        assert self.memory and batch.memory is not None and batch.prev_actions
+    def after_prev_actions(self, batch: Batch) -> Batch:
+        """With the memory as it would be, had the policy itself done what was done."""
+        if not (batch.prev_actions and self.reads_prev_action):
+            return batch
+        assert self.memory and batch.memory is not None
         memory = batch.memory.copy()
         for row, done in enumerate(batch.prev_actions):
             if done is not None:
@@ -178,7 +180,7 @@ class PolicyFunction:
                     own = to_module_actions(bounds_of(self.action_transforms), done, agents)
                     self.memory.replace_last_actions(record, own)
                 self.memory.keep_given(record, done)
-        return memory
+        return replace(batch, memory=memory)
 
     def _gave(self, record: Array, action: Nest, agents: Sequence[str] | None) -> bool:
         """Whether that was its own answer. Then it reads it unclipped, as it did in training."""

@@ -93,8 +93,7 @@ def pin(args: PolicyArgs, beside: Mapping[str, PinnedPolicy] | None = None) -> P
         )
     options = args.source_options().given()
     checkpoint = _open(args.source, options)
-    # A decision log is of one module.
-    whole = args.module_id is None and args.log is None and len(checkpoint.module_ids) > 1
+    whole = args.module_id is None and len(checkpoint.module_ids) > 1
     module_id = None if whole else checkpoint.choose_module(args.module_id)
     function = _build(checkpoint, module_id, "cpu", args.runtime)
     location = str(checkpoint.location)

@@ -12,6 +12,7 @@ import numpy as np
 from policyserve import nests
 from policyserve.checkpoints.recordings import PlayedEpisode, Recording
 from policyserve.errors import UnsupportedError
+from policyserve.policy.agents.agents import Agents
 from policyserve.policy.agents.team import Team
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.policy import Policy
@@ -173,8 +174,9 @@ def _act_together(
         observations = {played.agent: played.observation for played in acting}
         rewards = {played.agent: played.prev_reward for played in acting}
         last = dict(acting[0].leaving)
-        request = {"state": state, "prev_rewards": rewards, "done": list(last)}
-        answer = team(team.read(request | {"observations": observations | last}))
+        answer = Agents(team).act_agents(
+            observations | last, state=state, prev_rewards=rewards, done=list(last)
+        )
         steps |= {(number, a): Step(action, None, "") for a, action in answer.actions.items()}
         state = answer.state
     return steps

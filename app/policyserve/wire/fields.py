@@ -104,6 +104,11 @@ ACT_AGENTS = (
     Field("done", list[str | int], "The agents whose observation is their last.", default=[]),
     BY_NAME["explore"]._replace(description=None),
     BY_NAME["seed"]._replace(description=None),
+    BY_NAME["episode_id"],
+    BY_NAME["step"]._replace(description="The env's, from 0, whichever agents act in it."),
+    BY_NAME["tags"],
+    Field("prev_actions", dict[str, Any], "By agent, what was really done at the last step."),
+    BY_NAME["split"],
 )
 
 
@@ -179,6 +184,10 @@ class BaseAgents(ABC):
         done: Collection[Any] = (),
         explore: bool = False,
         seed: int | None = None,
+        episode_id: str | None = None,
+        step: int | None = None,
+        tags: Mapping[str, str] | None = None,
+        prev_actions: Mapping[Any, Any] | None = None,
     ) -> AgentsStep:
         """The actions for one env step's observations, ready for `env.step`.
 
@@ -190,6 +199,9 @@ class BaseAgents(ABC):
             done: The agents whose observation is their last. They get no action.
             explore: Sample as in training. The default is RLlib's greedy action.
             seed: Fixes this step's draws, so vary it from step to step.
+            episode_id, step, tags: As for `act`. `step` counts the env's steps, whoever acts.
+            prev_actions: By agent, what was really done at the last step, if that was not the
+                policy's action. The state keeps it for an agent that waits for its turn.
         """
         return self._act_agents(locals())
 

@@ -55,7 +55,7 @@ class Actions:
         if "seed" in request:
             request["seed"] = whole_to_int(request["seed"])
         if self._function.memory is None and request.get("state") is not None:
-            self._refuse_token("state", request["state"])
+            refuse_token("state", request["state"], self._function.version)
         return read_query(self._function, request)
 
     def read_acts(self, requests: Sequence[Document]) -> Batch | None:
@@ -87,7 +87,7 @@ class Actions:
         if self._function.memory is None and type(request.get("states")) is list:
             for row, state in enumerate(request["states"]):
                 if state is not None:
-                    self._refuse_token(f"states[{row}]", state)
+                    refuse_token(f"states[{row}]", state, self._function.version)
         return batch
 
     def write_acts(self, batch: Batch, output: PolicyOutput, row: int) -> list[Document]:
@@ -111,13 +111,14 @@ class Actions:
             answer[name] = getattr(steps, name)
         return [answer]
 
-    def _refuse_token(self, field: str, state: Any) -> None:
-        """Any other state is ignored. A token shows that this policy replaced a stateful one."""
-        if version := version_of(state):
-            raise StateVersionError(
-                f"{field}: expected null, since policy version {self._function.version} keeps no "
-                f"state, received a token of version {version}. Start a new episode with null."
-            )
+
+def refuse_token(field: str, state: Any, own_version: str) -> None:
+    """Any other state is ignored. A token shows that this policy replaced a stateful one."""
+    if version := version_of(state):
+        raise StateVersionError(
+            f"{field}: expected null, since policy version {own_version} keeps no "
+            f"state, received a token of version {version}. Start a new episode with null."
+        )
 
 
 def _chosen_by_alias(read: Callable[[Document], Batch], request: Document, states: Any) -> Batch:

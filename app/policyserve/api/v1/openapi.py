@@ -71,9 +71,8 @@ def _in_common(policies: Sequence[Description]) -> Description:
 def _routes(policy: Description) -> list[str]:
     """`rewards` is there without a log too, so that a client need not change when one is added."""
     if "observation" not in policy["example_request"]:
-        return ["act_agents"]
-    takes_agents = "modules" in policy and not policy.get("keeps_log")
-    return ["act", "act_batch", "rewards", *["act_agents"] * takes_agents]
+        return ["act_agents", "rewards"]
+    return ["act", "act_batch", "rewards", *["act_agents"] * ("modules" in policy)]
 
 
 def _parts(policy: Description, components: Components) -> dict[str, Schema]:
@@ -92,6 +91,7 @@ def _parts(policy: Description, components: Components) -> dict[str, Schema]:
             parts[f"{kind}s_by_agent"] = components.add(
                 f"agent {kind}s", _agents(policy, by_module)
             )
+            parts.setdefault(kind, one_among(by_module.values()))  # for a reward
     if alone:
         most = policy["limits"]["max_observations"]
         parts["observations"] = list_of(parts["observation"], minItems=1, maxItems=most)
@@ -158,7 +158,9 @@ def _narrowed(model: type, schema: Schema, policy: Description) -> Schema:
         replace(PLURALS["agent_id"], list_of(agent))
     needs = {"state": "stateful", "prev_reward": "needs_prev_reward", "agent_id": "agent_ids"}
     needed = [it for name, need in needs.items() if policy[need] for it in (name, PLURALS[name])]
-    return schema | {"required": [*schema["required"], *(it for it in needed if it in fields)]}
+    if "act" not in policy["routes"]:
+        needed.append("agent_id")
+    return schema | {"required": [*schema["required"], *(it for it in fields if it in needed)]}
 
 
 def _path(operation: schemas.Operation, is_alias: bool) -> dict[str, Any]:

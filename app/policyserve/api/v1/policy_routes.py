@@ -63,13 +63,14 @@ class PolicyApp(App):
         budget, done = self.limits.budget, self.policy_description["action_space"]
         one, most = (budget(space, count, done, MAX_TAGS) for count in (1, rows))
         row = {"type": "Dict", "spaces": {"observation": space}}
+        by_agent = budget(row, rows, done)
         acts = Actions(function, self.limits)
-        steps = TeamActions(function, self.limits, logged=log is not None)
+        steps = TeamActions(function, self.limits)
         post = partial(ActionPost, self.limits)
         self._posts = {
             "act": post(one, acts.read_act, acts.write_acts, batching_key, acts.read_acts),
             "act_batch": post(most, acts.read_act_batch, acts.write_act_batch),
-            "act_agents": post(budget(row, rows), steps.read, steps.write),
+            "act_agents": post(by_agent, steps.read, steps.write, steps.key, steps.read_many),
         }
         routes: dict[str, Route] = {**self._posts}
         routes[INFER] = InferRoute(self.policy_description, acts, self.limits)

@@ -6,6 +6,7 @@ from policyserve.api.limits import Limits
 from policyserve.api.problems import unknown_field
 from policyserve.api.v1.schemas import Reward
 from policyserve.errors import InputError, NotFoundError, TooLargeError
+from policyserve.policy.agents.served import TeamFunction
 from policyserve.policy.function import PolicyFunction
 from policyserve.wire.observations import mismatch, read_observation
 from policyserve.wire.outcomes import plain_scalar, read_action, read_info, read_number
@@ -22,7 +23,9 @@ class Rewards:
     """A reward is not checked against its decision, which another replica may have made."""
 
     def __init__(self, function: PolicyFunction, log: "DecisionLog | None", limits: Limits) -> None:
-        self._space, self._action_space = function.observation_space, function.action_space
+        self._function = function
+        team = function.team if isinstance(function, TeamFunction) else None
+        self._team = team if team and len(team.functions) > 1 else None
         self._log = log
         self._most = limits.max_observations
 
@@ -41,7 +44,7 @@ class Rewards:
             raise TooLargeError(f"rewards: expected at most {self._most}, received {len(items)}.")
         else:
             rows = [self._read(item, f"rewards[{i}].") for i, item in enumerate(items)]
-        accepted = sum(self._log.reward(request_id, *row) for row in rows)
+        accepted = len(rows) if self._log.rewards(request_id, rows) else 0
         return {"accepted": accepted, "dropped": len(rows) - accepted}
 
     def _read(self, item: Any, place: str) -> tuple[Any, ...]:
@@ -55,6 +58,15 @@ class Rewards:
                 expected = "a finite number" if name == "reward" else f"the {name} that act had"
                 raise InputError(f"{place}{name}: expected {expected}, received nothing.")
         key = read_key(item["episode_id"], item["step"], item.get("agent_id"), place.__add__)
+        module, function = None, self._function
+        if self._team:
+            if key[2] is None:
+                raise InputError(
+                    f"{place}agent_id: expected the agent that earned it, received nothing. After "
+                    "act_agents, send `rewards` with an item for each agent."
+                )
+            module = self._team.module_like(key[2], f"{place}agent_id")
+            function = self._team.functions[module]
         reward = read_number(item["reward"], f"{place}reward")
         ending = {name: plain_scalar(item.get(name, False)) for name in ("terminated", "truncated")}
         for name, flag in ending.items():
@@ -67,8 +79,9 @@ class Rewards:
                     f"{place}observation: expected the episode's final observation, since it has "
                     "ended, received nothing."
                 )
-            final = read_observation(self._space, item["observation"], f"{place}observation")
+            space = function.observation_space
+            final = read_observation(space, item["observation"], f"{place}observation")
         info, applied = read_info(item.get("info"), f"{place}info"), item.get("applied_action")
         if applied is not None:
-            applied = read_action(self._action_space, applied, f"{place}applied_action")
-        return *key, reward, *ending.values(), final, info, applied
+            applied = read_action(function.action_space, applied, f"{place}applied_action")
+        return *key, reward, *ending.values(), final, info, applied, module

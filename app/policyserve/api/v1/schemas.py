@@ -32,11 +32,14 @@ class Part:
 
 Observation = Annotated[Any, Part("observation")]
 Action = Annotated[Any, Part("action")]
+ActionsByAgent = Annotated[dict[str, Any], Part("actions_by_agent")]
 
 
 def _type(field: fields.Field) -> Any:
     if field.name == "prev_action":
         return Action
+    if field.name == "prev_actions":
+        return ActionsByAgent
     return Annotated[field.json_type, Field(**field.bounds)]
 
 
@@ -91,9 +94,7 @@ ActAgentsRequest = create_model(
 
 
 class ActAgentsAnswer(BaseModel):
-    actions: Annotated[dict[str, Any], Part("actions_by_agent")] = Field(
-        description="By agent, ready for `env.step`."
-    )
+    actions: ActionsByAgent = Field(description="By agent, ready for `env.step`.")
     state: str | None
     version: str
 
@@ -111,7 +112,9 @@ class Reward(BaseModel):
     observation: Observation = Field(
         None, description="The final one. Required at the episode's end."
     )
-    agent_id: str | int | None = Field(None, description="Required if `act` had one.")
+    agent_id: str | int | None = Field(
+        None, description="Required if `act` had one, and after `act_agents`."
+    )
     info: Annotated[dict[str, float], Field(max_length=MAX_MEASURES)] | None = Field(
         None, description="This step's measures, such as a cost."
     )

@@ -6,7 +6,7 @@ the rewards have time to change in it. Blocks depend on when plays began, and ne
 
 import numpy as np
 
-from policyserve.decisions.reading.join import changes
+from policyserve.decisions.reading.runs import changes
 from policyserve.nests import Array
 
 BLOCK = 12

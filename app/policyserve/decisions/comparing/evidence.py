@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from policyserve.decisions.comparing.blocks import find_blocks
-from policyserve.decisions.reading.join import changes
+from policyserve.decisions.reading.runs import changes
 from policyserve.nests import Array
 
 FEWEST_EPISODES = 10

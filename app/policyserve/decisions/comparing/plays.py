@@ -14,8 +14,9 @@ from policyserve.decisions.comparing.criteria import Criteria
 from policyserve.decisions.comparing.timeline import UNKNOWN, Timeline, play_type
 from policyserve.decisions.comparing.verdicts import Comparison
 from policyserve.decisions.files import LoggedPolicy
-from policyserve.decisions.reading.join import FAULTS, WHOLE, JoinedEpisodes, changes, joined_parts
+from policyserve.decisions.reading.join import FAULTS, WHOLE, JoinedEpisodes, joined_parts
 from policyserve.decisions.reading.reader import LogReader
+from policyserve.decisions.reading.runs import changes
 from policyserve.errors import InputError
 from policyserve.jobs.report.limit_verdicts import Sample
 from policyserve.nests import Array
@@ -155,7 +156,7 @@ class Plays:
         plays["episode"], plays["policy"] = self._episodes + named[earliest], policy[earliest]
         plays["stratum"], plays["probability"] = (it[earliest] for it in self._choices(episodes))
         plays["total"] = played.returns
-        plays["length"] = over_agents(np.maximum, episodes.length)
+        plays["length"] = over_agents(np.maximum, episodes.env_length)
         plays["whole"] = played.whole
         if self._criteria.by:
             plays["group"] = self._groups_of(episodes, self._criteria.by, earliest)
@@ -174,7 +175,7 @@ class Plays:
         self._timeline.add(plays)
 
     def _number(self, origin: LoggedPolicy) -> int:
-        if not origin.fits(self._baseline):
+        if not origin.plays_like(self._baseline):
             self.other_spaces.add(origin)
             return -1
         policy = self.policies.setdefault(origin.policy, PolicyTotals(len(self.policies)))
@@ -217,8 +218,7 @@ def _measured(episodes: JoinedEpisodes, measure: Measure, over_agents: OverAgent
     """Of each play, as a job would reduce it. NaN if it has no value."""
     if measure.reduction == "sum":
         return over_agents(np.add, np.nan_to_num(episodes.measure_total(measure.key)))
-    values, count = episodes.measure(measure.key), len(episodes.fault)
-    values, episode = values[given := ~np.isnan(values)], episodes.episode[given]
+    (values, episode), count = episodes.measure(measure.key), len(episodes.fault)
     if measure.reduction == "max":
         np.fmax.at(most := np.full(count, np.nan), episode, values)
         return over_agents(np.fmax, most)

@@ -10,8 +10,10 @@ import pyarrow.compute as pc
 from policyserve import nests
 from policyserve.decisions.columns import digests, from_column
 from policyserve.decisions.files import INFO, OUTCOME, REWARDS, TAGS, LogFile, LoggedPolicy
+from policyserve.decisions.reading import teams
 from policyserve.decisions.reading.partition import parts
 from policyserve.decisions.reading.reader import LogReader
+from policyserve.decisions.reading.runs import changes, places_in_runs
 from policyserve.decisions.reading.where import TagFilter, look_up
 from policyserve.nests import Array
 
@@ -29,8 +31,11 @@ WHOLE = -1
 _DIGEST = "action_digest"
 """Of a decision's `action` or a reward's `applied_action`. It has one type whatever the space."""
 _OF_ONE_KIND = OUTCOME | {"refusal": pa.string(), "tags": TAGS, "info": INFO, _DIGEST: pa.uint64()}
+_OF_ONE_KIND |= {"module_id": pa.string()}
 JOIN_COLUMNS = ["time", "episode_id", "step", "agent_id", *_OF_ONE_KIND]
 
+_OF_A_TEAM = ("refused", "changed_policy", "missing_step")
+"""These faults of an env step are those of every agent in the episode."""
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -96,9 +101,13 @@ class JoinedEpisodes:
         unnamed: The table's rows of the decisions that lack an `episode_id` or a `step`.
         decisions: Its rows of the others, by episode and step. Of a retried step, the last.
         rewards: For each of those, the row of its reward, or -1.
-        episode, step: For each of those, its episode's number, and its step.
+        episode, step: For each of those, its episode's number, and the agent's own count of steps.
+        env_step: For each of those, the `step` that was logged. Only `act_agents` makes it differ.
+        earned: For each of those, the sum of the rewards until the agent's next action, or NaN.
         origin, fault, length, total: For each episode, the policy that began it, a place in
             FAULTS or WHOLE, its steps so far, and the sum of its rewards so far.
+        by_team, env_length: For each episode, whether `act_agents` played it, and the env's steps.
+        closing: For each episode, the row of the reward that ended it, or -1.
         start, end: For each episode, the times of its first and last rows, in microseconds.
         first: For each episode, the row of step 0 at the policy that began it, or -1.
         opening: For each episode, the first row of its earliest step, of any kind.
@@ -109,6 +118,9 @@ class JoinedEpisodes:
     An episode's tags are those of its first step that has any. The table also holds the rows of
     episodes that `from_their_start` and `where` pass over, which no attribute points to.
     """
+
+    opening: Array
+    fault: Array
 
     def __init__(
         self,
@@ -126,12 +138,23 @@ class JoinedEpisodes:
 
         ids = _codes(table["episode_id"])
         episodes = ids * (len(table) + 1) + _codes(table["agent_id"])
+        shared = teams.team_rows(table, ids, episodes, kind == 1, named)
         if from_their_start:
             named &= np.isin(episodes, episodes[named & ~is_reward & (steps == 0)])
+        team_of = np.full(ids.max(initial=0) + 1, -1)
+        if len(shared):
+            together = table.select([*JOIN_COLUMNS, "origin"]).take(shared)
+            together = teams.as_one_agent(together, origins)
+            team = JoinedEpisodes(together, origins, from_their_start)
+            team_of[ids[shared[team.opening]]] = np.arange(len(team.opening))
+            acts = np.isin(episodes[shared], episodes[shared[kind[shared] == 1]])
+            named[shared] = (team_of[ids[shared]] >= 0) & acts
         rows = np.flatnonzero(named)
         times = np.asarray(table["time"].cast(pa.int64()))
         rows = rows[np.lexsort((times[rows], kind[rows], steps[rows], episodes[rows]))]
         self._tag_rows = _tag_rows(table, rows, episodes[rows])
+        if len(shared):
+            self._tag_rows[shared] = shared[team._tag_rows]
         if where:
             accepted = where.accepts(table["tags"])[self._tag_rows]
             rows, self.unnamed = rows[accepted[rows]], self.unnamed[accepted[self.unnamed]]
@@ -153,27 +176,34 @@ class JoinedEpisodes:
         flagged = (self.numbers("terminated", False) | self.numbers("truncated", False))[rows]
         end = over_episodes(np.minimum, np.where(flagged, steps, _NEVER))
         ended, within = end != _NEVER, steps <= end[episode]
-        self.length = np.where(ended, end, over_episodes(np.maximum, steps)) + 1
+        self.env_length = np.where(ended, end, over_episodes(np.maximum, steps)) + 1
+        self.by_team = np.isin(rows[starts], shared)
 
         decided, rewarded = last_of_its_kind & is_decision, last_of_its_kind & is_reward
         reward_rows = np.full(len(rows), -1)
         reward_rows[slot[rewarded]] = rows[rewarded]
         reward_rows[slot[flagged]] = rows[flagged]  # which has the final observation
         self.decisions, self.rewards = rows[decided], reward_rows[slot[decided]]
-        self.episode, self.step = episode[decided], steps[decided]
-        self.opening = rows[starts]
+        self.episode, self.env_step = episode[decided], steps[decided]
+        self.step = self.env_step
+        self.opening, self.closing = rows[starts], np.full(len(starts), -1)
+        self.closing[episode[flagged & within]] = rows[flagged & within]
         self._rewarded = reward_rows[slot[rewarded]], episode[rewarded]
 
         answered = np.full(len(rows), -1)
         answered[slot[decided]] = rows[decided]
         digest, reports = self.numbers(_DIGEST, 0), reward_rows[slot]
         overridden = (reports >= 0) & np.asarray(table[_DIGEST].is_valid())[reports]
-        overridden &= (answered[slot] < 0) | (digest[answered[slot]] != digest[reports])
+        is_answered = answered[slot] >= 0
+        overridden &= ~is_answered | (digest[answered[slot]] != digest[reports])
         self.overridden = overridden[decided]
         self.overrides = over_episodes(np.add, overridden & new_step)
+        turns = over_episodes(np.add, new_step & within & (is_answered | overridden))
+        self.length = np.where(self.by_team, turns, self.env_length)
 
         values, origin = self.numbers("reward", 0.0)[rows], self.numbers("origin", 0)[rows]
         self.total = over_episodes(np.add, np.where(rewarded, values, 0.0))
+        self.earned = np.where(self.rewards < 0, np.nan, self.numbers("reward", 0.0)[self.rewards])
         first = starts.copy()
         first[self.episode[::-1]] = np.flatnonzero(decided)[::-1]  # a reward may reach any policy
         # A policy that refuses an episode has lost it, even if another then plays it.
@@ -191,11 +221,27 @@ class JoinedEpisodes:
             "changed_policy": over_episodes(
                 np.logical_or, is_decision & (origin != self.origin[episode])
             ),
-            "conflicting": over_episodes(np.logical_or, disagrees),
+            "conflicting": over_episodes(np.logical_or, disagrees) | (self.length == 0),
             "missing_step": over_episodes(np.add, decided & within) != self.length,
             "unfinished": ~ended,
-            "missing_reward": over_episodes(np.add, rewarded) != self.length,
+            "missing_reward": over_episodes(np.add, rewarded & is_answered) != self.length,
         }
+        if len(shared):
+            own, its = self.by_team, team_of[ids[self.opening[self.by_team]]]
+            for name in _OF_A_TEAM:
+                faults[name][own] |= team.fault[its] == list(FAULTS).index(name)
+            # With one agent's reward, those of the agents that waited may have been lost.
+            faults["missing_reward"][own] = np.isin(its, its[faults["missing_reward"][own]])
+            self._begin_with(team, its, shared)
+            lost = np.zeros(len(table), np.int64)
+            lost[shared] = teams.steps_lost_before(together, ids[shared])
+            counted = places_in_runs(self.episode) + lost[self.decisions]
+            self.step = np.where(own[self.episode], counted, self.env_step)
+            # What an agent earns while it waits for its turn belongs to its last action.
+            last = decided.cumsum() - 1
+            waits = rewarded & ~is_answered & own[episode] & (last >= 0)
+            waits &= self.episode[last] == episode if len(self.episode) else False
+            np.add.at(self.earned, last[waits], values[waits])
         self.fault = np.select([faults[name] for name in FAULTS], range(len(FAULTS)), WHOLE)
 
     @property
@@ -218,17 +264,17 @@ class JoinedEpisodes:
         infos = self.table["info"].take(self._rewarded[0]).combine_chunks()
         return sorted(pc.unique(infos.keys).to_pylist())
 
-    def measure(self, name: str) -> Array:
-        """For each of `decisions`, what its reward's `info` says, or NaN."""
-        return np.where(self.rewards < 0, np.nan, self._measured(name)[self.rewards])
+    def measure(self, name: str) -> tuple[Array, Array]:
+        """What the rewards that have it say, by episode and step, and the episode of each."""
+        rows, episode = self._rewarded
+        values = np.asarray(look_up(self.table["info"], name).fill_null(np.nan))[rows]
+        return values[given := ~np.isnan(values)], episode[given]
 
     def measure_total(self, name: str) -> Array:
         """For each episode, the sum over the rewards that have it, or NaN if none has."""
-        rows, episode = self._rewarded
-        values, count = self._measured(name)[rows], len(self.fault)
-        given = ~np.isnan(values)
-        totals = np.bincount(episode[given], values[given], count)
-        return np.where(np.bincount(episode[given], minlength=count) > 0, totals, np.nan)
+        (values, episode), count = self.measure(name), len(self.fault)
+        totals = np.bincount(episode, values, count)
+        return np.where(np.bincount(episode, minlength=count) > 0, totals, np.nan)
 
     def of(self, accept: Callable[[LoggedPolicy], bool]) -> Array:
         """For each episode, whether the policy that began it is accepted."""
@@ -237,23 +283,27 @@ class JoinedEpisodes:
     def count_faults(self, among: Array) -> dict[str, int]:
         return {name: int((self.fault[among] == i).sum()) for i, name in enumerate(FAULTS)}
 
-    def _measured(self, name: str) -> Array:
-        return np.asarray(look_up(self.table["info"], name).fill_null(np.nan))
+    def _begin_with(self, team: "JoinedEpisodes", its: Array, shared: Array) -> None:
+        """An agent's part began when its team's episode did. `shared` are that table's rows."""
+        own = self.by_team
+        self.start[own], self.env_length[own] = team.start[its], team.length[its]
+        self.first[own] = np.where(team.first[its] < 0, -1, shared[team.first[its]])
+        stayed = teams.whole_policies(self.origins)[self.origin[own]] == team.origin[its]
+        self.origin[own] = np.where(stayed, self.origin[own], team.origin[its])
 
     def _observations_differ(self, rows: Array, retried: Array) -> Array:
         """A retry repeats its observation. If that was read, an ID that was used again shows."""
         places = np.flatnonzero(retried)
         differ = np.zeros(len(places), bool)
-        if "observation" not in self.table.column_names:
-            return differ
-        column = self.table["observation"]
         pairs = rows[places], rows[places - 1]
-        present = np.asarray(column.is_valid())
-        if (both := present[pairs[0]] & present[pairs[1]]).any():
-            space = self.origins[self.numbers("origin", 0)[pairs[0][both][0]]].observation_space
-            found = (nests.leaves(from_column(column.take(side[both]), space)) for side in pairs)
-            for first, second in zip(*found, strict=True):
-                differ[both] |= (first != second).reshape(len(first), -1).any(axis=1)
+        for name in (it for it in self.table.column_names if it.partition(":")[0] == "observation"):
+            column = self.table[name]  # Layouts gives each space its own
+            present = np.asarray(column.is_valid())
+            if (both := present[pairs[0]] & present[pairs[1]]).any():
+                space = self.origins[self.numbers("origin", 0)[pairs[0][both][0]]].observation_space
+                found = (nests.leaves(from_column(column.take(it[both]), space)) for it in pairs)
+                for first, second in zip(*found, strict=True):
+                    differ[both] |= (first != second).reshape(len(first), -1).any(axis=1)
         return differ
 
 
@@ -278,10 +328,3 @@ def _codes(column: pa.ChunkedArray) -> Array:
     """Equal for equal texts, and 0 for null."""
     indices = column.combine_chunks().dictionary_encode().indices
     return np.asarray(indices.fill_null(-1), np.int64) + 1
-
-
-def changes(values: Array) -> Array:
-    """Where an item is not like the one before it."""
-    found = np.ones(len(values), bool)
-    found[1:] = values[1:] != values[:-1]
-    return found

@@ -107,14 +107,13 @@ class LogReader:
         )
 
     def each(self, use: Callable[[LogFile], T | None]) -> Iterator[T]:
-        """What `use` makes of every sound file, day by day."""
+        """What `use` makes of every sound file, day by day, and in it module by module."""
         done, total = 0, sum(map(len, self.folders.values()))
         for folder, names in self.folders.items():
-            for made in self._read(folder, names, use):
+            for made in self._read(folder, names, lambda file: [*map(use, file.by_module())]):
                 done += 1
                 self.report("files read", done, max(done, total))
-                if made is not None:
-                    yield made
+                yield from (it for it in made or () if it is not None)
 
     def recent(self, rows: pa.Table) -> pa.Table:
         """A file may begin before `since`."""

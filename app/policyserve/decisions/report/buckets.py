@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from policyserve.decisions.reading.join import changes
+from policyserve.decisions.reading.runs import changes
 from policyserve.nests import Array
 
 SECOND = 10**6

@@ -14,7 +14,7 @@ import numpy as np
 import scipy
 
 from policyserve.decisions.fields import Field, Moments
-from policyserve.decisions.reading.join import changes
+from policyserve.decisions.reading.runs import changes
 from policyserve.decisions.report.windows import Windows
 from policyserve.nests import Array
 from policyserve.policy.drift import DEVIATIONS

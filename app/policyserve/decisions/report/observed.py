@@ -56,7 +56,10 @@ def with_values(file: LogFile, rows: pa.Table) -> pa.Table:
 
 
 class Observed:
-    """Policies with one observation space are watched together, since they share their sensors."""
+    """Policies with one observation space are watched together, since they share their sensors.
+
+    The modules of a team are watched apart, since each has its own agents and its own filter.
+    """
 
     def __init__(self, by: str | None) -> None:
         self._by = by
@@ -79,14 +82,16 @@ class Observed:
         notes = []
         for space, (_, its) in zip(self._spaces, found, strict=True):
             names = listed(sorted({origin.policy for origin in space.filters}))
+            names += f", module {space.module_id}" if space.module_id else ""
             notes += [f"Of {names}: {it}" if len(found) > 1 else it for it in its]
         return drift, notes
 
     def _of(self, origin: LoggedPolicy) -> "_OfOneSpace":
         ours = origin.observation_space
-        found = next((it for it in self._spaces if spaces.same_layout(it.space, ours)), None)
+        alike = (it for it in self._spaces if it.module_id == origin.module_id)
+        found = next((it for it in alike if spaces.same_layout(it.space, ours)), None)
         if found is None:
-            self._spaces.append(found := _OfOneSpace(ours, self._by))
+            self._spaces.append(found := _OfOneSpace(ours, origin.module_id, self._by))
         found.filters[origin] = origin.moments or found.filters.get(origin, {})
         return found
 
@@ -98,7 +103,8 @@ class _ByOneTag:
 
 
 class _OfOneSpace:
-    def __init__(self, space: spaces.Space, by: str | None) -> None:
+    def __init__(self, space: spaces.Space, module_id: str | None, by: str | None) -> None:
+        self.module_id = module_id
         self.space, self._by, self._fields = space, by, fields_of(space)
         self.filters: dict[LoggedPolicy, Moments] = {}
         self._tags: dict[str | None, _ByOneTag] = {by: _ByOneTag()}
@@ -164,8 +170,9 @@ class _OfOneSpace:
         return [it for _, its in best.values() for it in its], notes
 
     def _item(self, finding: Finding, tags: dict[Any, Any]) -> dict[str, Any]:
+        name = self._fields[finding.column].name
         return {
-            "field": self._fields[finding.column].name,
+            "field": f"{self.module_id}.{name}" if self.module_id else name,
             "tags": tags,
             "kind": finding.kind,
             "since": iso(finding.since),

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from policyserve.decisions.reading.join import changes
+from policyserve.decisions.reading.runs import changes
 from policyserve.decisions.report.buckets import DAY, HOUR, Cells
 from policyserve.nests import Array
 

@@ -13,7 +13,6 @@ from policyserve.errors import PolicyServeError, summarize
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE
 _STEP_FIELDS = ("observation", "reward", "terminated", "truncated")
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _ANSWER = re.compile(rb'"(observation|error)"\s*:')
 _NOT_FINITE = re.compile(rb"[\[:,]\s*[-+]?(nan|inf)\b", re.IGNORECASE)
 _ONCE = "It must answer each line once, and print anything else to standard error"
@@ -156,5 +155,5 @@ class Simulator:
                 "every field is an object by agent"
             )
         if self._integer_agents:
-            return {int(key) if _INTEGER.fullmatch(key) else key: it for key, it in value.items()}
+            return {nests.integer_key(key): it for key, it in value.items()}
         return value

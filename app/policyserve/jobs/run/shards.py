@@ -1,6 +1,5 @@
 """Play one shard and store it. The same code runs in process, on Ray and on the server."""
 
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
@@ -19,7 +18,13 @@ from policyserve.jobs.loaded import LoadedJob
 from policyserve.jobs.planning import naming_scenario
 from policyserve.jobs.spec import JobSpec
 from policyserve.jobs.store import episode_table
-from policyserve.jobs.store.folder import DATASET_FOLDERS, EPISODES, JobFolder, shard_file
+from policyserve.jobs.store.folder import (
+    DATASET_FOLDERS,
+    EPISODES,
+    JobFolder,
+    module_folder,
+    shard_file,
+)
 from policyserve.policy.fingerprint import fingerprint
 from policyserve.rollouts.datasets.columns import write_columns
 from policyserve.rollouts.datasets.minari_episodes import DATASET_ID, write_minari
@@ -192,7 +197,7 @@ class ShardPlayer:
             return
         folder = scratch / DATASET_FOLDERS[spec.record]
         if spec.multi_agent and len(actors) > 1:
-            folder /= re.sub(r"[/\\]|^\.", "_", module)
+            folder /= module_folder(module)
         if self._scenario is not None:  # Parquet readers make a column of such a folder's name
             folder /= f"scenario={quote(self._scenario, safe='')}"
         folder.mkdir(parents=True)

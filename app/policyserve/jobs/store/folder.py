@@ -1,6 +1,7 @@
 """A job's folder, which is its only record. Files appear in it whole or not at all."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -37,6 +38,11 @@ _ABANDONED_S = 600
 
 class DamagedError(InputError):
     """A file in a job's folder is not what its name says."""
+
+
+def module_folder(module_id: str) -> str:
+    """Of a dataset with several modules."""
+    return re.sub(r"[/\\]|^\.", "_", module_id)
 
 
 def shard_file(shard: int) -> str:

@@ -1,6 +1,7 @@
 """A multi-agent policy as users hold it."""
 
 from policyserve.policy.agents.team import Team
+from policyserve.policy.agents.team_queries import read_steps
 from policyserve.wire.fields import BaseAgents, Document
 from policyserve.wire.steps import AgentsStep
 
@@ -12,7 +13,8 @@ class Agents(BaseAgents):
         self._team = team
 
     def _act_agents(self, arguments: Document) -> AgentsStep:
-        return self._team(self._team.read(arguments))
+        step: AgentsStep = self._team(read_steps(self._team, [arguments])).actions[0]
+        return step
 
     @property
     def version(self) -> str:

@@ -1,33 +1,10 @@
 """A team as a server holds it: a PolicyFunction, so that it has the same queue and limits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-
-from policyserve.policy.agents.team import Team, TeamQuery
+from policyserve.policy.agents.env_steps import TeamBatch, TeamOutput
+from policyserve.policy.agents.team import Team
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
 from policyserve.policy.transforms import Turn
-
-
-@dataclass(slots=True)
-class TeamBatch(Batch):
-    """One `act_agents` call, a row an agent."""
-
-    query: TeamQuery | None = None
-
-    @property
-    def kind(self) -> Any:
-        return id(self)  # agents may depend on each other, so two steps are never joined
-
-
-@dataclass(slots=True)
-class TeamOutput(PolicyOutput):
-    """Its `actions` is the whole AgentsStep."""
-
-    by_module: Sequence[PolicyOutput] = ()
 
 
 class TeamFunction(PolicyFunction):
@@ -46,18 +23,12 @@ class TeamFunction(PolicyFunction):
             )
 
     def __call__(self, batch: Batch, turn: Turn | None = None) -> PolicyOutput:
-        if not (isinstance(batch, TeamBatch) and batch.query):
-            return super().__call__(batch, turn)
-        outputs = self.team.act(batch.query)
-        whole = TeamOutput(
-            self.team.step_of(batch.query, outputs), None, None, {}, by_module=outputs
-        )
-        if guarded := [it.interventions for it in outputs if it.interventions is not None]:
-            whole.interventions = np.concatenate(guarded)
-        return whole
+        return self.team(batch) if isinstance(batch, TeamBatch) else super().__call__(batch, turn)
 
     def drift(self, batch: Batch, output: PolicyOutput) -> int:
-        if isinstance(batch, TeamBatch) and batch.query and isinstance(output, TeamOutput):
-            by_module = zip(batch.query.acting, output.by_module, strict=True)
-            return sum(function.drift(rows, its_own) for (function, rows), its_own in by_module)
+        if isinstance(batch, TeamBatch) and isinstance(output, TeamOutput):
+            return sum(
+                self.team.functions[module].drift(rows, output.by_module[module])
+                for module, rows in batch.acting.items()
+            )
         return super().drift(batch, output)

@@ -18,7 +18,7 @@ def act_together(
     acting: Sequence[ModuleBatch], done: Sequence[ModuleBatch] = ()
 ) -> list[PolicyOutput]:
     """`done` holds last observations. RLlib's connectors see those, and its networks do not."""
-    turns = [(function, function.begin(batch)) for function, batch in (*acting, *done)]
+    turns = [(it, it.begin(it.after_prev_actions(batch))) for it, batch in (*acting, *done)]
     try:
         _transform(turns)
         _run_networks(turns[: len(acting)])

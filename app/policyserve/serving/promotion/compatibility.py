@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from policyserve import spaces
-from policyserve.api.aliases import mixes_spaces
+from policyserve.api.aliases import SPACES, modules_differ, modules_of
 from policyserve.api.descriptions import Description
 from policyserve.checkpoints.inspection import inspect
 from policyserve.errors import CheckpointError, InputError, PolicyServeError, summarize
@@ -19,8 +19,6 @@ logger = logging.getLogger("policyserve")
 Modules = list[Description]
 """The spaces of each module that a policy serves."""
 
-_KINDS = ("observation_space", "action_space")
-
 
 def check_spaces(file: AliasFile, served: Mapping[str, Description], *, force: bool) -> None:
     """`served` is what a server says of its policies. The sources tell of any that it lacks."""
@@ -28,17 +26,17 @@ def check_spaces(file: AliasFile, served: Mapping[str, Description], *, force: b
     old = [] if force else sorted(before)
     if before.keys() >= set(new) or len(names := sorted({*new, *old})) < 2:
         return
-    known = {name: [served[name]] for name in names if name in served}
+    known = {name: modules_of(served[name]) for name in names if name in served}
     if len(known) < len(names) and file.promoted_from:  # a rollback waits for no storage
         known = _from_sources(file, names, served)
     for name in (it for it in new if it in known):
-        for other in (it for it in known if _differ(known[name], known[it])):
+        for other in (it for it in known if modules_differ(known[name], known[it])):
             if other in new:
                 raise InputError(
                     f"{file.alias} cannot share episodes among {new}, whose spaces differ. Give "
                     "weight only to policies of one env."
                 )
-            if all(_differ(known[name], known[it]) for it in old if it in known):
+            if all(modules_differ(known[name], known[it]) for it in old if it in known):
                 raise InputError(
                     f"The spaces differ, so callers of {file.alias} would fail. {other} "
                     f"{_describe(known[other])}, and {name} {_describe(known[name])}. If the "
@@ -72,7 +70,7 @@ def _from_sources(
             known[name] = _read_modules(policies[name], Path(file.path).expanduser().parent)
         except PolicyServeError as error:
             if name in served:
-                known[name] = [served[name]]
+                known[name] = modules_of(served[name])
             else:
                 logger.warning(
                     "The spaces of %s were not checked. With --wait, a server that has it is "
@@ -87,7 +85,7 @@ def _read_modules(args: PolicyArgs, beside: Path) -> Modules:
     if args.is_rule:
         if not args.spaces:
             raise CheckpointError("A rule has none until it is served.")
-        return [dict(zip(_KINDS, args.spaces, strict=True))]
+        return [dict(zip(SPACES, args.spaces, strict=True))]
     source = args.source
     # A relative path starts where the server runs, which is often beside its config.
     if source != "demo" and not os.path.exists(source) and os.path.exists(beside / source):
@@ -100,22 +98,13 @@ def _read_modules(args: PolicyArgs, beside: Path) -> Modules:
         ]
     for module in modules:
         try:
-            for kind in _KINDS:
+            for kind in SPACES:
                 spaces.from_json(module[kind])
         except (LookupError, ValueError, PolicyServeError):
             raise CheckpointError(module.get("refused", "Its spaces are unknown.")) from None
     return modules
 
 
-def _differ(one: Modules, other: Modules) -> bool:
-    """Teams may group their agents differently, so long as they have the same kinds of space."""
-    return any(
-        all(mixes_spaces([module, it]) for it in theirs)
-        for ours, theirs in ((one, other), (other, one))
-        for module in ours
-    )
-
-
 def _describe(modules: Modules) -> str:
-    pairs = ([str(spaces.from_json(it[kind]))[:200] for kind in _KINDS] for it in modules)
+    pairs = ([str(spaces.from_json(it[kind]))[:200] for kind in SPACES] for it in modules)
     return " or ".join(dict.fromkeys(f"takes {seen} and gives {done}" for seen, done in pairs))
