@@ -61,6 +61,33 @@ def test_the_lane_is_on_and_answers_as_serve_does(server):
     assert statuses == [200, 422, 422, 413]
 
 
+def test_infer_is_answered_alike_straight_through_serve_and_through_the_gateway(server):
+    version = server.http.get("/v1/policies/cartpole").json()["version"]
+    ways = [
+        (f"/v2/models/cartpole{by}/infer", headers)
+        for by in ("", f"/versions/{version}")
+        for headers in ({}, {"x-request-timeout-seconds": "60"})
+    ]
+    tensor = {"name": "observation", "datatype": "FP32", "shape": [1, 4]}
+    statuses = []
+    for data in ([0, 0, 0.1, 0], [0]):
+        body = {"inputs": [tensor | {"data": data}]}
+        answers = [
+            server.http.post(path, json=body, headers={"x-request-id": "a"} | headers)
+            for path, headers in ways
+        ]
+        assert len({(it.status_code, it.headers["content-type"], it.text) for it in answers}) == 1
+        statuses.append(answers[0].status_code)
+    assert statuses == [200, 422]
+
+    def lanes_of(path):
+        return {server.http.post(path, json=GOOD).headers["x-request-id"][:24] for _ in range(8)}
+
+    replicas, gateway = lanes_of("/v1/policies/cartpole/act"), lanes_of(ways[2][0])
+    assert (lanes_of(ways[0][0]), len(gateway - replicas)) == (replicas, 1)
+    assert server.http.get(ways[0][0]).status_code == 405
+
+
 @pytest.mark.slow
 def test_its_load_scales_a_policy_up_down_and_from_zero_and_no_request_is_lost(server):
     policy = policy_application("elastic", PolicyArgs(source="demo"))

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from policyserve.api import bodies, docs_page, problems
 from policyserve.api.bodies import Headers
+from policyserve.api.calls import INFER
 from policyserve.api.keys import KeyCheck
 from policyserve.api.limits import Limits
 from policyserve.api.origins import OriginCheck
@@ -89,7 +90,8 @@ class App(FastAPI):
     async def _no_such_route(self, scope: Scope, receive: Receive, send: Send) -> None:
         if ("WS", route_path(scope)) in self.shortcuts:
             raise NotFoundError("path: expected a WebSocket handshake here, received plain HTTP.")
-        known = [path for _, path in self.shortcuts] or "those in /docs"
+        paths = [path for _, path in self.shortcuts]
+        known = [it for it in paths if not it.endswith(f"/{INFER}")] or "those in /docs"
         raise NotFoundError(f"path: expected one of {known}, received {route_path(scope)[:200]!r}.")
 
     async def _preread(self, scope: Scope, headers: Headers, receive: Receive) -> Receive:

@@ -14,7 +14,7 @@ from policyserve.api import bodies, problems
 from policyserve.api.bodies import Headers
 
 INFER = "infer"
-"""The route of `/v2`."""
+"""The route of `/v2`. It is under a policy's own path too, but only for Ray Serve's sake."""
 JSON_LENGTH = "Inference-Header-Content-Length"
 
 Problem = dict[str, Any]

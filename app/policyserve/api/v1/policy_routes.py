@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 class PolicyApp(App):
-    """Serves everything under `/v1/policies/<policy_id>`. Its lane also takes `/v2`."""
+    """Serves everything under `/v1/policies/<policy_id>`. Its lane also takes `infer`, of `/v2`."""
 
     def __init__(
         self,
@@ -83,6 +83,7 @@ class PolicyApp(App):
             self.shortcuts["POST", f"{self._prefix}/{name}"] = partial(self._post, name)
             # Never reached by a POST: it gives other methods their 405.
             self.add_route(f"{self._prefix}/{name}", lambda request: Response(), methods=["POST"])
+        self.shortcuts["POST", f"{self._prefix}/{INFER}"] = partial(self._post, INFER)
         self.shortcuts["WS", f"{self._prefix}/stream"] = self._stream
 
     def note_shed(self, route: str, body: bytes, packed: bool, scope: Scope) -> None:
@@ -120,7 +121,7 @@ class PolicyApp(App):
             return
         except Exception as error:
             response = head.refusal(problem := problems.report(error, scope))
-            if route in self._posts:
+            if route == INFER or route in self._posts:
                 self.lane.count(problem["code"], 0.0)
         else:
             response = await calls.respond(self.lane, head, scope, body)

@@ -2,16 +2,20 @@
 
 import json
 import logging
+import re
 from typing import Any
 
 import ray
+import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from policyserve.api.calls import FindTaker
+from policyserve.api.app import route_path
+from policyserve.api.calls import INFER, FindTaker
 from policyserve.api.front.install import put_in_front
 from policyserve.api.v1.policy_routes import FindApp
 from policyserve.errors import InputError
 from policyserve.serving import ray_private
+from policyserve.serving.arguments import POLICIES_PREFIX
 from policyserve.serving.exposure import check_exposure
 from policyserve.serving.hosting import MOST_ONGOING, MOST_QUEUED
 
@@ -31,14 +35,25 @@ REPLICA_OPTIONS: dict[str, Any] = {
 }
 """Defaults, which a config's `deployments` can override."""
 
+_INFER = re.compile(r"/v2/models/([^/]+)/infer")
 
-def start_replica(find_taker: FindTaker | None = None, find_app: FindApp = lambda _: None) -> None:
+
+def start_replica(find_taker: FindTaker | None = None, find_app: FindApp | None = None) -> None:
+    """`find_app` is for a policy's replica."""
+
+    def adjust(config: uvicorn.Config) -> None:
+        if find_app:
+            if not config.loaded:
+                config.load()
+            config.loaded_app = _with_infer(config.loaded_app)
+        put_in_front(config, find_taker, find_app or (lambda _: None))
+
     logger = logging.getLogger("policyserve")
     logger.handlers, logger.propagate = [_ToServeLog()], False
     logger.setLevel(logging.INFO)
     # `serve run` and KubeRay do not go through the launcher's own check.
     check_exposure(ray_private.http_host())
-    if not ray_private.on_http_server(lambda config: put_in_front(config, find_taker, find_app)):
+    if not ray_private.on_http_server(adjust):
         logger.warning("This Ray starts its HTTP server in a new way, so there is no fast lane.")
 
 
@@ -57,6 +72,18 @@ def without_routes(app: ASGIApp) -> ASGIApp:
     """Serve matches each request against a FastAPI's routes, only to label its own metrics."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        await app(scope, receive, send)
+
+    return call
+
+
+def _with_infer(app: ASGIApp) -> ASGIApp:
+    """HAProxy sends a policy its `/v2` requests, but Serve takes only paths under its prefix."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (infer := _INFER.fullmatch(route_path(scope))):
+            path = f"{scope.get('root_path', '')}{POLICIES_PREFIX}{infer[1]}/{INFER}"
+            scope = {**scope, "path": path, "raw_path": path.encode()}
         await app(scope, receive, send)
 
     return call
