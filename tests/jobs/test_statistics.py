@@ -18,6 +18,18 @@ from policyserve.jobs.report.layout.charts import Axis
 from policyserve.jobs.report.wording import labels, short_names
 
 
+@pytest.mark.parametrize("count", [2, 3, 4, 7, 100, 1001])
+def test_an_interval_and_the_iqm_are_scipys(count):
+    rng = np.random.default_rng(count)
+    for values in (rng.normal(500, 90, count), rng.integers(3, size=count) * 0.1):
+        for confidence in (0.95, 0.9995):
+            expected = stats.ttest_1samp(values - values[0], 0).confidence_interval(confidence)
+            found = statistics.mean_interval(values, confidence)
+            assert found == pytest.approx(np.add(expected, values[0]), rel=1e-12)
+        expected = stats.trim_mean(values, 0.25)
+        assert statistics.interquartile_mean(values) == pytest.approx(expected, rel=1e-12)
+
+
 def test_scores_agree_with_scipy(tmp_path):
     summary = run(tmp_path, policies=[walker(0), walker(1)], episodes=30, seed=100)
     result, values = summary["results"][0], np.array(returns(summary))

@@ -83,7 +83,8 @@ def verdicts_of(
 def judge_values(limit: Limit, values: Array) -> tuple[LimitVerdict, int | None]:
     """With about how many episodes would settle it. NaN stands for an episode without a value."""
     sample = Sample.of(values[~np.isnan(values)])
-    critical = float(scipy.stats.t.ppf((1 + statistics.CONFIDENCE) / 2, max(sample.count - 1, 4)))
+    freedom = max(sample.count - 1, 4)
+    critical = float(scipy.special.stdtrit(freedom, (1 + statistics.CONFIDENCE) / 2))
     verdict = judge_limit(limit, sample, sample.interval(critical))
     needed = verdict["verdict"] == "inconclusive" and episodes_to_settle(limit, sample, critical)
     return verdict, _round_up(needed * len(values) / sample.count) if needed else None

@@ -1,10 +1,10 @@
 """Estimates from episode returns. Intervals are Student's, at 95%."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import scipy  # `scipy.stats` is slow to import, and this way loads only when it is used
+import scipy  # its parts load when used, and `stats` takes as long as a small job does
 
 from policyserve.nests import Array
 
@@ -22,13 +22,17 @@ class MeanDifference(NamedTuple):
 
 
 def mean_interval(values: Array, confidence: float = CONFIDENCE) -> Interval:
-    if len(values) < 2:
+    if (count := len(values)) < 2:
         return None
-    return _interval(scipy.stats.ttest_1samp(values - values[0], 0), values[0], confidence)
+    shifted, tail = values - values[0], (1 - confidence) / 2  # so equal returns give no width
+    error = np.sqrt(shifted.var() * (count / (count - 1)) / count)
+    ends = scipy.special.stdtrit(count - 1, [tail, 1 - tail]) * error + shifted.mean()
+    return [float(end + values[0]) for end in ends]
 
 
 def interquartile_mean(values: Array) -> float:
-    return float(scipy.stats.trim_mean(values, 0.25))
+    start, stop = len(values) // 4, len(values) - len(values) // 4
+    return float(np.partition(values, (start, stop - 1))[start:stop].mean())
 
 
 def shared_confidence(comparisons: int) -> float:
@@ -52,16 +56,13 @@ def unpaired_difference(first: Array, second: Array, confidence: float) -> MeanD
     improvement = float(ranks.mean() / (2 * count))
     if count < 2:
         return MeanDifference(gap, None, improvement, False)
+    # SciPy warns of lost precision when all returns are equal, unless they are shifted to 0.
     welch = scipy.stats.ttest_ind(first - first[0], second - second[0], equal_var=False)
-    interval = _interval(welch, first[0] - second[0], confidence)
+    shift = first[0] - second[0]
+    interval = [float(end + shift) for end in welch.confidence_interval(confidence)]
     varied = np.ptp(first) > 0 or np.ptp(second) > 0
     believable = varied or 2 / math.comb(2 * min(count, 50), min(count, 50)) < 1 - confidence
     return MeanDifference(gap, interval, improvement, _apart(interval, believable))
-
-
-def _interval(test: Any, shift: float, confidence: float) -> list[float]:
-    """SciPy warns of lost precision when all returns are equal, unless they are shifted to 0."""
-    return [float(end + shift) for end in test.confidence_interval(confidence)]
 
 
 def _apart(interval: Interval, believable: bool) -> bool:
