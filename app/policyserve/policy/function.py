@@ -248,7 +248,7 @@ class PolicyFunction:
         if name == "log_prob":
             if turn.seeds is not None:
                 return outputs[LOG_PROB].astype(np.float32)
-            log_probs = outputs[LOG_PROB] if rule is None else np.zeros(turn.size)
+            log_probs = outputs[LOG_PROB] if rule is None else np.zeros(turn.size, np.float32)
             if self.random_when_greedy:  # the greedy rule's 0 leaves out the draws before it
                 log_probs = np.where(log_probs == 0, np.nan, log_probs)
             return log_probs.astype(np.float32)
@@ -262,8 +262,9 @@ class PolicyFunction:
                 return np.exp(rule.sampling_log_probs(outputs[LOGITS])).astype(np.float32)
             if self.random_when_greedy:
                 return np.full(outputs[LOGITS].shape, np.nan, np.float32)
-            choices = np.arange(outputs[LOGITS].shape[1])
-            return (turn.module_actions[:, None] == choices).astype(np.float32)
+            chosen = np.zeros(outputs[LOGITS].shape, np.float32)
+            chosen[np.arange(turn.size), turn.module_actions] = 1
+            return chosen
         return outputs[name]
 
     def _find_includes(self) -> tuple[str, ...]:

@@ -406,7 +406,7 @@ class Unsquash(_BoxActionMap):
         return self.space
 
     def _convert_box(self, values: Any, box: Box) -> Any:
-        if not (box.bounded_below.all() and box.bounded_above.all()):
+        if not (nests.all_true(box.bounded_below) and nests.all_true(box.bounded_above)):
             return values
         if box.low.dtype.kind in "iu":
             return box.low + values

@@ -142,13 +142,14 @@ class Session:
             self._session = onnxruntime.InferenceSession(model, options, [_CPU])
         else:
             self._session = _start_on_cuda(model, options, device)
+        self._run_options = onnxruntime.RunOptions()  # a call without any is slower
         self._inputs = [node.name for node in self._session.get_inputs()]
         self.outputs = [node.name for node in self._session.get_outputs()]
 
     def run(self, named: dict[str, Array]) -> list[Array]:
         if len(named) != len(self._inputs):  # exporters drop the inputs that a graph ignores
             named = {name: named[name] for name in self._inputs}
-        return self._session.run(self.outputs, named)  # type: ignore[no-any-return]
+        return self._session.run(self.outputs, named, self._run_options)  # type: ignore[no-any-return]
 
 
 def _start_on_cuda(model: bytes, options: Any, device: str) -> Any:

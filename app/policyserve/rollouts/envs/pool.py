@@ -288,8 +288,9 @@ def _stack_exact(space: Box, values: Sequence[Any]) -> Array | None:
         return None
     if array.shape[1:] != space.shape:
         return None
-    if array.dtype == np.float64 and space.dtype == np.float32:  # as JSON's numbers are
-        return array.astype(np.float32) if nests.all_true(abs(array) <= FLOAT32_MAX) else None
+    if array.dtype == np.float64 and space.dtype in (np.float32, np.float64):
+        fits = nests.all_true(abs(array) <= FLOAT32_MAX)  # the network gets float32
+        return array.astype(space.dtype, copy=False) if fits else None
     if array.dtype != space.dtype or array.itemsize > 4:
         return None
     return array if array.dtype.kind != "f" or nests.all_true(np.isfinite(array)) else None
