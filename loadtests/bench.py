@@ -30,8 +30,8 @@ def parse_arguments() -> argparse.Namespace:
     add("checkpoint", nargs="?", default=str(ROOT / "examples" / "cartpole"))
     add("--module-id", help="default: the checkpoint's first module")
     add("--device", choices=("cpu", "cuda"), default="cpu")
-    add("--all", action="store_true", help="also images, other callers, and the footprint")
-    add("--only", choices=("queries", "footprint"), help="one half of --all")
+    add("--all", action="store_true", help="also images, other callers, the footprint and jobs")
+    add("--only", choices=("queries", "footprint", "rollouts"), help="one part of --all")
     add("--rows", type=_pattern, metavar="REGEX", help="only the targets and rows that match")
     add("--rounds", type=int, default=7)
     add("--seconds", type=int, default=1, help="of each measurement")
@@ -97,14 +97,23 @@ def costs(args: argparse.Namespace, main: PolicyArgs) -> Sections:
         yield "at-rest", footprint.at_rest(bundle, args.policies)
 
 
+def rollouts(args: argparse.Namespace, main: PolicyArgs) -> Sections:
+    """In a process of its own, whose CPU time is the measure."""
+    command = [sys.executable, ROOT / "loadtests" / "rollouts.py", "--source", main.source]
+    rounds = ["--rounds", str(min(args.rounds, 3))]
+    if (done := subprocess.run(command + rounds, stdout=subprocess.PIPE, text=True)).returncode:
+        raise SystemExit(done.returncode)
+    yield "rollouts", done.stdout.strip()
+
+
 def main() -> None:
     args = parse_arguments()
     require_wrk()
     module_id = args.module_id or open_checkpoint(args.checkpoint).module_ids[0]
     policy = PolicyArgs(source=args.checkpoint, module_id=module_id, device=args.device)
-    halves = {"queries": queries, "footprint": costs}
-    for half in [args.only] if args.only else list(halves)[: 1 + args.all]:
-        for name, text in halves[half](args, policy):
+    parts = {"queries": queries, "footprint": costs, "rollouts": rollouts}
+    for part in [args.only] if args.only else parts if args.all else ["queries"]:
+        for name, text in parts[part](args, policy):
             print(f"\n{text}", flush=True)
             if args.page:
                 report.fill(args.page, name, text)

@@ -1,260 +1,220 @@
-"""How fast `policyserve rollout` records, how it scales to two workers, and how much it holds.
-
-python loadtests/rollouts.py [overhead|speed|workers|memory|check] [--source CHECKPOINT]
-"""
+"""How fast `rollout` records, beside the env alone and RLlib's EnvRunner, in CPU time."""
 
 import argparse
-import json
-import os
-import statistics
-import subprocess
-import sys
+import copy
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
+from statistics import median
 from typing import Any
 
+import env_runner
 import gymnasium
-import numpy as np
-import pyarrow.parquet as pq
+import mujoco
+from harness import report
+from harness.trials import progress
+from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
+from ray.tune import register_env
+from untrained import untrained_policy
 
-from policyserve.checkpoints.checkpoint import SourceOptions
+from policyserve import Policy, PolicyServeError, envs
+from policyserve.checkpoints.source_options import SourceOptions
 from policyserve.jobs.loaded import LoadedJob, LoadedPolicy
 from policyserve.jobs.run.running import run_job
 from policyserve.jobs.settings import read_settings
+from policyserve.jobs.spec import DEFAULT_MAX_STEPS, JobSpec
 from policyserve.jobs.store.folder import JobFolder
+from policyserve.policy.function import PolicyFunction
+from policyserve.rollouts.envs.pool import EnvPool
 from policyserve.storage import Location
 
-HERE = Path(__file__).parent
-VECTOR_SIZES = (16, 64, 256, 1024)
+EXAMPLE = Path(__file__).parents[1] / "examples" / "cartpole"
+LEAST_SECONDS = 0.4
+TAPED_STEPS = 700
 
-Contender = Callable[[], int]
-"""Does some work and gives the number of env steps in it."""
-
-
-class Camera(gymnasium.Env):
-    """Frames of noise, which no codec shrinks, and episodes of a set length."""
-
-    observation_space = gymnasium.spaces.Box(0, 1, (84, 84, 1), np.float32)
-    action_space = gymnasium.spaces.Discrete(2)
-
-    def __init__(self, config: dict[str, int]) -> None:
-        self.length = config.get("length", 1)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, ...]:
-        super().reset(seed=seed)
-        self.t = 0
-        return self._frame(), {}
-
-    def step(self, action: int) -> tuple[Any, ...]:
-        self.t += 1
-        return self._frame(), 1.0, self.t == self.length, False, {}
-
-    def _frame(self) -> np.ndarray:
-        return self.np_random.random((84, 84, 1), np.float32)
+Work = Callable[[], int]
+"""Gives the number of env steps that it took."""
+Tape = tuple[int, list[Any]]
+"""An episode's seed and actions."""
 
 
-def record(policy: LoadedPolicy, episodes: int, out: str, workers: int = 1) -> int:
-    """A whole job but for loading the policy: probe, play, Parquet, summary and report."""
-    options = {"episodes": episodes, "record": "columns", "check": False, "workers": workers}
-    job = LoadedJob([policy], read_settings(options))
-    folder = JobFolder(Location.parse(out))
-    summary = run_job(job, folder, progress=False, kept=True)
-    return summary["results"][0]["steps"]
+@dataclass(frozen=True)
+class Case:
+    source: Path
+    policy: LoadedPolicy
+    jobs: dict[int, float | None]
+    """By the number of episodes, the target for a job's speed over the env's."""
+    vector_sizes: tuple[int, ...]
+    """Those that the EnvRunner is tried with."""
+
+    @property
+    def function(self) -> PolicyFunction:
+        return self.policy.lineup.actors[self.policy.lineup.sole_module()]
 
 
-def recorder(policy: LoadedPolicy, episodes: int, workers: int = 1) -> Contender:
-    def work() -> int:
-        with tempfile.TemporaryDirectory() as out:
-            return record(policy, episodes, out, workers)
+def pong(config: Any = None) -> gymnasium.Env:
+    """As in RLlib's Atari example: four frames of 64x64 floats."""
+    game = gymnasium.make(
+        "ale_py:ALE/Pong-v5", frameskip=1, repeat_action_probability=0.0, disable_env_checker=True
+    )
+    return wrap_atari_for_new_api_stack(game, dim=64, framestack=4)
 
-    return work
+
+def cases(source: Path, folder: Path) -> Iterator[Case]:
+    """The given policy, and RLlib's default networks for two heavier envs, untrained."""
+
+    def untrained(name: str, env: Any) -> tuple[Path, LoadedPolicy]:
+        untrained_policy(folder / name, seed=0, env=env)
+        options = SourceOptions(assume_default_connectors=True)
+        return folder / name, LoadedPolicy.open(None, str(folder / name), options).playing(name)
+
+    given = LoadedPolicy.open(None, str(source), SourceOptions())
+    if given.env.name and not envs.is_multi_agent(given.env.make()):
+        yield Case(source, given, {100: 0.55, 1024: 0.8}, (64, 256, 1024))
+    else:
+        progress(f"Leaving out {source}, which names no single-agent env")
+    mujoco.set_mju_user_warning(lambda _: None)  # or it leaves a log in the working folder
+    cheetah = "HalfCheetah-v5"
+    yield Case(*untrained(cheetah, gymnasium.make(cheetah)), {100: None}, (16, 64, 256))
+    register_env("Pong", pong)
+    yield Case(*untrained("Pong", pong()), {8: None}, (4, 8, 16))
 
 
-def bare_env(policy: LoadedPolicy, episodes: int) -> Contender:
-    """Replays the policy's own actions, so it resets as seldom and has no action to choose."""
+def record(policy: LoadedPolicy, episodes: int, **options: Any) -> tuple[int, JobSpec]:
+    """A whole job but for loading and the check: probe, play, Parquet, summary and report."""
+    options |= {"episodes": episodes, "record": "columns", "check": False}
     with tempfile.TemporaryDirectory() as out:
-        record(policy, episodes, out)
-        steps = pq.read_table(f"{out}/steps", columns=["seed", "actions"]).to_pandas()
-    tapes = {int(seed): rows.actions.tolist() for seed, rows in steps.groupby("seed")}
-    env = policy.env.make()
+        job, folder = LoadedJob([policy], read_settings(options)), JobFolder(Location.parse(out))
+        summary = run_job(job, folder, progress=False, kept=True)
+        return summary["results"][0]["steps"], folder.spec()
 
+
+def tapes_of(case: Case, env: Any) -> list[Tape]:
+    """The policy's own actions, so that a replay resets as seldom as a job does."""
+    policy, tapes = Policy(case.function), []
+    while sum(len(actions) for _, actions in tapes) < TAPED_STEPS:
+        observation, state, reward, actions = env.reset(seed=len(tapes))[0], None, None, []
+        for _ in range(DEFAULT_MAX_STEPS):
+            step = policy.act(observation, state=state, prev_reward=reward)
+            actions.append(copy.deepcopy(step.action))
+            observation, reward, terminated, truncated, _ = env.step(step.action)
+            state = step.state
+            if terminated or truncated:
+                break
+        tapes.append((len(tapes), actions))
+    return tapes
+
+
+def env_alone(env: Any, tapes: list[Tape]) -> Work:
     def work() -> int:
-        for seed, actions in tapes.items():
+        for seed, actions in tapes:
             env.reset(seed=seed)
             for action in actions:
                 env.step(action)
-        return len(steps)
+        return sum(len(actions) for _, actions in tapes)
 
     return work
 
 
-def env_runner(source: str, size: int, mode: str) -> Contender:
-    """It samples greedily with the same weights, and writes nothing."""
-    import torch
-    from ray.rllib.algorithms.ppo import PPOConfig
-    from ray.rllib.core.rl_module import RLModule
-    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+def bare_loop(case: Case, tapes: list[Tape], width: int) -> Work:
+    """The limit for a job: its envs and its network in turn, with nothing read, chosen or kept."""
+    pool, function, turns = EnvPool(case.policy.env.make), case.function, cycle(tapes)
+    pool.grow(width)
+    turn = function.begin(function.example_batch(width))
+    for transform in function.input_transforms:
+        transform.apply(turn)
+    inputs = turn.network_inputs()
 
-    torch.set_num_threads(1)
-    trained = RLModule.from_checkpoint(
-        Path(source, "learner_group/learner/rl_module/default_policy")
-    )
-    config = (
-        PPOConfig()
-        .environment("CartPole-v1", disable_env_checking=True)
-        .env_runners(num_envs_per_env_runner=size, gym_env_vectorize_mode=mode)
-        .rl_module(model_config=trained.model_config)
-    )
-    runner = SingleAgentEnvRunner(config=config)
-    runner.module.set_state(trained.get_state())
-    runner.sample(num_timesteps=size, explore=False)
-    return lambda: sum(map(len, runner.sample(num_timesteps=max(12_000, 50 * size), explore=False)))
+    def work() -> int:
+        seed, actions = next(turns)
+        for env in pool.envs:
+            env.reset(seed=seed)
+        for action in actions:
+            function.network.run(inputs, None, False)
+            for env in pool.envs:
+                env.step(action)
+        return width * len(actions)
 
-
-def rates(
-    contenders: dict[str, Contender], clock: Callable[[], float], rounds: int
-) -> dict[str, float]:
-    """Medians. Rounds go through all contenders in turn, so that noise falls on all alike."""
-    seen: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, work in contenders.items():
-            start = clock()
-            steps = work()
-            seen[name].append(steps / (clock() - start))
-    return {name: statistics.median(values) for name, values in seen.items()}
+    return work
 
 
-def overhead(source: str, rounds: int) -> None:
-    """The env runs just before and after each job, since the machine's speed drifts."""
-    policy = LoadedPolicy.open(None, source, SourceOptions())
-    alone = bare_env(policy, 100)
-    for episodes in (1024, 100):
-        turn = {"before": alone, "job": recorder(policy, episodes), "after": alone}
-        found = [rates(turn, time.process_time, 1).values() for _ in range(rounds)]
-        ratios = sorted(2 * job / (before + after) for before, job, after in found)
-        print(
-            f"rollout, {episodes} episodes: {statistics.median(ratios):.2f} x the env alone "
-            f"({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
-
-
-def speed(source: str, rounds: int) -> None:
-    policy = LoadedPolicy.open(None, source, SourceOptions())
-    ours = {f"rollout, {n} episodes": recorder(policy, n) for n in (1024, 100)}
-    theirs = {
-        f"EnvRunner, {size} envs, {mode}": env_runner(source, size, mode)
-        for mode in ("sync", "vector_entry_point")
-        for size in VECTOR_SIZES
+def best_env_runner(case: Case) -> tuple[str, Work | None]:
+    if not env_runner.saved_module(case.source):
+        return "It cannot load this source", None
+    env = case.policy.env.name
+    tried = {
+        f"{size} envs, {mode}": env_runner.sampler(case.source, env, size, mode)
+        for mode in env_runner.vector_modes(env)
+        for size in case.vector_sizes
     }
-    found = rates(ours | theirs, time.process_time, rounds)
-    for name, rate in found.items():
-        print(f"{name:42}{rate:9,.0f} steps per CPU-second")
-    best = max(found[name] for name in theirs)
-    for name in ours:
-        print(f"{name}: {found[name] / best:.2f} x the best EnvRunner")
+    return max(tried.items(), key=lambda item: rate(item[1]))
 
 
-def workers(source: str, rounds: int) -> None:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    import ray
-
-    policy = LoadedPolicy.open(None, source, SourceOptions())
-    start = time.monotonic()
-    ray.init("local", num_cpus=2, include_dashboard=False, logging_level="ERROR")
-    recorder(policy, 8, workers=2)()
-    print(f"starting Ray and two workers, not counted below: {time.monotonic() - start:.1f} s")
-    contenders = {f"{n} worker(s)": recorder(policy, 2048, n) for n in (1, 2)}
-    one, two = rates(contenders, time.monotonic, rounds).values()
-    print(f"one worker {one:,.0f}, two workers {two:,.0f} steps a second: {two / one:.2f} x")
+def rate(work: Work) -> float:
+    """Steps a CPU-second."""
+    steps, start = 0, time.process_time()
+    while (spent := time.process_time() - start) < LEAST_SECONDS:
+        steps += work()
+    return steps / spent
 
 
-def check(source: str, rounds: int) -> None:
-    """The whole default command, with the check against RLlib and without it."""
+def rows_of(case: Case, rounds: int) -> Iterator[list[str]]:
+    """The env runs just before and after each job, since the machine's speed drifts."""
+    env = case.policy.env.make()
+    tapes = tapes_of(case, env)
+    alone, (set_up, peer) = env_alone(env, tapes), best_env_runner(case)
+    for episodes, target in case.jobs.items():
+        progress(name := f"{case.policy.env.name}, {episodes:,} episodes")
+        ours, over_env, over_peer, limits, bare = [], [], [], [], None
+        for _ in range(rounds):
+            before, start = rate(alone), time.process_time()
+            steps, spec = record(case.policy, episodes)
+            ours.append(steps / (time.process_time() - start))
+            after = rate(alone)
+            over_env.append(2 * ours[-1] / (before + after))
+            width = min(spec.side_by_side, len(spec.episodes_of(0)))
+            bare = bare or bare_loop(case, tapes, width)
+            limits.append(rate(bare) / after)
+            over_peer += [ours[-1] / rate(peer)] if peer else []
+        yield [
+            *(name, str(width), f"{median(ours):,.0f}", _with_range(over_env), f"{target or ''}"),
+            *(f"{median(limits):.2f}", _with_range(over_peer), set_up),
+        ]
 
-    def seconds(*flags: str) -> float:
-        command, start = [sys.executable, "-m", "policyserve", "evaluate", source], time.monotonic()
-        printed = subprocess.run([*command, "--json", *flags], capture_output=True, check=True)
-        checked = json.loads(printed.stdout)["results"][0]["checked"]
-        if checked != (None if flags else "episodes"):
-            sys.exit(f"The result's `checked` is {checked}.")
-        return time.monotonic() - start
 
-    pairs = [(seconds("--no-check"), seconds()) for _ in range(rounds)]
-    without, checked = (statistics.median(each) for each in zip(*pairs, strict=True))
-    added = sorted(b - a for a, b in pairs)
-    print(
-        f"{without:.1f} s without the check and {checked:.1f} s with it: {checked / without:.2f} x"
+def _with_range(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
+
+
+def measure(source: Path, rounds: int) -> str:
+    columns = (
+        *("Job", "Envs at once", "Steps a CPU-second", "Over the env alone", "Target"),
+        *("A bare loop", "Over the EnvRunner", "Its best set-up"),
     )
-    print(f"it adds {statistics.median(added):.1f} s ({added[0]:.1f} to {added[-1]:.1f})")
-
-
-def memory(source: str, rounds: int) -> None:
-    """Bundles are used, so that torch's hundreds of megabytes do not hide any growth."""
-    import policyserve
-
     with tempfile.TemporaryDirectory() as folder:
-        policyserve.export(source, out=f"{folder}/bundle")
-        camera = [save_camera_policy(Path(folder)), "--env", "rollouts:Camera", "--env-config"]
-
-        def filming(episodes: int, length: int) -> list[Any]:
-            return [*camera, json.dumps({"length": length}), "--episodes", episodes]
-
-        cases = {
-            "CartPole, 200 and 2,000 episodes": [
-                [f"{folder}/bundle", "--episodes", n] for n in (200, 2000)
-            ],
-            "images, 16 and 160 episodes of 100 steps": [filming(n, 100) for n in (16, 160)],
-            "images, an episode of 1,000 and of 10,000 steps": [
-                filming(1, n) for n in (1000, 10_000)
-            ],
-        }
-        for name, commands in cases.items():
-            small, large = map(peak_mebibytes, commands)
-            print(f"{name}: {small:.0f} and {large:.0f} MiB, {large / small - 1:+.0%}")
-
-
-def save_camera_policy(folder: Path) -> Path:
-    from ray.rllib.algorithms.ppo import PPOConfig
-
-    import policyserve
-
-    config = PPOConfig().rl_module(model_config={"conv_filters": [[4, 8, 8], [4, 4, 4]]})
-    spaces = {"default_policy": (Camera.observation_space, Camera.action_space)}
-    module = config.get_rl_module_spec(spaces=spaces).build()
-    module.save_to_path(folder / "camera")
-    policyserve.export(
-        folder / "camera", out=folder / "camera-bundle", assume_default_connectors=True
-    )
-    return folder / "camera-bundle"
-
-
-def peak_mebibytes(arguments: list[Any]) -> float:
-    """Of a whole command. It reads its own peak: one from `wait4` includes this process's."""
-    code = (
-        "import sys; from policyserve.cli.main import main; assert not main(sys.argv[1:]);"
-        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    )
-    with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-c", code, "rollout", *map(str, arguments), "--out", out]
-        done = subprocess.run(command, cwd=HERE, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return int(done.stdout.split()[-1]) / 1024
+        rows = [row for case in cases(source, Path(folder)) for row in rows_of(case, rounds)]
+    return report.table(columns, rows)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (overhead, speed, workers, memory, check)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=parts, help="default: all")
-    parser.add_argument("--source", default=HERE.parent / "examples" / "cartpole", type=Path)
-    parser.add_argument("--rounds", default=3, type=int)
+    add = parser.add_argument
+    add("--source", default=EXAMPLE, type=Path, help="the policy of the first two jobs")
+    add("--rounds", default=3, type=int)
+    add("--page", type=Path, metavar="FILE", help="a Markdown page whose table to replace")
     args = parser.parse_args()
-    for name in [args.part] if args.part else parts:
-        parts[name](str(args.source.resolve()), args.rounds)
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    print(table := measure(args.source.resolve(), args.rounds))
+    if args.page:
+        report.fill(args.page, "rollouts", table)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except PolicyServeError as error:
+        raise SystemExit(f"error: {error}") from None

@@ -1,4 +1,4 @@
-"""CartPole policies with random weights. They need no training, and each seed acts differently."""
+"""Policies with random weights. They need no training, and each seed acts differently."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,9 @@ from policyserve.serving.arguments import PolicyArgs
 
 
 def untrained_policy(
-    folder: Path, seed: int, module_class: type | None = None, **model_config: Any
+    folder: Path, seed: int, module_class: type | None = None, env: Any = None, **model_config: Any
 ) -> PolicyArgs:
+    """For the spaces of `env`, or else of CartPole."""
     import gymnasium
     import torch
     from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
@@ -16,7 +17,7 @@ def untrained_policy(
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
     torch.manual_seed(seed)
-    env = gymnasium.make("CartPole-v1")
+    env = env or gymnasium.make("CartPole-v1")
     module = (module_class or DefaultPPOTorchRLModule)(
         observation_space=env.observation_space,
         action_space=env.action_space,
