@@ -23,9 +23,9 @@ def sizes_by_session(monkeypatch):
     seen = defaultdict(set)
 
     class Watched(onnxruntime.InferenceSession):
-        def run(self, outputs, named):
+        def run(self, outputs, named, options):
             seen[self].update(map(len, named.values()))
-            return super().run(outputs, named)
+            return super().run(outputs, named, options)
 
     monkeypatch.setattr(onnx_network, "_start_on_cuda", lambda model, *_: Watched(model))
     return seen
