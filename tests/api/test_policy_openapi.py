@@ -15,6 +15,7 @@ from api.typed_policies import EVERY_KIND, typed_site
 from policyserve import nests, spaces
 from wire.strategies import any_space
 
+NOBODY = {"observations": {}, "state": None}
 ROW = [0.5, 0, 0, 0]
 NEEDY = {"observation": ROW, "state": None, "prev_reward": None, "agent_id": "red"}
 NEEDY_BATCH = {"observations": [ROW], "states": None, "prev_rewards": None, "agent_ids": ["red"]}
@@ -136,6 +137,8 @@ def test_the_limits_of_each_space(http, change, is_taken):
         ("crew", "act_agents", {"observations": {"cox": 2}}, False),
         ("crew", "act_agents", {"observations": {"cox": ROW}, "state": None}, False),
         ("crew", "act_agents", {"observations": {"mate": ROW}, "state": None}, False),
+        ("crew", "act_agents", NOBODY | {"prev_actions": {"cox": 2}, "step": 1}, True),
+        ("crew", "act_agents", NOBODY | {"prev_actions": {"bow": 2}}, False),
         ("swarm", "act_agents", {"observations": {"anyone": ROW}}, True),
         ("swarm", "act_agents", {"observations": {"anyone": [0]}}, False),
     ],

@@ -3,6 +3,8 @@
 import asyncio
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -18,6 +20,7 @@ from api.typed_policies import team
 from decisions.toy_logs import command
 from policyserve import (
     Agents,
+    AsyncClient,
     Client,
     InputError,
     Policy,
@@ -213,6 +216,17 @@ def test_a_lost_step_of_any_agent_leaves_the_episode_out(tmp_path, kind, step, f
             log_dataset(tmp_path, "old", tmp_path / "out")
 
 
+def test_the_lost_rewards_of_a_step_in_which_nobody_acted_are_missed(tmp_path):
+    with logging(tmp_path, old=crew()) as (client, _):
+        episode = client.policy("old").episode("game")
+        for step, seen in enumerate([{"bow": ROW}, {}, {"bow": ROW}]):
+            episode.act_agents(seen)
+            episode.reward({}, step == 2, False, {})
+    assert log_show(tmp_path, "game")["left_out"] is None
+    lose(tmp_path, "rewards", 1)
+    assert log_show(tmp_path, "game")["left_out"] == "missing_reward"
+
+
 def test_a_refusal_counts_against_its_policy_unless_a_retry_is_answered(tmp_path):
     wrong = {"mate": ROW}
     with logging(tmp_path, old=crew(), new=crew(1)) as (client, _):
@@ -313,3 +327,75 @@ def test_drift_is_sought_in_each_module(tmp_path):
             seen["y"][2] *= 1000 if number > 450 else 1
             policy.act_agents(seen, episode_id=f"e{number}", step=0)
     assert [it["field"] for it in log_report(tmp_path)["drift"]] == ["b.observation[2]"]
+
+
+def test_a_replay_forgets_a_step_whose_answer_came_too_late(tmp_path):
+    seen, named = {"bow": ROW, "stern": ROW}, {"episode_id": "e", "prev_rewards": {"stern": 1}}
+    with logging(tmp_path, old=crew()) as (client, _):
+        act = partial(client.policy("old").act_agents, **named)
+        state = act(seen, state=None, step=0).state
+        act({"bow": ROW}, state=state, step=1)
+        state = act({"stern": ROW}, state=state, step=2, prev_actions={"bow": [-7]}).state
+        assert act(seen, state=state, step=3).actions["bow"] == -6.5
+    again = log_replay(tmp_path, Agents(crew().team))
+    assert (again["agreement"], again["decisions"]) == (1, 6)
+
+
+def test_a_split_tags_and_each_requests_id_are_logged(tmp_path):
+    split = "live:new=0.25,old=0.75"
+
+    async def ask(url):
+        async with httpx.AsyncClient(trust_env=False) as http, AsyncClient(url) as client:
+            episode = (await client.policy("old")).episode("awaited")
+            await episode.act_agents({"bow": ROW})
+            await episode.reward({"bow": 2}, {"__all__": True}, {}, {})
+            first = {"observations": {"bow": ROW, "stern": ROW}, "state": None, "step": 0}
+            posts = (
+                http.post(
+                    f"{url}/v1/policies/old/act_agents?split={split}",
+                    json=first | {"episode_id": name, "tags": {"site": name}},
+                    headers={"x-request-id": name},
+                )
+                for name in "abcdefgh"
+            )
+            await asyncio.gather(*posts)
+
+    with logging(tmp_path, old=crew()) as (_, url):
+        asyncio.run(ask(url.removesuffix("/v1/policies")))
+    assert log_show(tmp_path, "awaited")["return"] == 2
+    for name in "abcdefgh":
+        steps = log_show(tmp_path, name)["steps"]
+        logged = [(it["request_id"], it["tags"], it["probability"]) for it in steps]
+        assert logged == [(name, {"site": name}, 0.75)] * 2
+
+
+def test_a_stored_log_of_several_modules_still_opens():
+    log = Path(__file__).parent / "stored_team_v2"
+    steps, earned = log_show(log, "e1")["steps"], log_compare(log, "old")["results"][0]
+    assert {it["module_id"] for it in steps} == {"rower", "cox", None}
+    assert (earned["episodes"], sum(earned["left_out"].values())) == (3, 0)
+    assert log_replay(log, Agents(crew().team))["agreement"] == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"reward": 1}, "reward: expected a dict by agent"),
+        ({"reward": {"mate": 1}}, "reward: expected one of the agents"),
+        ({"reward": {"bow": "1"}}, r"reward\['bow'\]: expected a finite number"),
+        ({"terminated": {"bow": True}}, "expected the env's last observations"),
+        ({"truncated": True, "observation": {"bow": [1]}}, r"observation\['bow'\]: expected"),
+        ({"info": {"cost": 1}}, "info: expected one of the agents"),
+        ({"applied_action": {"stern": [0]}}, "expected agents that got an action"),
+    ],
+)
+def test_a_wrong_report_is_refused_and_can_be_made_again(tmp_path, arguments, message):
+    with logging(tmp_path, old=crew()) as (client, _):
+        episode = client.policy("old").episode("e")
+        episode.act_agents({"bow": ROW})
+        with pytest.raises(InputError, match=message):
+            episode.reward(**{"reward": {}} | arguments)
+        with pytest.raises(InputError, match="either with act_agents"):
+            episode.act(ROW)
+        episode.reward({"bow": 1}, True, False, {})
+    assert log_show(tmp_path, "e")["left_out"] is None

@@ -240,8 +240,10 @@ class _Agents:
     ) -> list[Document]:
         """As in RLlib, an agent that the env leaves out has earned 0."""
         infos, rewards = by_name("info", info), []
-        for agent in self.acted | earned | infos | endings:
-            self._spaces.check(agent, "reward")
+        # Even a step in which nobody acted needs a reward, or that would seem lost.
+        due = self.acted or {it: None for it in self.last_seen if it not in self.ended}
+        for agent in due | earned | infos | endings:
+            self._spaces.check(agent, "reward" if agent in earned else "info")
             measures = read_info(infos.get(agent), f"info[{agent!r}]")
             reward = _reward(earned.get(agent, 0.0), measures, applied.get(agent))
             if agent not in self.ended:

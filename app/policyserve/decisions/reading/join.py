@@ -230,8 +230,8 @@ class JoinedEpisodes:
             own, its = self.by_team, team_of[ids[self.opening[self.by_team]]]
             for name in _OF_A_TEAM:
                 faults[name][own] |= team.fault[its] == list(FAULTS).index(name)
-            # With one agent's reward, those of the agents that waited may have been lost.
-            faults["missing_reward"][own] = np.isin(its, its[faults["missing_reward"][own]])
+            # A step's rewards come together, and a waiting agent may have had one among them.
+            faults["missing_reward"][own] |= team._lacks_rewards(its, steps[first][own], end[own])
             self._begin_with(team, its, shared)
             lost = np.zeros(len(table), np.int64)
             lost[shared] = teams.steps_lost_before(together, ids[shared])
@@ -290,6 +290,13 @@ class JoinedEpisodes:
         self.first[own] = np.where(team.first[its] < 0, -1, shared[team.first[its]])
         stayed = teams.whole_policies(self.origins)[self.origin[own]] == team.origin[its]
         self.origin[own] = np.where(stayed, self.origin[own], team.origin[its])
+
+    def _lacks_rewards(self, episodes: Array, first: Array, last: Array) -> Array:
+        """Whether any step from `first` to `last` has none. It takes no step to be missing."""
+        so_far = np.append(0, (self.rewards < 0).cumsum())
+        spans = np.stack([first, np.minimum(last, self.length[episodes] - 1) + 1])
+        before, after = so_far.take(np.searchsorted(self.episode, episodes) + spans, mode="clip")
+        return np.asarray(after > before)
 
     def _observations_differ(self, rows: Array, retried: Array) -> Array:
         """A retry repeats its observation. If that was read, an ID that was used again shows."""
