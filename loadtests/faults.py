@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from harness.wrk import Request, require_wrk, run_wrk
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from untrained import untrained_policy
+from untrained import untrained_agents, untrained_policy
 
 import policyserve
 from policyserve.serving.arguments import PolicyArgs
@@ -32,7 +33,10 @@ from policyserve.serving.launcher import modes
 from policyserve.serving.launcher.config import build_config, check_config
 from policyserve.serving.launcher.on_ray import stop_ray
 
-PLAYERS = ["stateless"] * 3 + ["production"] * 3
+PLAYERS = [
+    *product(("stateless", "production"), ("act", "stream", "v2")),
+    ("agents", "act_agents"),
+]
 AUTOSCALING = {
     "min_replicas": 2,
     "max_replicas": 3,
@@ -61,8 +65,11 @@ class Rig:
             name: policyserve.load(args.source, assume_default_connectors=True)
             for name, args in self.sources.items()
         }
+        self.sources["agents"] = untrained_agents(folder / "agents")
+        self.local["agents"] = policyserve.load_agents(self.sources["agents"].source)
         self.players = Players(self.url, {it.version: it for it in self.local.values()})
         self.served = {"stateless": self.sources["stateless-1"], "lstm-1": self.sources["lstm-1"]}
+        self.served["agents"] = self.sources["agents"]
         self.alias = "lstm-1"
         self.autoscaling = False
 
@@ -132,7 +139,9 @@ class Rig:
     def replica_killed(self) -> str:
         self.kill_one("stateless")
         self.kill_one(self.alias)
-        return "SIGKILL to one replica of each policy; both replaced"
+        self.kill_one("agents")
+        self.kill_one("_gateway")
+        return "SIGKILL to one replica of each policy and of the gateway; all replaced"
 
     def rolling_update(self) -> str:
         old = self.states()["stateless"].replicas
@@ -251,7 +260,7 @@ def wait_until(condition: Callable[[], bool], timeout_s: float = 300) -> None:
 def run(rig: Rig, names: list[str]) -> bool:
     columns = ("fault", "s", "calls", "failed", "wrong", "p99 ms", "max ms", "what happened")
     table, passed = Table(*columns, box=box.MARKDOWN), True
-    with rig.players.playing(PLAYERS):
+    with rig.players.playing(*zip(*PLAYERS, strict=True)):
         for name in names:
             print(f"{name} ...", file=sys.stderr, flush=True)
             start = time.monotonic()

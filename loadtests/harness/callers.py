@@ -20,12 +20,8 @@ from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
 
 from harness.processes import scratch
-from harness.trials import Endpoint, Trial, WrongAnswer, require_same
+from harness.trials import Endpoint, LeftOut, Trial, WrongAnswer, require_same
 from harness.wrk import Figures
-
-
-def can_build() -> bool:
-    return sys.platform == "linux" and bool(shutil.which("cc"))
 
 
 def trial(endpoint: Endpoint, connections: int, stream: bool) -> Trial:
@@ -59,6 +55,8 @@ def trial(endpoint: Endpoint, connections: int, stream: bool) -> Trial:
 
 @cache
 def _program() -> Path:
+    if sys.platform != "linux" or not shutil.which("cc"):
+        raise LeftOut("the load generator for streams needs Linux and cc")
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder)
     program = Path(folder, "callers")

@@ -10,11 +10,12 @@ from typing import Any
 
 import msgpack_numpy
 import numpy as np
+from gymnasium.spaces import Box, Discrete
 
 import policyserve
 from harness import v2
 from harness.processes import running, scratch
-from harness.trials import JSON, MSGPACK, Endpoint, Query, fetch
+from harness.trials import JSON, MSGPACK, Endpoint, LeftOut, Query, fetch
 from policyserve import nests, spaces
 from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import build_config, dump_config
@@ -90,6 +91,10 @@ class OurServer:
 
     def infer(self, name: str, policy_id: str, binary: bool) -> Endpoint:
         policy = self.local(policy_id)
+        both = policy.observation_space, policy.action_space
+        fields = self.describe(policy_id)["example_request"]
+        if len(fields) > 1 or not all(isinstance(space, Box | Discrete) for space in both):
+            raise LeftOut("the load for /v2 has one tensor each way, and this policy needs more")
         rows = checked_rows(policy)
         url = f"{self.url}/v2/models/{policy_id}/infer"
         return v2.endpoint(name, url, AUTH, rows, policy.act_batch(rows).actions, binary)

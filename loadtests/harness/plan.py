@@ -16,7 +16,7 @@ from harness import workloads
 from harness.contenders import OurServer, load_here
 from harness.processes import scratch
 from harness.report import Target
-from harness.trials import Endpoint, Trial, progress
+from harness.trials import Endpoint, LeftOut, Trial, progress
 from harness.workloads import AGENTS, IMAGES, LOGGED, MAIN, ON_RAY, RECURRENT, OurRow, PeerRow, Row
 from policyserve.serving.arguments import PolicyArgs
 
@@ -50,8 +50,10 @@ def select(pattern: re.Pattern[str] | None, everything: bool) -> tuple[list[Row]
 def prepare(stack: ExitStack, rows: Sequence[Row], main: PolicyArgs, triton: Path) -> Plan:
     ours = [row for row in rows if isinstance(row, OurRow)]
     folder = scratch(stack)
-    trials, set_ups = _peers(stack, [row for row in rows if isinstance(row, PeerRow)], main, triton)
-    policies = {it: _policy(it, main, folder / it) for it in {row.policy_id for row in ours}}
+    peers = [row for row in rows if isinstance(row, PeerRow)]
+    trials, set_ups = _peers(stack, peers, main, triton) if peers else ({}, [])
+    policy_ids = dict.fromkeys(row.policy_id for row in ours)
+    policies = {it: _policy(it, main, folder / it) for it in policy_ids}
     servers = {}
     for name in dict.fromkeys(row.server for row in ours):
         progress(f"Starting {name}")
@@ -60,7 +62,7 @@ def prepare(stack: ExitStack, rows: Sequence[Row], main: PolicyArgs, triton: Pat
     for row in ours:
         try:
             trials[row.name] = row.prepare(servers[row.server], row.name, row.policy_id)
-        except workloads.LeftOut as why:
+        except LeftOut as why:
             progress(f"Leaving out {row.name}: {why}")
     in_order = [replace(trials[row.name], name=row.name) for row in rows if row.name in trials]
     return Plan(in_order, servers.values(), set_ups)

@@ -31,6 +31,10 @@ class Refused(WrongAnswer):
     """An error's status, which is right only while a server starts."""
 
 
+class LeftOut(Exception):
+    """Says why a row cannot be measured with this policy or on this machine."""
+
+
 class Reply(NamedTuple):
     headers: Message
     body: bytes

@@ -5,23 +5,19 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
 from peers.servers import FASTAPI, FIXED, GRANIAN, MOSEC, TRITON, bare_graph
 
 import policyserve
 from harness import callers
 from harness.contenders import KEY, OurServer
 from harness.report import Comparison, Target
-from harness.trials import MSGPACK, Endpoint, Trial, calls, require_same
+from harness.trials import MSGPACK, Endpoint, LeftOut, Trial, calls, require_same
+from harness.wrk import Figures
 from policyserve import nests, spaces
 
 MAIN, LOGGED, RECURRENT, AGENTS, IMAGES = "main", "logged", "recurrent", "agents", "images"
 ON_RAY, NO_RAY = "policyserve on Ray Serve", "policyserve --no-ray"
 PLOTTED = ON_RAY, NO_RAY, TRITON, GRANIAN, MOSEC, FASTAPI, FIXED
-
-
-class LeftOut(Exception):
-    """Says why a row cannot be measured with this policy or on this machine."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +50,8 @@ def rows(everything: bool) -> Iterator[Row]:
     yield from (PeerRow(TRITON, 64, binary=True), PeerRow(GRANIAN, 1), PeerRow(GRANIAN, 64))
     for server in (ON_RAY, NO_RAY):
         for what, policy_id, prepare in (
-            (", /v2 JSON [64]", MAIN, partial(_infer, binary=False)),
-            (", /v2 binary [64]", MAIN, partial(_infer, binary=True)),
+            (", /v2 JSON [64]", MAIN, _wrk(partial(OurServer.infer, binary=False), 64)),
+            (", /v2 binary [64]", MAIN, _wrk(partial(OurServer.infer, binary=True), 64)),
             (" [64]", MAIN, _wrk(OurServer.act, 64)),
             (", streams [64]", MAIN, partial(_bare_callers, connections=64, stream=True)),
             (", LSTM [64]", RECURRENT, _wrk(OurServer.act, 64)),
@@ -126,19 +122,9 @@ def _wrk(endpoint_of: Callable[..., Endpoint], connections: int) -> Callable[...
     return prepare
 
 
-def _infer(server: OurServer, name: str, policy_id: str, binary: bool) -> Trial:
-    policy, fields = server.local(policy_id), server.describe(policy_id)["example_request"]
-    both = policy.observation_space, policy.action_space
-    if len(fields) > 1 or not all(isinstance(space, Box | Discrete) for space in both):
-        raise LeftOut("its request here has one tensor, and this policy needs more")
-    return _wrk(partial(OurServer.infer, binary=binary), 64)(server, name, policy_id)
-
-
 def _bare_callers(
     server: OurServer, name: str, policy_id: str, connections: int, stream: bool
 ) -> Trial:
-    if not callers.can_build():
-        raise LeftOut("its load generator needs Linux and cc")
     trial = callers.trial(server.act(name, policy_id), connections, stream)
     trial.run(0)
     return trial
@@ -150,7 +136,7 @@ def _client(server: OurServer, name: str, policy_id: str, stream: bool) -> Trial
     expected, actions = server.local(policy_id).act(**request).action, []
     timed = calls(name, lambda: actions.append(remote.act(**request).action))
 
-    def run(seconds: int):
+    def run(seconds: int) -> Figures:
         figures = timed.run(seconds)
         require_same(name, actions, [expected] * len(actions))
         actions.clear()

@@ -32,15 +32,13 @@ SetUps = dict[str, Callable[[ExitStack], Endpoints]]
 
 _CORES = os.cpu_count() or 1
 _WORKERS = sorted({1, _CORES})
-# The interface, the loop, the tasks, and the turns of the loop that a batch waits.
+# The interface, the tasks, and the turns of the loop that a batch waits. Other loops than uvloop
+# were slower, and so were a timed wait and the multi-threaded runtime.
 _GRANIAN_STYLES = (
-    ("rsgi", "uvloop", "asyncio", 1),
-    ("rsgi", "uvloop", "asyncio", 3),
-    ("rsgi", "uvloop", "rust", 1),
-    ("rsgi", "rloop", "asyncio", 1),
-    ("rsgi", "rloop", "asyncio", 3),
-    ("rsgi", "asyncio", "rust", 1),
-    ("asgi", "uvloop", "asyncio", 1),
+    ("rsgi", "rust", 1),
+    ("rsgi", "rust", 3),
+    ("rsgi", "asyncio", 1),
+    ("asgi", "rust", 1),
 )
 _MOSEC_BATCHES = 1, 16, 32, 64
 _TRITON_THREADS = 2, 8  # the second is its default
@@ -105,7 +103,7 @@ class Peers:
             }
         if peer == GRANIAN and find_spec("granian"):
             return {
-                "{} worker(s), {}, {}, {} tasks, a wait of {} turn(s)".format(*it): partial(
+                "{} worker(s), {}, {} tasks, a wait of {} turn(s)".format(*it): partial(
                     self._granian, *it
                 )
                 for it in [(workers, *style) for workers in _WORKERS for style in _GRANIAN_STYLES]
@@ -123,13 +121,13 @@ class Peers:
         return {}
 
     def _granian(
-        self, workers: int, interface: str, loop: str, tasks: str, turns: int, stack: ExitStack
+        self, workers: int, interface: str, tasks: str, turns: int, stack: ExitStack
     ) -> Endpoints:
         port = free_port()
         command = [sys.executable, "-m", "granian", f"peers.granian_app:{interface}"]
         command += ["--host=127.0.0.1", f"--port={port}", f"--workers={workers}", "--http=1"]
         command += [f"--interface={'asginl' if interface == 'asgi' else interface}", "--no-ws"]
-        command += [f"--loop={loop}", f"--task-impl={tasks}", "--no-access-log"]
+        command += ["--loop=uvloop", f"--task-impl={tasks}", "--no-access-log"]
         return self._start(stack, command, {"TURNS": str(turns)}, self._plain(GRANIAN, port))
 
     def _mosec(self, workers: int, batch: int, stack: ExitStack) -> Endpoints:
