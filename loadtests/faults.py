@@ -222,8 +222,8 @@ class Rig:
 
     def node_lost(self) -> str:
         raylet = psutil.Process(self.worker.all_processes["raylet"][0].process.pid)
-        for name in self.served:
-            if not replicas(raylet, name):  # scaling down can leave both on the head
+        for name in list(self.served) * 5:
+            if not replicas(raylet, name):  # Serve spreads replicas only as best it can
                 self.kill_one(name)
         self.settle()
         before = {r for state in self.states().values() for r in state.replicas}
