@@ -1,5 +1,6 @@
 """All that a peer computes: the policy's ONNX graph in one thread, and its greedy action."""
 
+import gc
 import os
 
 import numpy as np
@@ -19,4 +20,8 @@ class BareGraph:
 
 
 def from_environment() -> BareGraph:
-    return BareGraph(os.environ["GRAPH"], os.environ["DISCRETE"] == "True")
+    """For a peer's own process, whose collector is then spared what the imports made."""
+    graph = BareGraph(os.environ["GRAPH"], os.environ["DISCRETE"] == "True")
+    gc.freeze()
+    gc.set_threshold(10_000)
+    return graph

@@ -32,13 +32,13 @@ SetUps = dict[str, Callable[[ExitStack], Endpoints]]
 
 _CORES = os.cpu_count() or 1
 _WORKERS = sorted({1, _CORES})
-# The interface, the tasks, and the turns of the loop that a batch waits. Other loops than uvloop
-# were slower, and so were a timed wait and the multi-threaded runtime.
+# The interface, the tasks, and how a request waits for its batch. Other loops than uvloop were
+# slower, and so were longer waits and the multi-threaded runtime.
 _GRANIAN_STYLES = (
-    ("rsgi", "rust", 1),
-    ("rsgi", "rust", 3),
-    ("rsgi", "asyncio", 1),
-    ("asgi", "rust", 1),
+    ("rsgi", "rust", "yielding"),
+    ("rsgi", "rust", "futures"),
+    ("rsgi", "asyncio", "futures"),
+    ("asgi", "rust", "yielding"),
 )
 _MOSEC_BATCHES = 1, 16, 32, 64
 _TRITON_THREADS = 2, 8  # the second is its default
@@ -103,9 +103,7 @@ class Peers:
             }
         if peer == GRANIAN and find_spec("granian"):
             return {
-                "{} worker(s), {}, {} tasks, a wait of {} turn(s)".format(*it): partial(
-                    self._granian, *it
-                )
+                "{} worker(s), {}, {} tasks, {}".format(*it): partial(self._granian, *it)
                 for it in [(workers, *style) for workers in _WORKERS for style in _GRANIAN_STYLES]
             }
         if peer == MOSEC and find_spec("mosec"):
@@ -121,14 +119,14 @@ class Peers:
         return {}
 
     def _granian(
-        self, workers: int, interface: str, tasks: str, turns: int, stack: ExitStack
+        self, workers: int, interface: str, tasks: str, wait: str, stack: ExitStack
     ) -> Endpoints:
         port = free_port()
         command = [sys.executable, "-m", "granian", f"peers.granian_app:{interface}"]
         command += ["--host=127.0.0.1", f"--port={port}", f"--workers={workers}", "--http=1"]
         command += [f"--interface={'asginl' if interface == 'asgi' else interface}", "--no-ws"]
         command += ["--loop=uvloop", f"--task-impl={tasks}", "--no-access-log"]
-        return self._start(stack, command, {"TURNS": str(turns)}, self._plain(GRANIAN, port))
+        return self._start(stack, command, {"WAIT": wait}, self._plain(GRANIAN, port))
 
     def _mosec(self, workers: int, batch: int, stack: ExitStack) -> Endpoints:
         """Its docs advise a wait that is shorter than a forward pass, and 1 ms is its least."""
