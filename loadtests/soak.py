@@ -4,10 +4,11 @@ import argparse
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 
 import psutil
 from harness import callers
-from harness.contenders import OurServer
+from harness.contenders import ALIAS, OurServer
 from harness.processes import DidNotStart, replicas, resident_mb, scratch
 from harness.report import table
 from harness.trials import LeftOut, Trial, WrongAnswer, progress
@@ -17,7 +18,7 @@ from untrained import untrained_agents
 
 from policyserve.serving.arguments import PolicyArgs
 
-WAYS = "act", "v2", "streams", "act_agents"
+WAYS = "act", "v2", "alias", "streams", "act_agents"
 _CONNECTIONS, _SECONDS, _MOST_GROWTH_MB = 64, 5, 10
 
 
@@ -29,6 +30,10 @@ def trials(server: OurServer, ways: list[str]) -> dict[str, Trial]:
     if "v2" in ways:
         for name, binary in (("/v2 JSON", False), ("/v2 binary", True)):
             found[name] = server.infer(name, MAIN, binary).trial(each // 2)
+    if "alias" in ways:  # the only way whose requests cross the gateway
+        direct = server.infer("/v2 by an alias", MAIN, binary=True)
+        url = direct.url.replace(f"/{MAIN}/", f"/{ALIAS}/")
+        found[direct.name] = replace(direct, url=url).trial(each)
     if "streams" in ways:
         found["streams"] = callers.trial(server.act("streams", MAIN), each, stream=True)
     if "act_agents" in ways:

@@ -21,20 +21,24 @@ from policyserve.serving.arguments import PolicyArgs
 from policyserve.serving.launcher.config import build_config, dump_config
 from policyserve.serving.launcher.modes import free_port
 
+ALIAS = "production"
 KEY = secrets.token_hex(16)
 AUTH = {"Authorization": f"Bearer {KEY}"}
 _CHECKED_QUERIES = 8
 
 
 class OurServer:
-    """`policyserve serve` with a key and its metrics on."""
+    """`policyserve serve` with a key and its metrics on, and an alias for its first policy."""
 
     def __init__(
         self, stack: ExitStack, policies: Mapping[str, PolicyArgs], on_ray: bool = True
     ) -> None:
         port, self._policies = free_port(), policies
         path = scratch(stack) / "config.yaml"
-        path.write_text(dump_config(build_config(policies, port=port)))
+        config, aliases = build_config(policies, port=port), {ALIAS: next(iter(policies))}
+        gateway = {"name": "Gateway", "user_config": {"aliases": aliases}}
+        config["applications"][0]["deployments"] = [gateway]
+        path.write_text(dump_config(config))
         command = [sys.executable, "-m", "policyserve", "serve", "--config", path]
         command += [] if on_ray else ["--no-ray"]
         self.process = stack.enter_context(running(command, {"POLICYSERVE_API_KEYS": KEY}))
