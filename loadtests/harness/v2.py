@@ -80,6 +80,7 @@ class Caller:
                 is_proxys = reply.headers.get_content_subtype() != "json"
                 if answer.status not in (408, 503) and not (answer.status == 500 and is_proxys):
                     raise ServerError(problem)
+                pause = max(pause, float(reply.headers["Retry-After"] or 0))
             time.sleep(pause)
         raise UnavailableError(f"{problem}. Tries: {_TRIES}.")
 
