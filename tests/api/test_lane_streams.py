@@ -147,11 +147,30 @@ def test_a_stream_follows_its_policy_and_ends_with_it():
         assert Close.parse(caller.receive().data).code == 1012
 
 
-def test_a_server_that_stops_first_answers_the_message_that_it_has():
+def held_policy():
+    """It acts once the event is set."""
     function, free = linear(), threading.Event()
     function.network.device = "cuda"  # so that it runs in a thread
     policy, run = host("a", function), function.network.run
     function.network.run = lambda *inputs: free.wait(30) and run(*inputs)
+    return policy, free
+
+
+def test_it_reads_on_after_a_message_that_came_while_it_was_busy():
+    policy, free = held_policy()
+    with hosting({"a": policy}) as (url, _), stream(url) as caller:
+        caller.send(frame(Opcode.TEXT, request(1)))
+        wait_until(lambda: policy.lane.waiting)
+        caller.send(frame(Opcode.TEXT, request(2)))
+        time.sleep(0.05)
+        free.set()
+        assert [value_of(caller.receive()) for _ in range(2)] == [1, 2]
+        caller.send(frame(Opcode.TEXT, request(3)))
+        assert value_of(caller.receive()) == 3
+
+
+def test_a_server_that_stops_first_answers_the_message_that_it_has():
+    policy, free = held_policy()
     with ExitStack() as stack:
         with hosting({"a": policy}) as (url, _):
             idle, busy = (stack.enter_context(stream(url)) for _ in range(2))

@@ -4,6 +4,7 @@ httptools and websockets do the parsing. Each HTTP library makes a call slower, 
 would pay that at every step: see loadtests/http_libraries.py.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +12,13 @@ import httptools
 import orjson
 from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidStatus
-from websockets.frames import Frame, Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
 from policyserve import errors
 from policyserve.client.sockets import Socket
 from policyserve.errors import InputError, PolicyServeError, ServerError, UnavailableError
+from policyserve.wire.frames import Frames
 from policyserve.wire.packing import MSGPACK, unpack
 
 STREAMED = 0
@@ -104,28 +105,28 @@ class StreamConnection:
         self.socket = socket
         self.reusable = False
         self._protocol = ClientProtocol(parse_uri("ws" + url.removeprefix("http")), max_size=None)
+        self._frames = Frames(self._protocol, math.inf)
         self._headers = headers
 
     async def exchange(self, request: bytes) -> Reply:
-        protocol = self._protocol
+        protocol, frames = self._protocol, self._frames
         if protocol.state is State.CONNECTING and (refusal := await self._shake_hands()):
             return refusal
-        if protocol.state is State.OPEN:
-            protocol.send_binary(request)
-        chunks, is_text = [], False
-        while True:
-            for event in protocol.events_received():
-                if isinstance(event, Frame) and event.opcode <= Opcode.BINARY:
-                    is_text |= event.opcode is Opcode.TEXT
-                    chunks.append(event.data)
-                    if event.fin:
-                        # Only a refusal of the whole stream answers msgpack with text.
-                        self.reusable = protocol.state is State.OPEN and not is_text
-                        kind = "application/json" if is_text else MSGPACK
-                        return Reply(STREAMED, b"".join(chunks), {b"content-type": kind.encode()})
+        outgoing = frames.write(request, is_binary=True)
+        while not (message := frames.next_message()):
             if protocol.state is not State.OPEN:
                 raise ConnectionResetError("the server closed the stream")
-            await self._send_and_receive()
+            if outgoing := b"".join([*protocol.data_to_send(), outgoing]):
+                await self.socket.send(outgoing)
+            outgoing = b""
+            if data := await self.socket.receive():
+                frames.held += data
+            else:
+                protocol.receive_eof()
+        # Only a refusal of the whole stream answers msgpack with text.
+        body, self.reusable = message
+        kind = MSGPACK if self.reusable else "application/json"
+        return Reply(STREAMED, body, {b"content-type": kind.encode()})
 
     async def _shake_hands(self) -> Reply | None:
         protocol = self._protocol
@@ -133,21 +134,20 @@ class StreamConnection:
         # Ray Serve's request timeout would otherwise end the stream.
         handshake.headers.update({**self._headers, "x-request-timeout-seconds": "0"})
         protocol.send_request(handshake)
+        await self.socket.send(b"".join(protocol.data_to_send()))
         while protocol.state is State.CONNECTING and protocol.handshake_exc is None:
-            await self._send_and_receive()
+            if not (data := await self.socket.receive()):
+                protocol.receive_eof()
+            # Line by line, so that the library gets none of the frames that may follow.
+            while data and protocol.state is State.CONNECTING:
+                line, end, data = data.partition(b"\n")
+                protocol.receive_data(line + end)
+            self._frames.held += data
         if isinstance(protocol.handshake_exc, InvalidStatus):
             response = protocol.handshake_exc.response
             headers = {k.lower().encode(): v.encode() for k, v in response.headers.raw_items()}
             return Reply(response.status_code, bytes(response.body), headers)
         return None
-
-    async def _send_and_receive(self) -> None:
-        if outgoing := b"".join(self._protocol.data_to_send()):
-            await self.socket.send(outgoing)
-        if data := await self.socket.receive():
-            self._protocol.receive_data(data)
-        else:
-            self._protocol.receive_eof()
 
 
 def read_reply(reply: Reply, url: str) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from policyserve.nests import Nest, row_of
 from policyserve.policy.batch import PolicyOutput
 from policyserve.policy.state import tokens
+from policyserve.policy.state.memory import records_of
 from policyserve.wire.steps import Step, Steps
 
 
@@ -27,9 +28,7 @@ def steps_between(output: PolicyOutput, start: int, stop: int, version: str) -> 
 
     states: list[str | None] = [None] * len(rows)
     if output.memory is not None:
-        records, size = output.memory[start:stop].tobytes(), output.memory.itemsize
-        starts = range(0, len(records), size)
-        states = [tokens.encode(version, records[at : at + size]) for at in starts]
+        states = [tokens.encode(version, it) for it in records_of(output.memory[start:stop])]
     included = {name: cut(values) for name, values in output.included.items()}
     return Steps(cut(output.actions), states, version, **included)
 

@@ -1,14 +1,10 @@
-"""A WebSocket whose messages go from its socket straight to the lane.
-
-The websockets library does the handshake, and every frame but the commonest: one that is a whole
-message. Its parser would cost more than that message's action.
-"""
+"""A WebSocket whose messages go from its socket straight to the lane."""
 
 import asyncio
 import heapq
 from time import monotonic
 
-from websockets.frames import CloseCode, Frame, Opcode, apply_mask  # type: ignore[attr-defined]
+from websockets.frames import CloseCode
 from websockets.http11 import Request
 from websockets.protocol import State
 from websockets.server import ServerProtocol
@@ -18,11 +14,7 @@ from policyserve.api.calls import AnswerHead, FindTaker, Head, Problem
 from policyserve.api.front.heads import PlainHead, new_request_id
 from policyserve.api.front.listener import Evictable
 from policyserve.api.front.streams import LINGER_S, TOO_MANY_IDLE, UNREAD_S
-
-_WHOLE_TEXT, _WHOLE_BINARY, _MASKED = 0x81, 0x82, 0x80
-_LONGER = {126: 2, 127: 8}
-"""Lengths that only say how many bytes the real one has."""
-_SHORT_HEADS = [[bytes((it, size)) for size in range(126)] for it in (_WHOLE_TEXT, _WHOLE_BINARY)]
+from policyserve.wire.frames import Frames
 
 
 class OpenStreams:
@@ -66,10 +58,9 @@ class LaneStream(asyncio.Protocol, Evictable):
         self.quiet_since = monotonic()
         self._heads = plain.head.as_message(False), plain.head.as_message(True)
         self._find_taker, self._streams, self._connections = find_taker, streams, connections
-        self._most_bytes, self._ping_s = most_bytes, ping_s
+        self._ping_s = ping_s
         self._library = ServerProtocol(max_size=most_bytes)
-        self._held = bytearray()
-        self._fragments: list[Frame] = []
+        self._frames = Frames(self._library, most_bytes)
         self._in_lane = self._blocked = self._paused = self._stopping = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
@@ -96,12 +87,11 @@ class LaneStream(asyncio.Protocol, Evictable):
             self._timers.popitem()[1].cancel()
 
     def data_received(self, data: bytes) -> None:
+        self._frames.held += data
         if self._in_lane or self._blocked:
-            self._held += data
             self._paused = True
             self._transport.pause_reading()
-        elif self._held or self._read_frame(data) != len(data):
-            self._held += data
+        else:
             self._read_held()
 
     def answer(self, head: AnswerHead, body: bytes) -> None:
@@ -144,44 +134,15 @@ class LaneStream(asyncio.Protocol, Evictable):
         """uvicorn's warning that it will stop, which a WebSocket has no way to pass on."""
 
     def _read_held(self) -> None:
-        while not (self._in_lane or self._blocked or self._transport.is_closing()):
-            if not (size := self._read_frame(self._held, alone=False)):
-                if self._paused:
-                    self._paused = False
-                    self._transport.resume_reading()
-                return
-            del self._held[:size]
-
-    def _read_frame(self, data: bytes | bytearray, alone: bool = True) -> int:
-        """Gives the bytes that it took: none if the frame is cut, or is to be alone and is not."""
-        if len(data) < 2:
-            return 0
-        first, size, start = data[0], data[1] & ~_MASKED, 6
-        if more := _LONGER.get(size):
-            if len(data) < 2 + more:
-                return 0
-            size, start = int.from_bytes(data[2 : 2 + more]), start + more
-        end = start + size
-        if data[1] < _MASKED or size > self._most_bytes:  # the library says which
-            end = len(data)
-        elif end > len(data) or (alone and end < len(data)):
-            return 0
-        elif _WHOLE_TEXT <= first <= _WHOLE_BINARY and not self._fragments:
-            self._take(apply_mask(data[start:end], data[start - 4 : start]), first == _WHOLE_BINARY)
-            return end
-        self._pass_on(bytes(data[:end]))
-        return end
-
-    def _pass_on(self, frame: bytes) -> None:
-        self._library.receive_data(frame)
+        if self._in_lane or self._blocked or self._transport.is_closing():
+            return
+        message = self._frames.next_message()
         self._flush()
-        for event in self._library.events_received():
-            if isinstance(event, Frame) and event.opcode <= Opcode.BINARY:
-                if event.data or not self._fragments:  # or empty ones could fill the memory
-                    self._fragments.append(event)
-                if event.fin:
-                    parts, self._fragments = self._fragments, []
-                    self._take(b"".join(it.data for it in parts), parts[0].opcode is Opcode.BINARY)
+        if message:
+            self._take(*message)
+        elif self._paused and not self._transport.is_closing():
+            self._paused = False
+            self._transport.resume_reading()
 
     def _take(self, message: bytes, packed: bool) -> None:
         if not (packed or message.isascii() or _is_utf8(message)):
@@ -197,14 +158,10 @@ class LaneStream(asyncio.Protocol, Evictable):
         if self._transport.is_closing():
             return
         self.quiet_since = monotonic()
-        if len(body) < len(heads := _SHORT_HEADS[packed]):
-            self._transport.write(heads[len(body)] + body)
-        else:
-            frame = Frame(Opcode.BINARY if packed else Opcode.TEXT, body)
-            self._transport.write(frame.serialize(mask=False))
+        self._transport.write(self._frames.write(body, packed))
         if self._stopping:
             self.shutdown()
-        elif self._held:
+        elif self._frames.held or self._paused:
             self._read_held()
 
     def _flush(self) -> None:

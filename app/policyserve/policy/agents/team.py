@@ -17,6 +17,7 @@ from policyserve.policy.agents.mapping import AgentMapping, EpisodeId, module_fo
 from policyserve.policy.agents.together import act_together
 from policyserve.policy.batch import PolicyOutput
 from policyserve.policy.function import PolicyFunction
+from policyserve.policy.state.memory import records_of
 from policyserve.wire.steps import AgentsStep
 
 _ANY_EPISODE = EpisodeId.of(0)
@@ -130,7 +131,4 @@ def _actions(output: PolicyOutput, count: int) -> Iterator[Any]:
 
 
 def _memories(output: PolicyOutput) -> Iterator[bytes | None]:
-    if output.memory is None:
-        return repeat(None)
-    records, size = output.memory.tobytes(), output.memory.itemsize
-    return (records[start : start + size] for start in range(0, len(records), size))
+    return repeat(None) if output.memory is None else records_of(output.memory)

@@ -1,5 +1,6 @@
 """What an episode remembers between steps: a fixed-size record, held by the caller."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -162,6 +163,12 @@ class MemoryLayout:
         # Copies are contiguous and aligned, which the packed record's views are not.
         leaves = [memory[name].copy() for name in self._fields[part]]
         return nests.rebuild(self._templates[part], leaves)
+
+
+def records_of(memory: Array) -> Iterator[bytes]:
+    """Each row's bytes. Slicing a structured array is slow."""
+    whole, size = memory.tobytes(), memory.itemsize
+    return (whole[start : start + size] for start in range(0, len(whole), size))
 
 
 def _empty_window(examples: Nest, length: int) -> Nest:
