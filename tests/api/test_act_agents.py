@@ -2,11 +2,12 @@
 
 import json
 
+import httpx
 import numpy as np
 import pytest
 
 from api.hosted import Caller, host, hosting, post
-from api.toy_policies import linear
+from api.toy_policies import Site, linear, serving
 from api.toy_teams import FIXED, crew, observe, rower
 from api.typed_policies import team
 from policyserve import Agents, InputError, Policy, StateVersionError, nests
@@ -91,6 +92,22 @@ def test_a_bad_request_fails_alone_in_the_lane():
             caller.__exit__()
     assert refusal["detail"].startswith("observations.bow: expected") and not ordinary
     assert answers == [alone(agents, request) for request in requests]
+
+
+def test_every_other_way_of_asking_points_to_act_agents():
+    tensor = {"name": "observation", "shape": [1, 4], "datatype": "FP32", "data": ROW}
+    site = Site({"crew": crew(), "one": team({"a": linear()}, default="a")}, {"live": {"crew": 1}})
+    with serving(site) as url, httpx.Client(base_url=url, trust_env=False) as http:
+        example = http.get("/v1/policies/crew").json()["example_request"]
+        answers = [
+            http.post("/v1/policies/crew/act", json=example),
+            http.post("/v1/policies/crew/act_batch", json=example),
+        ]
+        for name in ("crew", "live"):
+            answers.append(http.get(f"/v2/models/{name}"))
+            answers.append(http.post(f"/v2/models/{name}/infer", json={"inputs": [tensor]}))
+        assert [(it.status_code, "act_agents" in it.text) for it in answers] == [(422, True)] * 6
+        assert http.post("/v2/models/one/infer", json={"inputs": [tensor]}).is_success
 
 
 def test_steps_of_agents_that_depend_on_each_other_are_never_joined():

@@ -36,6 +36,11 @@ def describe(policy_id: str, function: PolicyFunction, limits: Limits) -> Descri
     } | {name: value for name, value in optional.items() if value}
 
 
+def acts_alone(description: Description) -> bool:
+    """False for a policy that takes only `act_agents`."""
+    return "observation" in description["example_request"]
+
+
 def example_request(function: PolicyFunction) -> dict[str, Any]:
     """A body that `act` accepts."""
     observation = nests.take(spaces.examples(function.observation_space, 1), 0)

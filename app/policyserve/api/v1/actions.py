@@ -11,7 +11,7 @@ from policyserve.errors import InputError, PolicyServeError, StateVersionError
 from policyserve.policy.answers import steps_between
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.policy.function import PolicyFunction
-from policyserve.policy.queries import read_batch_query, read_query
+from policyserve.policy.queries import read_batch_query, read_query, require_alone
 from policyserve.policy.state.tokens import version_of
 from policyserve.wire.fields import ACT, PLURALS, Document
 from policyserve.wire.observations import count_rows, stack_alike
@@ -48,6 +48,7 @@ class Actions:
         self._limits = limits
 
     def read_act(self, request: Document) -> Batch:
+        require_alone(self._function)  # first, since no other fields would help
         if "split" in request:
             return _chosen_by_alias(self.read_act, request, [request.get("state")])
         if "observation" not in request or not _ACT.issuperset(request):
@@ -75,6 +76,7 @@ class Actions:
         return None
 
     def read_act_batch(self, request: Document) -> Batch:
+        require_alone(self._function)
         if "split" in request:
             return _chosen_by_alias(self.read_act_batch, request, request.get("states"))
         if "observations" not in request or not _ACT_BATCH.issuperset(request):

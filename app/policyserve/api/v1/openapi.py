@@ -7,7 +7,7 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from policyserve import spaces
-from policyserve.api.descriptions import Description
+from policyserve.api.descriptions import Description, acts_alone
 from policyserve.api.problems import PROBLEM_JSON
 from policyserve.api.v1 import schemas
 from policyserve.api.v1.space_schemas import REF, Components, Schema, list_of, one_among, ref
@@ -70,7 +70,7 @@ def _in_common(policies: Sequence[Description]) -> Description:
 
 def _routes(policy: Description) -> list[str]:
     """`rewards` is there without a log too, so that a client need not change when one is added."""
-    if "observation" not in policy["example_request"]:
+    if not acts_alone(policy):
         return ["act_agents", "rewards"]
     return ["act", "act_batch", "rewards", *["act_agents"] * ("modules" in policy)]
 

@@ -169,7 +169,9 @@ class PolicyDescription(BaseModel):
     runtime: str
     device: str
     limits: dict[str, int]
-    example_request: dict[str, Any] = Field(description="A body that `act` accepts.")
+    example_request: dict[str, Any] = Field(
+        description="A body that `act` accepts, or `act_agents` if the policy takes only that."
+    )
     keeps_log: bool = Field(False, description="Whether it writes a decision log.")
     guards: dict[str, Any] | None = Field(None, description="The owner's limits, if any.")
     modules: dict[str, Any] | None = Field(None, description="If it takes `act_agents`: spaces.")

@@ -10,7 +10,7 @@ import orjson
 
 from policyserve import nests, spaces
 from policyserve.api.calls import Answer
-from policyserve.api.descriptions import Description
+from policyserve.api.descriptions import Description, acts_alone
 from policyserve.api.v2.tensors import InferRequest, datatype_of, parameters, write_answers
 from policyserve.errors import InputError
 from policyserve.nests import Array, Nest
@@ -29,12 +29,14 @@ class Signature:
         self._action_structure = _structure(orjson.dumps(description["action_space"]))
         self._actions = nests.named_leaves(self._action_structure, "action")
         self._prev_actions = nests.named_leaves(self._action_structure, "prev_action")
-        self._includes = description["include"]
+        self._includes, self._acts_alone = description["include"], acts_alone(description)
         self._state = ["state"] if description["stateful"] else []
         needs = {"prev_reward": "needs_prev_reward", "agent_id": "agent_ids"}
         self._required = self._state + [name for name, why in needs.items() if description[why]]
 
     def metadata(self) -> dict[str, Any]:
+        self._require_alone()
+
         def tensors(leaves: dict[str, Any], per_row: list[str]) -> list[dict[str, Any]]:
             return [
                 {"name": name, "datatype": datatype_of(leaf.dtype), "shape": [-1, *leaf.shape]}
@@ -48,6 +50,7 @@ class Signature:
 
     def query(self, inputs: dict[str, Array], requests: Sequence[InferRequest]) -> dict[str, Any]:
         """`inputs` are those of `requests`, which have one layout."""
+        self._require_alone()
         self._check_names(inputs)
         first = requests[0]
         count = len(inputs[next(iter(self._observations))])
@@ -125,6 +128,13 @@ class Signature:
                 offered = list(dict.fromkeys([*found, *self._includes]))
                 raise InputError(f"outputs: expected names from {offered}, received {name!r}.")
         return {name: found[name] for name in wanted} or found
+
+    def _require_alone(self) -> None:
+        if not self._acts_alone:
+            raise InputError(
+                "This policy acts for all its agents at once, which /v2 has no tensors for. Use "
+                "its route act_agents, under /v1/policies."
+            )
 
     def _check_names(self, inputs: Collection[str]) -> None:
         required = [*self._observations, *self._required]
