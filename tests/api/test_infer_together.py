@@ -120,6 +120,15 @@ def test_one_requests_items_never_reach_another():
     assert [it["detail"][-11:] for it in outcomes] == ["received 3.", "received 5."]
 
 
+def test_an_unknown_output_is_refused_before_anything_is_decided():
+    policy = host("a", linear())
+    outcomes = asyncio.run(ask(policy.lane, [plain("a", outputs=[{"name": "acton"}])] * 2))
+    assert [it["detail"][:40] for it in outcomes] == [
+        "outputs: expected names from ['action', "
+    ] * 2
+    assert policy.meter.samples()["policyserve_observations_total", ()] == 0
+
+
 def test_an_answers_type_does_not_depend_on_its_neighbours():
     function = echo(Box(-9, 9, (4,), np.float32))
     function.action_space = Box(-9, 9, (4,), np.int64)

@@ -77,7 +77,11 @@ class Signature:
             done = nests.rebuild(self._action_structure, leaves)
             query["prev_actions"] = [nests.take(done, row) for row in range(count)]
         if wanted := first.wanted():
-            query["include"] = [name for name in self._includes if _is_wanted(name, wanted)]
+            # Now, or a decision that nobody got would be logged. An include's parts show later.
+            fields = {it: it.partition(".")[0] for it in wanted}
+            own = [it for it in wanted if it != "state" and fields[it] not in self._includes]
+            self._check_wanted(own, [*self._actions, *self._state])
+            query["include"] = [name for name in self._includes if name in fields.values()]
         return query
 
     def answers(
@@ -123,10 +127,7 @@ class Signature:
         for name in self._includes:
             if name in answer:
                 found |= nests.named_leaves(_stacked(answer[name]), name)
-        for name in wanted:
-            if name not in found:
-                offered = list(dict.fromkeys([*found, *self._includes]))
-                raise InputError(f"outputs: expected names from {offered}, received {name!r}.")
+        self._check_wanted(wanted, found)
         return {name: found[name] for name in wanted} or found
 
     def _require_alone(self) -> None:
@@ -135,6 +136,12 @@ class Signature:
                 "This policy acts for all its agents at once, which /v2 has no tensors for. Use "
                 "its route act_agents, under /v1/policies."
             )
+
+    def _check_wanted(self, wanted: Collection[str], found: Collection[str]) -> None:
+        for name in wanted:
+            if name not in found:
+                offered = list(dict.fromkeys([*found, *self._includes]))
+                raise InputError(f"outputs: expected names from {offered}, received {name!r}.")
 
     def _check_names(self, inputs: Collection[str]) -> None:
         required = [*self._observations, *self._required]
@@ -174,10 +181,6 @@ def _parsed_tags(given: Any) -> Any:
         return orjson.loads(given or "null") if isinstance(given, str) else given
     except orjson.JSONDecodeError:
         raise mismatch("tags", 'a JSON object as text, such as {"site": "s07"}', given) from None
-
-
-def _is_wanted(field: str, wanted: Collection[str]) -> bool:
-    return any(name.partition(".")[0] == field for name in wanted)
 
 
 def _stacked(values: Any) -> Nest:
