@@ -173,6 +173,18 @@ def test_the_baseline_is_the_policy_that_the_newest_met(tmp_path):
     assert log_report(tmp_path)["baseline"] == "v2"
 
 
+@pytest.mark.parametrize("head_start", [0, 30])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_canary_that_was_promoted_early_is_not_the_baseline(head_start, seed, tmp_path):
+    """A log that starts amid a canary, as `--since` makes one, has no head start."""
+    shares = np.repeat([0, 0.25, 1], [head_start, 60, 1000])
+    is_new = np.random.default_rng(seed).random(len(shares)) < shares
+    is_new[head_start] = True
+    for policy, own, steps in (("old", ~is_new, 2), ("new", is_new, 8)):
+        write_episodes(tmp_path, policy, np.ones((own.sum(), steps)), starts=np.flatnonzero(own))
+    assert log_report(tmp_path)["baseline"] == "old"
+
+
 @pytest.mark.parametrize("stored", ["stored_log_v1", "stored_images_v1", "stored_images_v2"])
 def test_logs_of_earlier_formats_get_a_page(stored, tmp_path):
     assert log_report(Path(__file__).parent / stored, tmp_path / "a.html")["results"][0][

@@ -22,6 +22,7 @@ _COUNTS = ("decisions", "guarded", "overridden", "episodes", "left_out", "return
 _DECISIONS, _GUARDED, _OVERRIDDEN, _EPISODES, _LEFT_OUT, _RETURN = range(len(_COUNTS))
 _COLUMNS = len(_COUNTS) + MOST_MEASURES
 _MOST_WORST, _MOST_TIMES = 10, 62
+_FIRST_EPISODES = 20
 
 
 class Activity:
@@ -86,13 +87,19 @@ class Activity:
         ]
 
     def _by_policy(self) -> list[tuple[int, Cells]]:
-        together = 1 + (self.last - self.first) // 10
+        """Ordered by who had first played a few episodes, since who played the very first is luck.
 
-        def arrival(cells: Cells) -> tuple[int, float]:
-            return (cells.time[0] - self.first) // together, -cells.sums[:, _DECISIONS].sum()
+        Totals would not do: a canary that was promoted soon outplays the policy that it replaced.
+        """
+        groups = list(self._buckets.cells.by_group()) if self._buckets.cells else []
+        played = {number: _played(cells) for number, cells in groups}
+        few = min([_FIRST_EPISODES, *(it[-1] for it in played.values())])
 
-        cells = self._buckets.cells
-        return sorted(cells.by_group() if cells else (), key=lambda it: arrival(it[1]))
+        def arrival(number: int, cells: Cells) -> tuple[int, float]:
+            place = np.searchsorted(played[number], few)
+            return cells.time[place] // self._buckets.width, -played[number][place]
+
+        return sorted(groups, key=lambda it: arrival(*it))
 
     def _add_decisions(self, episodes: JoinedEpisodes, policy: Array) -> None:
         unnamed = episodes.unnamed[
@@ -173,3 +180,9 @@ class Activity:
             "guarded_share": float(sums[_GUARDED]) / max(decisions, 1),
             "overridden_share": float(sums[_OVERRIDDEN]) / max(decisions, 1),
         }
+
+
+def _played(cells: Cells) -> Array:
+    """How many episodes had begun by each bucket's end. If none is named, decisions count."""
+    begun = cells.sums[:, _EPISODES] + cells.sums[:, _LEFT_OUT]
+    return np.cumsum(begun if begun.any() else cells.sums[:, _DECISIONS])
