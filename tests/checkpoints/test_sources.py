@@ -10,6 +10,8 @@ from ray import tune
 
 import policyserve
 from parity.episodes import assert_same_actions, play
+from parity.training import algorithm_of
+from parity.zoo import STOCK, cases
 from policyserve import CheckpointError
 
 MODULES = "learner_group/learner/rl_module"
@@ -53,6 +55,21 @@ def test_a_module_alone_needs_the_callers_word(zoo, loaded, tmp_path):
         policyserve.load(alone)
     assumed = policyserve.load(alone, assume_default_connectors=True)
     assert_same_actions(play(assumed), play(loaded("sac")))
+
+
+@pytest.mark.parametrize("name", cases(["ppo", "lstm", "dqn", "sac", "crew"], quick=["ppo"]))
+def test_a_module_or_an_env_runner_that_was_saved_without_its_critic_acts(name, tmp_path):
+    module_id = "rower" if name == "crew" else "default_policy"
+    with algorithm_of(STOCK[name]()) as algorithm:
+        algorithm.train()
+        algorithm.save_checkpoint(str(tmp_path / "whole"))
+        algorithm.env_runner.save_to_path(tmp_path / "runner")
+        algorithm.get_module(module_id).save_to_path(tmp_path / "module")
+    whole = play(policyserve.load(tmp_path / "whole", module_id=module_id))
+    assert_same_actions(play(policyserve.load(tmp_path / "runner", module_id=module_id)), whole)
+    if name != "crew":  # which has a filter
+        alone = policyserve.load(tmp_path / "module", assume_default_connectors=True)
+        assert_same_actions(play(alone), whole)
 
 
 def test_dqn_alone_cannot_explore(zoo, tmp_path):

@@ -84,6 +84,7 @@ def read_module(folder: Location) -> SavedModule:
         weights_file=str(weights_file),
         constructor=saved_code(folder / CONSTRUCTOR_FILE),
         pickled_state=saved_code(weights_file) if weights_file.name.endswith(".pkl") else None,
+        actor_only=saved.kwargs.get("inference_only") is True,  # as an EnvRunner holds it
     )
     cls, catalog = name_of(saved.cls), saved.kwargs.get("catalog_class")
     if config is not None and is_earlier_default(cls, catalog and name_of(catalog)):
