@@ -1,6 +1,7 @@
 """The log of `act_agents`, written through a real server and client, and held against the env."""
 
 import asyncio
+import shutil
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
@@ -188,7 +189,7 @@ def in_turns(policy, name, length=4):
     episode, rng = policy.episode(name), np.random.default_rng(0)
     for step in range(length):
         episode.act_agents(observe(rng, ["stern" if step == 1 else "bow"]))
-        episode.reward({"bow": 1, "stern": 1}, step == length - 1, False, {})
+        episode.reward({"bow": 1, "stern": 2}, step == length - 1, False, {})
 
 
 @pytest.mark.parametrize(
@@ -214,6 +215,19 @@ def test_a_lost_step_of_any_agent_leaves_the_episode_out(tmp_path, kind, step, f
     if kind == "rewards":  # what an agent earned while it waited may have gone with them
         with pytest.raises(InputError, match="no whole episode"):
             log_dataset(tmp_path, "old", tmp_path / "out")
+
+
+@pytest.mark.parametrize("step", range(3))
+def test_only_games_that_lost_no_step_count_whatever_their_agents_earned(played, tmp_path, step):
+    log, games = shutil.copytree(played[0], tmp_path / "log"), of_old(played[1])
+    for kind in ("decisions", "refusals"):
+        lose(log, kind, step)
+    whole = {f"e{seed}" for seed in games if Regatta(seed).length <= step}
+    [old, _] = log_compare(log, "old")["results"]
+    assert old["episodes"] == len(whole)
+    if whole:
+        log_dataset(log, "old", tmp_path / "out")
+        assert set(pd.read_parquet(tmp_path / "out" / "episodes").episode_id) == whole
 
 
 def test_the_lost_rewards_of_a_step_in_which_nobody_acted_are_missed(tmp_path):
@@ -255,7 +269,7 @@ def test_since_takes_a_team_by_when_its_first_agent_began(tmp_path):
         across.reward({}, True, False, {})
     since = log_show(tmp_path, "after")["steps"][0]["time"]
     [old] = log_compare(tmp_path, "old", since=since)["results"]
-    assert (old["episodes"], old["mean_return"], sum(old["left_out"].values())) == (1, 4, 0)
+    assert (old["episodes"], old["mean_return"], sum(old["left_out"].values())) == (1, 6, 0)
 
 
 def test_rewards_are_checked_against_their_agents_spaces(tmp_path):

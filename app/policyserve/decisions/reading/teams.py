@@ -28,6 +28,8 @@ def as_one_agent(rows: pa.Table, origins: list[LoggedPolicy]) -> pa.Table:
     """Those rows as if one module had decided each env step, in an episode that has no end."""
     columns = {name: rows[name] for name in rows.column_names}
     columns |= {name: pa.nulls(len(rows), rows[name].type) for name in _OF_ONE_AGENT}
+    # Agents earn different amounts at one step, which is no conflict.
+    columns["reward"] = pc.if_else(rows["reward"].is_valid(), 0.0, rows["reward"])
     columns["origin"] = pa.array(whole_policies(origins)).take(rows["origin"])
     columns["refusal"] = pc.if_else(pc.equal(rows["refusal"], NO_AGENTS), None, rows["refusal"])
     return pa.table(columns)
