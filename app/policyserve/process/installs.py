@@ -33,7 +33,7 @@ def require(module: str, what: str, otherwise: str = "") -> None:
 def require_extra(module: str, what: str, extra: str) -> None:
     if not has(module):
         raise _missing(
-            module, what, f"Add it with `pip install '.[{extra}]'` in a clone of policyserve"
+            module, what, f"Add it with `pip install -e '.[{extra}]'` in a clone of policyserve"
         )
 
 
