@@ -241,6 +241,18 @@ def test_the_lost_rewards_of_a_step_in_which_nobody_acted_are_missed(tmp_path):
     assert log_show(tmp_path, "game")["left_out"] == "missing_reward"
 
 
+@pytest.mark.parametrize("leaves", ["bow", "stern"])
+def test_show_and_compare_give_one_reason_where_agents_have_several(tmp_path, leaves):
+    with logging(tmp_path, old=crew()) as (client, _):
+        episode = client.policy("old").episode("game")
+        for step in range(2):
+            episode.act_agents({"bow": ROW, "stern": ROW})
+            episode.reward({}, {leaves: step == 1}, False, {})
+    lose(tmp_path, "rewards", 0)
+    assert log_compare(tmp_path, "old")["results"][0]["left_out"]["unfinished"] == 1
+    assert log_show(tmp_path, "game")["left_out"] == "unfinished"
+
+
 def test_a_refusal_counts_against_its_policy_unless_a_retry_is_answered(tmp_path):
     wrong = {"mate": ROW}
     with logging(tmp_path, old=crew(), new=crew(1)) as (client, _):

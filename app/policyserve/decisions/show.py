@@ -82,7 +82,7 @@ def log_show(
     joined = JoinedEpisodes(table, events.origins, where=log.where)
     if log.where and joined.is_empty:
         raise InputError(f"where: the episode {episode!r} does not have {log.where}.")
-    faults = [list(FAULTS)[fault] for fault in joined.fault if fault != WHOLE]
+    faults = [list(FAULTS)[fault] for fault in sorted(joined.fault) if fault != WHOLE]
     shown = {
         "episode_id": episode,
         "steps": (steps := _steps(rows)),
