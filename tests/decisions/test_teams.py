@@ -230,6 +230,17 @@ def test_only_games_that_lost_no_step_count_whatever_their_agents_earned(played,
         assert set(pd.read_parquet(tmp_path / "out" / "episodes").episode_id) == whole
 
 
+def test_a_step_in_which_nobody_acted_is_no_refusal_even_if_every_decision_is_lost(tmp_path):
+    with logging(tmp_path, old=crew()) as (client, _):
+        episode = client.policy("old").episode("game")
+        episode.act_agents(observe(np.random.default_rng(0), ["bow"]))
+        episode.reward({"bow": 1})
+        episode.act_agents({})
+    lose(tmp_path, "decisions", 0)
+    [old] = log_compare(tmp_path, "old")["results"]
+    assert {name for name, count in old["left_out"].items() if count} == {"missing_step"}
+
+
 def test_the_lost_rewards_of_a_step_in_which_nobody_acted_are_missed(tmp_path):
     with logging(tmp_path, old=crew()) as (client, _):
         episode = client.policy("old").episode("game")

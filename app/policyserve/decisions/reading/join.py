@@ -9,7 +9,15 @@ import pyarrow.compute as pc
 
 from policyserve import nests
 from policyserve.decisions.columns import digests, from_column
-from policyserve.decisions.files import INFO, OUTCOME, REWARDS, TAGS, LogFile, LoggedPolicy
+from policyserve.decisions.files import (
+    INFO,
+    NO_AGENTS,
+    OUTCOME,
+    REWARDS,
+    TAGS,
+    LogFile,
+    LoggedPolicy,
+)
 from policyserve.decisions.reading import teams
 from policyserve.decisions.reading.partition import parts
 from policyserve.decisions.reading.reader import LogReader
@@ -214,6 +222,8 @@ class JoinedEpisodes:
         self.origin = origin[first]
         self.first = np.where((steps[first] == 0) & ~is_reward[first], rows[first], -1)
         unanswered = is_refusal & within & ~np.isin(slot, slot[decided])
+        # Of a team whose decisions were all lost, only the steps in which nobody acted are left.
+        unanswered &= np.asarray(pc.not_equal(table["refusal"], NO_AGENTS).fill_null(True))[rows]
         disagrees = is_reward & (~within | (repeats & changes(values)))
         disagrees[repeats & is_decision] = self._observations_differ(rows, repeats & is_decision)
         faults = {
