@@ -104,7 +104,7 @@ class Client(_Client):
         """A policy or an alias.
 
         Args:
-            stream: Send `act` over a WebSocket, which is quicker.
+            stream: Send `act` over a WebSocket, which costs a busy server a little less.
             deadline: Seconds that one call may take, retries included.
             fallback: The action to take when the deadline is missed, or a function from the
                 observation to it. The step's `version` is then "fallback". For `act_agents` it is
