@@ -3,11 +3,12 @@
 import http.client
 import json
 import socket
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
-from api.toy_policies import serving
+from api.toy_policies import linear, serving
 from policyserve.api.front.install import put_in_front
 from policyserve.api.metrics import Meter
 from policyserve.serving.arguments import PolicyArgs
@@ -19,6 +20,15 @@ def host(name, function, other_agents=(), meter=None, **args):
     pinned = SimpleNamespace(load=lambda *_: function, notes=(), other_agents=other_agents)
     meter = meter or Meter()
     return HostedPolicy(name, PolicyArgs(source="toy", **args), pinned, meter, "cpu", 0)
+
+
+def held_policy(name):
+    """It acts once the event is set."""
+    function, free = linear(), threading.Event()
+    function.network.device = "cuda"  # so that it runs in a thread
+    policy, run = host(name, function), function.network.run
+    function.network.run = lambda *inputs: free.wait(30) and run(*inputs)
+    return policy, free
 
 
 @contextmanager

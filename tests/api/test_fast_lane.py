@@ -14,7 +14,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from api.hosted import Caller, host, hosting, post
+from api.hosted import Caller, held_policy, host, hosting, post
 from api.toy_policies import echo, linear
 from policyserve import Policy
 from policyserve.api.v1.actions import Actions
@@ -243,10 +243,7 @@ def test_an_idle_connection_is_closed_and_so_is_one_that_asks():
 
 
 def test_a_server_that_stops_first_answers_what_the_lane_has():
-    function, free = linear(), threading.Event()
-    function.network.device = "cuda"  # so that it runs in a thread
-    policy, run = host("plain", function), function.network.run
-    function.network.run = lambda *inputs: free.wait(30) and run(*inputs)
+    policy, free = held_policy("plain")
     with ExitStack() as stack, hosting({"plain": policy}) as (url, ordinary):
         idle = stack.enter_context(Caller(url))
         busy = stack.enter_context(Caller(url, post("plain/act", GOOD)))

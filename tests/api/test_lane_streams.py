@@ -12,7 +12,7 @@ from websockets.client import ClientProtocol
 from websockets.frames import Close, Frame, Opcode
 from websockets.uri import parse_uri
 
-from api.hosted import Caller, host, hosting
+from api.hosted import Caller, held_policy, host, hosting
 from api.toy_policies import linear
 from policyserve.api.front import lane_streams
 from serving.servers import wait_until
@@ -147,17 +147,8 @@ def test_a_stream_follows_its_policy_and_ends_with_it():
         assert Close.parse(caller.receive().data).code == 1012
 
 
-def held_policy():
-    """It acts once the event is set."""
-    function, free = linear(), threading.Event()
-    function.network.device = "cuda"  # so that it runs in a thread
-    policy, run = host("a", function), function.network.run
-    function.network.run = lambda *inputs: free.wait(30) and run(*inputs)
-    return policy, free
-
-
 def test_it_reads_on_after_a_message_that_came_while_it_was_busy():
-    policy, free = held_policy()
+    policy, free = held_policy("a")
     with hosting({"a": policy}) as (url, _), stream(url) as caller:
         caller.send(frame(Opcode.TEXT, request(1)))
         wait_until(lambda: policy.lane.waiting)
@@ -170,7 +161,7 @@ def test_it_reads_on_after_a_message_that_came_while_it_was_busy():
 
 
 def test_a_server_that_stops_first_answers_the_message_that_it_has():
-    policy, free = held_policy()
+    policy, free = held_policy("a")
     with ExitStack() as stack:
         with hosting({"a": policy}) as (url, _):
             idle, busy = (stack.enter_context(stream(url)) for _ in range(2))

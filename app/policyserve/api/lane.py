@@ -15,7 +15,7 @@ from starlette.types import Scope
 
 from policyserve.api import metrics, problems
 from policyserve.api.batcher import Batcher, Computed
-from policyserve.api.calls import Answer, Call, as_scope
+from policyserve.api.calls import Answer, Call, as_scope, refuse_all
 from policyserve.errors import UnavailableError
 from policyserve.policy.batch import Batch, PolicyOutput
 from policyserve.wire.fields import Document
@@ -133,7 +133,7 @@ class Lane:
         try:
             answer = self._other_routes[call.head.route](call)
         except Exception as error:
-            call.refuse(problems.report(error, as_scope(call)))
+            refuse_all([call], error)
         else:
             call.answer(*answer)
 

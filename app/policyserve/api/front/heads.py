@@ -94,7 +94,8 @@ class Heads:
         length: int = 0,
         closes: bool = False,
     ) -> PlainHead | None:
-        parts = {name: it.decode("latin-1") for name, it in target.groupdict().items() if it}
+        groups = target.groupdict()
+        parts = {name: it.decode("latin-1") for name, it in groups.items() if it}
         try:
             self._check_key(headers.get(b"authorization"), parts["path"])
             cors = b"".join(b"%b: %b\r\n" % it for it in self._check_origin(headers))
@@ -104,6 +105,6 @@ class Heads:
         if b"x-request-id" in headers:
             its_id = problems.request_id({"headers": headers.items()}).encode()
         route, path = parts.get("route", usual_route), self._root_path + parts["path"]
-        query = target.groupdict().get("query") or b""
+        query = groups.get("query") or b""
         head = Head.read(parts["name"], route, path, headers, query, parts.get("version"))
         return PlainHead(head, its_id, cors, length, closes)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def log_refusal(
-    log: "DecisionLog", request: dict[Any, Any], error: BaseException, request_id: str, most: int
+    log: "DecisionLog", request: dict[Any, Any], error: Exception, request_id: str, most: int
 ) -> None:
     """So that its episodes are not lost. Any field may be the wrong one, so each is checked."""
     rows: Any = [(request.get("episode_id"), request.get("step"), request.get("agent_id"))]
